@@ -17,6 +17,8 @@ use crate::profile::{
 
 const PROTOCOLS: [Protocol; 2] = [Protocol::Pyroscope, Protocol::Otlp];
 const MINUTE: Duration = Duration::from_secs(60);
+/// The first cut's start time, in Unix seconds.
+const START: u64 = 1_800_000_000;
 const PERIOD_NS: u64 = 1_000_000_000 / 19;
 /// Samples per cut from one busy CPU.
 const BUSY: usize = 19 * 60;
@@ -166,7 +168,7 @@ impl Rig {
 
     fn add(&mut self, load: Load) {
         self.cut_end += MINUTE;
-        self.write(&profile(1_800_000_000 + self.cut_end.as_secs(), load));
+        self.write(&profile(START + self.cut_end.as_secs(), load));
     }
 
     fn step(&mut self) {
@@ -213,6 +215,12 @@ const BAD: Load = &[("bad", 3)];
 /// Minutes until an always-failing request is abandoned. The first may be spent in back-off.
 const GIVE_UP_MINUTES: u32 = MAX_STRIKES + 2;
 
+/// Returns replies with these HTTP statuses, then the failures that have no error status.
+fn failures(statuses: &[u16]) -> impl Iterator<Item = Reply> {
+    let errors = statuses.iter().copied().map(Reply::Status);
+    errors.chain([Reply::LoginPage, Reply::HangUp])
+}
+
 fn only_bad(reply: Reply) -> impl FnMut(&str) -> Option<Reply> {
     move |service| (service == "bad").then_some(reply)
 }
@@ -243,12 +251,7 @@ fn the_cuts_of_busy_hosts_fit_the_default_limits() {
 #[test]
 fn a_small_profile_with_too_many_samples_is_split() {
     let mut rig = Rig::new(Protocol::Pyroscope);
-    rig.write(&profile_of_shape(
-        1_800_000_000,
-        &[("shop", 16 * BUSY)],
-        3,
-        100,
-    ));
+    rig.write(&profile_of_shape(START, &[("shop", 16 * BUSY)], 3, 100));
     rig.run_until(MINUTE);
     rig.assert_delivered();
     assert!(rig.mock().stored_samples > MAX_SAMPLES + 100);
@@ -288,11 +291,7 @@ fn an_exhausted_rate_limit_loses_nothing() {
 
 #[test]
 fn a_cut_that_always_fails_blocks_no_other_and_moves_to_refused() {
-    let statuses = [500, 503, 429, 403].map(Reply::Status);
-    for reply in statuses
-        .into_iter()
-        .chain([Reply::LoginPage, Reply::HangUp])
-    {
+    for reply in failures(&[500, 503, 429, 403]) {
         let mut rig = Rig::new(Protocol::Otlp);
         rig.fail(only_bad(reply));
         rig.run(1, BAD);
@@ -349,11 +348,7 @@ fn a_series_that_always_fails_blocks_no_other() {
 
 #[test]
 fn a_long_outage_drops_nothing() {
-    let statuses = [500, 401].map(Reply::Status);
-    for reply in statuses
-        .into_iter()
-        .chain([Reply::LoginPage, Reply::HangUp])
-    {
+    for reply in failures(&[500, 401]) {
         let mut rig = Rig::new(Protocol::Otlp);
         rig.run(1, GOOD);
         rig.fail(move |_| Some(reply));
@@ -430,7 +425,7 @@ fn a_corrupt_cut_moves_to_refused() {
 fn requests_do_not_leak_command_lines() {
     for protocol in PROTOCOLS {
         let bodies = ["app", "app --password=hunter2"].map(|line| {
-            let mut profile = profile(1_800_000_000, GOOD);
+            let mut profile = profile(START, GOOD);
             profile.info.target = Name::new(line);
             profile.info.note(line);
             profile.processes[0].command_line = Name::new(line);

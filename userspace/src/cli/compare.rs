@@ -14,7 +14,7 @@ use nix::sys::time::TimeValLike;
 use super::sampling::{SamplingArgs, target_command};
 use crate::profile::{Builder, Copier, Profile};
 use crate::record::settings::{Backend, Target};
-use crate::record::{Collector, Finished, SinkKind};
+use crate::record::{Collector, SinkKind};
 use crate::sys::child::Child;
 use crate::sys::stderr;
 use crate::ui::report::Style;
@@ -89,19 +89,13 @@ impl Args {
         if let Err(why) = collector.start() {
             return Ok(Err(why));
         }
-        let run = self.time(child)?;
-        let Finished {
-            profile, written, ..
-        } = collector.finish()?;
-        written.context("cannot write a temporary file: set TMPDIR")?;
-        let reader_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
-        Ok(Ok((
-            Run {
-                reader_cpu_seconds,
-                ..run
-            },
-            profile,
-        )))
+        let mut run = self.time(child)?;
+        let finished = collector.finish()?;
+        finished
+            .written
+            .context("cannot write a temporary file: set TMPDIR")?;
+        run.reader_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
+        Ok(Ok((run, finished.profile)))
     }
 }
 

@@ -12,6 +12,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Context, Result};
 
 use super::fallback_output::{MovableCapture, unused_name, with_infix, write_fallback};
+use super::input::DEFAULT_FILE;
 use crate::analysis::{Filter, Selection};
 use crate::profile::capture::{self, Writer};
 use crate::profile::{Detail, Profile};
@@ -19,8 +20,6 @@ use crate::record::Finished;
 use crate::sys::output::{Access, Output};
 use crate::ui::export::Format;
 use crate::ui::html;
-
-pub const DEFAULT_OUTPUT: &str = "profile.sysprof";
 
 pub struct Destination {
     path: PathBuf,
@@ -182,7 +181,7 @@ impl Destination {
     fn commit(&self, output: Output, is_first: bool) -> Result<()> {
         if let Some(old) = output.target().filter(|it| it.is_file()) {
             let backup = if is_first {
-                (self.path == Path::new(DEFAULT_OUTPUT)).then(|| with_infix(old, "old"))
+                (self.path == Path::new(DEFAULT_FILE)).then(|| with_infix(old, "old"))
             } else {
                 Some(unused_name(old))
             };
@@ -201,7 +200,7 @@ fn save_fallback(profile: &mut Profile, detail: Detail, cause: anyhow::Error) ->
         // A duration of 0 marks a profile without sample timestamps.
         profile.info.duration = 0;
     }
-    let saved = write_fallback(DEFAULT_OUTPUT.as_ref(), &cause, |out| {
+    let saved = write_fallback(DEFAULT_FILE.as_ref(), &cause, |out| {
         Ok(Writer::save(out, profile)?)
     });
     let (path, _) =

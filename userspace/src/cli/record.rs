@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::destination::{DEFAULT_OUTPUT, Destination, Written};
+use super::destination::{Destination, Written};
 use super::export_args::ExportArgs;
-use super::input::with_downloads;
+use super::input::{DEFAULT_FILE, with_downloads};
 use super::sampling::{TargetArgs, target_command};
 use super::units::parse_seconds;
 use super::watch::{WakeReason, Watch};
@@ -31,7 +31,7 @@ const SUMMARY_ROWS: usize = 8;
 #[derive(clap::Args)]
 pub struct Args {
     /// Output file: a capture, unless an extension such as .html, .svg or .pprof selects a format
-    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_OUTPUT)]
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_FILE)]
     output: PathBuf,
     /// Stop after this long, and send SIGTERM to the command if it is still running
     #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
@@ -55,13 +55,10 @@ pub struct Args {
 }
 
 fn parse_delay(text: &str) -> Result<Duration, String> {
-    parse_seconds(text).or_else(|error| {
-        if text == "0" {
-            Ok(Duration::ZERO)
-        } else {
-            Err(error)
-        }
-    })
+    match text {
+        "0" => Ok(Duration::ZERO),
+        _ => parse_seconds(text),
+    }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -156,11 +153,8 @@ pub fn release_command(watch: &mut Watch, command: &[OsString]) -> Option<ExitCo
     let error = watch.child.as_mut()?.release().err()?;
     let name = Name::new(command[0].as_encoded_bytes());
     stderr::print(format!("cannot run {name}: {error}"));
-    Some(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-        127
-    } else {
-        126
-    }))
+    let is_missing = error.kind() == io::ErrorKind::NotFound;
+    Some(ExitCode::from(if is_missing { 127 } else { 126 }))
 }
 
 impl Args {

@@ -124,10 +124,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
 }
 
 fn parse_depth(text: &str) -> Result<usize, String> {
-    let depth = if text == "all" {
-        Some(usize::MAX)
-    } else {
-        text.parse().ok()
+    let depth = match text {
+        "all" => Some(usize::MAX),
+        _ => text.parse().ok(),
     };
     (depth.filter(|&depth| depth > 0)).ok_or_else(|| "expected a number from 1, or `all`".into())
 }

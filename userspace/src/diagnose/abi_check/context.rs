@@ -116,10 +116,7 @@ impl Context {
         workload: &Workload,
     ) -> Result<Trace> {
         self.wait_for("a trace of a busy process", || {
-            Ok(reader
-                .drain()?
-                .into_iter()
-                .find(|trace| workload.matches(trace)))
+            Ok(reader.drain()?.into_iter().find(|it| workload.matches(it)))
         })
     }
 
@@ -136,11 +133,18 @@ impl Context {
         })
     }
 
+    pub(super) fn next_record(
+        &self,
+        session: &mut RingReader,
+        workload: &Workload,
+    ) -> Result<Record> {
+        Ok(self.records_of(session, workload, 1)?.remove(0))
+    }
+
+    /// Samples the workload in a new session.
     pub(super) fn record_of(&self, workload: &Workload, stack_bytes: u32) -> Result<Record> {
-        let setup = timer().stack_bytes(stack_bytes);
-        Ok(self
-            .records_of(&mut self.started(&setup)?, workload, 1)?
-            .remove(0))
+        let mut session = self.started(&timer().stack_bytes(stack_bytes))?;
+        self.next_record(&mut session, workload)
     }
 
     /// Waits long enough that any running session would have sampled the workload many times.

@@ -13,6 +13,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::WaitStatus;
 use serde::{Deserialize, Serialize};
 
+use crate::diagnose::raw::fdinfo;
 use crate::sys::abi_check::fork::Fork;
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,13 +88,20 @@ pub fn fatal_signal(body: impl FnOnce()) -> Result<Option<Signal>> {
 
 /// Polls a file for up to `limit`, and returns `revents`.
 pub fn revents(file: impl AsFd, limit: Duration) -> Result<PollFlags> {
-    let wanted = PollFlags::POLLIN | PollFlags::POLLRDNORM | PollFlags::POLLOUT;
-    let mut files = [PollFd::new(file.as_fd(), wanted)];
-    poll(
-        &mut files,
-        PollTimeout::try_from(limit).unwrap_or(PollTimeout::MAX),
-    )?;
+    let mut files = [PollFd::new(file.as_fd(), READY | PollFlags::POLLOUT)];
+    poll(&mut files, limit.try_into().unwrap_or(PollTimeout::MAX))?;
     Ok(files[0].revents().unwrap_or(PollFlags::all()))
+}
+
+/// The result of `poll` when there is a trace to read.
+pub const READY: PollFlags = PollFlags::POLLIN.union(PollFlags::POLLRDNORM);
+
+pub fn poll_now(file: impl AsFd) -> Result<PollFlags> {
+    revents(file, Duration::ZERO)
+}
+
+pub fn is_ready(file: impl AsFd) -> Result<bool> {
+    Ok(!poll_now(file)?.is_empty())
 }
 
 pub fn fails_with<T>(
@@ -115,6 +123,11 @@ pub fn equal<T: PartialEq + Debug>(what: &str, found: T, expected: T) -> Result<
         "{what} is {found:?}; expected {expected:?}"
     );
     Ok(())
+}
+
+pub fn expect_fdinfo(device: impl AsFd, key: &str, expected: &str) -> Result<()> {
+    let found = fdinfo(device, key)?;
+    equal(&format!("sysprof-{key}"), found.as_str(), expected)
 }
 
 /// Like [`equal`] for long arrays of addresses or stack words: reports only the first difference.

@@ -13,7 +13,7 @@ use nix::sys::wait::WaitStatus;
 use nix::unistd::{Pid, gettid};
 use sysprof_abi::{self as abi, SysprofEvent};
 
-use crate::diagnose::raw::{Record, Setup, Trace};
+use crate::diagnose::raw::{Record, RingReader, Setup, Trace};
 use crate::sys::abi_check::asm::{Loop, Registers};
 use crate::sys::abi_check::fork::Fork;
 use crate::sys::abi_check::memory::Memory;
@@ -65,6 +65,36 @@ pub const DEFAULT: Spec = Spec {
     hole: None,
 };
 
+impl Spec {
+    pub fn kind(self, kind: Loop) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn frames(self, frames: usize) -> Self {
+        Self { frames, ..self }
+    }
+
+    pub fn cpu(mut self, cpu: usize) -> Self {
+        self.cpu = Some(cpu);
+        self
+    }
+
+    pub fn in_thread(mut self) -> Self {
+        self.in_thread = true;
+        self
+    }
+
+    pub fn thread_pointer(mut self, offset: usize) -> Self {
+        self.thread_pointer = Some(offset);
+        self
+    }
+
+    pub fn hole(mut self, page: usize) -> Self {
+        self.hole = Some(page);
+        self
+    }
+}
+
 /// A child process that spins as described by a [`Spec`].
 pub struct Workload {
     pub process: Fork,
@@ -78,13 +108,6 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn on_cpu(cpu: usize) -> Result<Self> {
-        Self::new(Spec {
-            cpu: Some(cpu),
-            ..DEFAULT
-        })
-    }
-
     pub fn new(spec: Spec) -> Result<Self> {
         let mut stacks = [
             Memory::low((STACK_PAGES + 1) * page_size())?,
@@ -285,6 +308,14 @@ impl Faults {
             .collect()
     }
 
+    /// Runs a stopped session while touching every page, and returns the records of those faults.
+    pub fn sample(&self, session: &mut RingReader) -> Result<Vec<Record>> {
+        session.start()?;
+        self.touch_all();
+        session.stop()?;
+        Ok(self.filter(session.drain()?))
+    }
+
     /// Keeps only the records of faults on these pages.
     pub fn filter(&self, mut records: Vec<Record>) -> Vec<Record> {
         let pages =
@@ -292,4 +323,8 @@ impl Faults {
         records.retain(|record| pages.contains(&record.sample.data_address));
         records
     }
+}
+
+pub fn data_addresses(records: &[Record]) -> Vec<u64> {
+    records.iter().map(|it| it.sample.data_address).collect()
 }

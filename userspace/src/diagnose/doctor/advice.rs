@@ -288,57 +288,33 @@ mod tests {
 
     #[test]
     fn an_unsupported_kernel_gets_no_advice_to_load_the_module() {
-        for (machine, cause) in [
+        let changed = |change: fn(&mut Machine)| {
+            let mut machine = fresh_debian();
+            change(&mut machine);
+            module(&machine)
+        };
+        for (finding, cause) in [
             (
-                Machine {
-                    kernel: Kernel {
-                        supports_modules: false,
-                        ..fresh_debian().kernel
-                    },
-                    ..fresh_debian()
-                },
+                changed(|it| it.kernel.supports_modules = false),
                 "cannot load modules",
             ),
             (
-                Machine {
-                    kernel: Kernel {
-                        missing_option: Some("Rust"),
-                        ..fresh_debian().kernel
-                    },
-                    ..fresh_debian()
-                },
+                changed(|it| it.kernel.missing_option = Some("Rust")),
                 "without Rust",
             ),
             (
-                Machine {
-                    release: "6.12.9-amd64".into(),
-                    ..fresh_debian()
-                },
+                changed(|it| it.release = "6.12.9-amd64".into()),
                 "6.18 and later",
             ),
-            (
-                Machine {
-                    is_supported_arch: false,
-                    ..fresh_debian()
-                },
-                "arm64 only",
-            ),
+            (changed(|it| it.is_supported_arch = false), "arm64 only"),
         ] {
-            let finding = module(&machine);
             assert!(finding.state.contains(cause), "{}", finding.state);
             assert!(!finding.remedies.concat().contains("insert-module"));
         }
-        assert_eq!(
-            module(&Machine {
-                release: "7.10.1".into(),
-                ..fresh_debian()
-            })
-            .state,
-            "not installed; this kernel supports it"
-        );
-        let mut unknown = fresh_debian();
-        unknown.kernel.has_config = false;
-        assert!(!module(&unknown).state.contains("supports it"));
+        let newer = changed(|it| it.release = "7.10.1".into());
+        assert_eq!(newer.state, "not installed; this kernel supports it");
+        let unknown = changed(|it| it.kernel.has_config = false);
+        assert!(!unknown.state.contains("supports it"));
     }
 
     #[test]

@@ -42,9 +42,16 @@ impl Setup {
         setup
     }
 
+    /// Adds a target thread. The module requires the IDs in ascending order.
     pub fn thread(mut self, tid: i32) -> Self {
         self.threads.push(tid as u32);
+        self.threads.sort_unstable();
         self
+    }
+
+    /// Adds this process's main thread as a target.
+    pub fn main_thread(self) -> Self {
+        self.thread(std::process::id() as i32)
     }
 
     pub fn cpu(mut self, cpu: usize) -> Self {

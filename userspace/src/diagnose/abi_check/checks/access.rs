@@ -131,14 +131,11 @@ fn idle(cx: &Context) -> Result<()> {
 
 /// Requests kernel frames with these capabilities, and returns whether they were granted.
 fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
-    let workload = Workload::new(Spec {
-        kind: Loop::Kernel,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.kind(Loop::Kernel))?;
     let device = cx.open()?;
     set_effective_caps(capabilities)?;
     let setup = timer().flags(abi::CONFIG_KERNEL);
-    let mut session = crate::diagnose::raw::RingReader::new(device, &setup)?;
+    let mut session = RingReader::new(device, &setup)?;
     set_effective_caps(PERFMON)?;
     session.start()?;
     let is_granted = session.config.flags & abi::CONFIG_KERNEL != 0;

@@ -4,10 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::time::Instant;
 
-use nix::poll::PollFlags;
-use nix::sys::mman::{MapFlags, ProtFlags};
-
+use super::mmap::map;
 use super::prelude::*;
+use crate::diagnose::abi_check::outcome::revents;
 use crate::diagnose::raw::{AREA_BYTES, TRACE_BYTES};
 use crate::sys::perf::{self, Attr, Counter};
 
@@ -63,13 +62,7 @@ fn expect_trace(cx: &Context, spec: Spec, prefix: &[u64]) -> Result<()> {
 
 fn layout(cx: &Context) -> Result<()> {
     let workload = Workload::new(DEFAULT)?;
-    let area = Memory::of_file(
-        cx.open()?,
-        0,
-        AREA_BYTES,
-        ProtFlags::PROT_READ,
-        MapFlags::MAP_SHARED,
-    )?;
+    let area = map(cx.open()?, 0, AREA_BYTES)?;
     // Skip slot 0, whose offset does not depend on the slot size.
     let start = cx.wait_for("a trace with the instruction pointer at offset 16", || {
         let mut starts = (1..area.load(0) as u32 as usize % 256).map(|slot| 8 + slot * TRACE_BYTES);
@@ -99,7 +92,7 @@ fn starts_at_open(cx: &Context) -> Result<()> {
 fn every_cpu(cx: &Context) -> Result<()> {
     let mut reader = cx.classic()?;
     for cpu in cpus()? {
-        let workload = Workload::on_cpu(cpu)?;
+        let workload = Workload::new(DEFAULT.cpu(cpu))?;
         cx.trace_of(&mut reader, &workload)
             .with_context(|| format!("on CPU {cpu}"))?;
     }
@@ -113,7 +106,7 @@ fn rate(cx: &Context) -> Result<()> {
         skip(format!("a rate of {rate} is not measured"))
     );
     let cpu = cpus()?[0];
-    let workload = Workload::on_cpu(cpu)?;
+    let workload = Workload::new(DEFAULT.cpu(cpu))?;
     // A busy machine or an emulator misses timers, so use perf's sample count as the baseline.
     let mut attr = Attr {
         type_: perf::abi::PERF_TYPE_SOFTWARE,
@@ -156,10 +149,7 @@ fn rate(cx: &Context) -> Result<()> {
 }
 
 fn pid(cx: &Context) -> Result<()> {
-    let workload = Workload::new(Spec {
-        in_thread: true,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.in_thread())?;
     equal(
         "`pid`",
         cx.trace_of(&mut cx.classic()?, &workload)?.pid,
@@ -168,38 +158,16 @@ fn pid(cx: &Context) -> Result<()> {
 }
 
 fn addresses(cx: &Context) -> Result<()> {
-    expect_trace(
-        cx,
-        Spec {
-            frames: 300,
-            ..DEFAULT
-        },
-        &[],
-    )
+    expect_trace(cx, DEFAULT.frames(300), &[])
 }
 
 fn addresses_32(cx: &Context) -> Result<()> {
     super::ioctl::needs_32_bit(cx)?;
-    expect_trace(
-        cx,
-        Spec {
-            kind: Loop::User32,
-            frames: 300,
-            ..DEFAULT
-        },
-        &[],
-    )
+    expect_trace(cx, DEFAULT.kind(Loop::User32).frames(300), &[])
 }
 
 fn marker(cx: &Context) -> Result<()> {
-    expect_trace(
-        cx,
-        Spec {
-            kind: Loop::Kernel,
-            ..DEFAULT
-        },
-        &[1],
-    )
+    expect_trace(cx, DEFAULT.kind(Loop::Kernel), &[1])
 }
 
 fn marker_alone(cx: &Context) -> Result<()> {
@@ -219,23 +187,8 @@ fn marker_alone(cx: &Context) -> Result<()> {
 
 fn truncated(cx: &Context) -> Result<()> {
     for total in [511, 512, 513] {
-        expect_trace(
-            cx,
-            Spec {
-                frames: total - 1,
-                ..DEFAULT
-            },
-            &[],
-        )?;
-        expect_trace(
-            cx,
-            Spec {
-                kind: Loop::Kernel,
-                frames: total - 2,
-                ..DEFAULT
-            },
-            &[1],
-        )?;
+        expect_trace(cx, DEFAULT.frames(total - 1), &[])?;
+        expect_trace(cx, DEFAULT.kind(Loop::Kernel).frames(total - 2), &[1])?;
     }
     Ok(())
 }
@@ -259,10 +212,7 @@ fn head_wraps(cx: &Context) -> Result<()> {
 }
 
 fn head_follows_slot(cx: &Context) -> Result<()> {
-    let workload = Workload::new(Spec {
-        frames: 500,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.frames(500))?;
     let reader = cx.classic()?;
     let (began, mut current, mut seen) = (Instant::now(), 0, 0);
     // Busy-wait, to read each slot as soon as `head` has passed it.
@@ -293,8 +243,7 @@ fn poll_ready(cx: &Context) -> Result<()> {
         device.mark_seen()?;
         let before = produced(&device)?;
         cx.wait_until("a trace", || Ok(produced(&device)? > before + in_flight))?;
-        let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
-        equal("poll's result", revents(&device, Duration::ZERO)?, ready)?;
+        equal("poll's result", poll_now(&device)?, READY)?;
     }
     Ok(())
 }
@@ -330,13 +279,11 @@ fn read_copies_nothing(cx: &Context) -> Result<()> {
 fn read_marks_seen(cx: &Context) -> Result<()> {
     let _busy = Workload::new(DEFAULT)?;
     let device = cx.open()?;
-    cx.wait_until("a trace", || {
-        Ok(!revents(&device, Duration::ZERO)?.is_empty())
-    })?;
+    cx.wait_until("a trace", || is_ready(&device))?;
     // A new trace can arrive between the two calls, but not every time.
     for _ in 0..1000 {
         device.mark_seen()?;
-        if revents(&device, Duration::ZERO)?.is_empty() {
+        if !is_ready(&device)? {
             return Ok(());
         }
     }

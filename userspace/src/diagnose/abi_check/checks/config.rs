@@ -66,7 +66,16 @@ pub fn default_config() -> SysprofConfig {
 
 /// Calls `CONFIGURE` on a new session, with `change` applied to the default configuration.
 fn attempt(cx: &Context, change: impl FnOnce(&mut SysprofConfig)) -> Result<nix::Result<()>> {
-    let (argument, mut config) = (Memory::low(2 * page_size())?, default_config());
+    attempt_in(cx, &Memory::low(2 * page_size())?, change)
+}
+
+/// Like [`attempt`], but stores the configuration at the start of `argument`.
+fn attempt_in(
+    cx: &Context,
+    argument: &Memory,
+    change: impl FnOnce(&mut SysprofConfig),
+) -> Result<nix::Result<()>> {
+    let mut config = default_config();
     change(&mut config);
     argument.store_config(0, config);
     Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
@@ -100,16 +109,7 @@ fn size(cx: &Context) -> Result<()> {
 
 fn growth(cx: &Context) -> Result<()> {
     let argument = Memory::low(2 * page_size())?;
-    let configure = |size| {
-        argument.store_config(
-            0,
-            SysprofConfig {
-                size,
-                ..default_config()
-            },
-        );
-        anyhow::Ok(argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0))
-    };
+    let configure = |size| attempt_in(cx, &argument, |config| config.size = size);
     argument.store(4088, 1 << 56);
     fails_with("a last byte of 1", configure(4096)?, Errno::E2BIG)?;
     configure(4095)?.context("a byte past `size` was read")?;
@@ -124,15 +124,8 @@ fn older_size(cx: &Context) -> Result<()> {
     let argument = Memory::low(page_size())?;
     // A size of 260 ends just after `payload_bytes`.
     for (size, next_word) in [(256, u64::MAX), (260, u64::MAX << 32)] {
-        argument.store_config(
-            0,
-            SysprofConfig {
-                size,
-                ..default_config()
-            },
-        );
         argument.store(256, next_word);
-        let outcome = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
+        let outcome = attempt_in(cx, &argument, |config| config.size = size)?;
         outcome.with_context(|| format!("size {size}"))?;
         equal("`ring_bytes`", argument.load(240), 0x110000)?;
         equal("the word at 256", argument.load(256), next_word)?;
@@ -157,14 +150,7 @@ fn payload_bytes(cx: &Context) -> Result<()> {
 fn version(cx: &Context) -> Result<()> {
     let argument = Memory::low(page_size())?;
     for version in [0, 1000, u32::MAX] {
-        argument.store_config(
-            0,
-            SysprofConfig {
-                version,
-                ..default_config()
-            },
-        );
-        let result = argument.ioctl(cx.open()?, abi::IOCTL_CONFIGURE, 0);
+        let result = attempt_in(cx, &argument, |config| config.version = version)?;
         fails_with(&format!("version {version}"), result, Errno::EPROTO)?;
         equal("`version` afterwards", argument.load(0) >> 32, 1)?;
     }
@@ -172,7 +158,7 @@ fn version(cx: &Context) -> Result<()> {
 }
 
 fn flags(cx: &Context) -> Result<()> {
-    let on_thread = timer().thread(std::process::id() as i32);
+    let on_thread = timer().main_thread();
     for bit in 12..32 {
         invalid(
             cx,

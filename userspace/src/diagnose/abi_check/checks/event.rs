@@ -34,9 +34,9 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-const CLOCKS: [u64; 2] = [0, 1];
+pub const CLOCKS: [u64; 2] = [0, 1];
 
-fn software_event(config: u64, period: u64) -> Setup {
+pub fn software_event(config: u64, period: u64) -> Setup {
     Setup::new(&[SysprofEvent {
         kind: abi::KIND_SOFTWARE,
         flags: 0,
@@ -45,26 +45,21 @@ fn software_event(config: u64, period: u64) -> Setup {
     }])
 }
 
+/// Returns a setup that samples event `config` of this `kind` at `rate` Hz.
+fn at_rate(kind: u32, config: u64, rate: u64) -> Setup {
+    Setup::new(&[SysprofEvent {
+        kind,
+        config,
+        ..clock(rate)
+    }])
+}
+
 fn kinds(cx: &Context) -> Result<()> {
     for kind in [2, 5, 0xff, u32::MAX] {
-        invalid(
-            cx,
-            &format!("kind {kind}"),
-            &Setup::new(&[SysprofEvent {
-                kind,
-                ..clock(RATE)
-            }]),
-        )?;
+        invalid(cx, &format!("kind {kind}"), &at_rate(kind, 0, RATE))?;
     }
     for kind in [abi::KIND_HARDWARE, abi::KIND_HW_CACHE, abi::KIND_RAW] {
-        valid(
-            cx,
-            &format!("kind {kind}"),
-            &Setup::new(&[SysprofEvent {
-                kind,
-                ..clock(RATE)
-            }]),
-        )?;
+        valid(cx, &format!("kind {kind}"), &at_rate(kind, 0, RATE))?;
     }
     let event = SysprofEvent {
         flags: 1 << 31,
@@ -84,23 +79,18 @@ fn software(cx: &Context) -> Result<()> {
     }
     invalid(cx, "software event 9", &software_event(9, 1))?;
     // Only context switches are sampled with the scheduler's locks held, so exercise them.
-    let own = std::process::id() as i32;
-    let mut session = cx.started(&software_event(3, 1).thread(own))?;
+    let mut session = cx.started(&software_event(3, 1).main_thread())?;
     cx.collect(100, || session.drain())
         .map(drop)
         .context("context switches")
 }
 
 fn hardware(cx: &Context) -> Result<()> {
-    let cycles = SysprofEvent {
-        kind: abi::KIND_HARDWARE,
-        ..clock(RATE)
-    };
-    let mut session = cx.configured(&Setup::new(&[cycles]))?;
+    let mut session = cx.configured(&at_rate(abi::KIND_HARDWARE, 0, RATE))?;
     match session.device.start() {
         Ok(()) => {
             let workload = Workload::new(DEFAULT)?;
-            let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
+            let record = cx.next_record(&mut session, &workload)?;
             same_words("addresses", &record.trace.addresses, &workload.addresses)
         }
         Err(error) if !crate::record::source::perf::capabilities::is_cycles_unsupported() => {
@@ -113,23 +103,15 @@ fn hardware(cx: &Context) -> Result<()> {
 
 fn period_limits(cx: &Context) -> Result<()> {
     for config in [CLOCKS[0], Faults::EVENT.config] {
-        valid(cx, "a period of 2^48", &software_event(config, 1 << 48))?;
+        let with_period = |period| software_event(config, period);
+        valid(cx, "a period of 2^48", &with_period(1 << 48))?;
         for period in [0, (1 << 48) + 1, u64::MAX] {
-            invalid(
-                cx,
-                &format!("a period of {period}"),
-                &software_event(config, period),
-            )?;
+            invalid(cx, &format!("a period of {period}"), &with_period(period))?;
         }
-        let at_rate = |rate| {
-            Setup::new(&[SysprofEvent {
-                config,
-                ..clock(rate)
-            }])
-        };
+        let with_rate = |rate| at_rate(abi::KIND_SOFTWARE, config, rate);
         for (good, bad) in [(1, 0), (25_000, 25_001)] {
-            valid(cx, &format!("a rate of {good}"), &at_rate(good))?;
-            invalid(cx, &format!("a rate of {bad}"), &at_rate(bad))?;
+            valid(cx, &format!("a rate of {good}"), &with_rate(good))?;
+            invalid(cx, &format!("a rate of {bad}"), &with_rate(bad))?;
         }
     }
     Ok(())
@@ -138,10 +120,7 @@ fn period_limits(cx: &Context) -> Result<()> {
 fn period(cx: &Context) -> Result<()> {
     let (mut setup, faults) = (Faults::self_setup()?, Faults::new(700)?);
     setup.config.events[0].period = 7;
-    let mut session = cx.started(&setup)?;
-    faults.touch_all();
-    session.stop()?;
-    let records = faults.filter(session.drain()?);
+    let records = faults.sample(&mut cx.configured(&setup)?)?;
     // A few unrelated page faults shift the count.
     ensure!(
         records.len().abs_diff(100) <= 3,
@@ -164,11 +143,10 @@ fn clock_is_random(cx: &Context) -> Result<()> {
     // Not a multiple of a common tick: a busy host delivers a VM's timers on its own ticks.
     const PERIOD: u64 = 6_000_000;
     let cpu = cpus()?[0];
-    let _busy = Workload::on_cpu(cpu)?;
+    let _busy = Workload::new(DEFAULT.cpu(cpu))?;
     let mut session = cx.started(&software_event(CLOCKS[0], PERIOD).cpu(cpu))?;
     let records = cx.collect(200, || session.drain())?;
-    let gap =
-        |pair: &[crate::diagnose::raw::Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);
+    let gap = |pair: &[Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);
     let gaps: Vec<_> = records.windows(2).map(gap).collect();
     // A uniform distribution puts a fifth of the intervals within 10% of the period.
     let near = gaps
@@ -191,9 +169,7 @@ fn clock_is_random(cx: &Context) -> Result<()> {
 fn first_interval(cx: &Context) -> Result<()> {
     const PERIOD: Duration = Duration::from_millis(200);
     let setup = software_event(CLOCKS[0], PERIOD.as_nanos() as u64);
-    let setup = setup
-        .thread(std::process::id() as i32)
-        .flags(abi::CONFIG_INHERIT);
+    let setup = setup.main_thread().flags(abi::CONFIG_INHERIT);
     let began = Instant::now();
     let session = cx.started(&setup)?;
     cx.in_child(|| {

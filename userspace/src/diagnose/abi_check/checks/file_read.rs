@@ -11,7 +11,6 @@ use tempfile::NamedTempFile;
 use super::config::{invalid, valid};
 use super::mmap::map;
 use super::prelude::*;
-use crate::diagnose::raw::Record;
 
 pub const CHECKS: &[Check] = &[
     check!(arguments, "FILE_READ takes `config` 0 and `period` 1"),
@@ -55,9 +54,7 @@ fn cold_file(cx: &Context) -> Result<NamedTempFile> {
 
 /// Returns the traces for `file` that are produced while `action` runs.
 fn traces(cx: &Context, file: &File, action: impl FnOnce() -> Result<()>) -> Result<Vec<Record>> {
-    let setup = Setup::new(&[EVENT])
-        .thread(std::process::id() as i32)
-        .stack_bytes(256);
+    let setup = Setup::new(&[EVENT]).main_thread().stack_bytes(256);
     let mut session = cx.configured(&setup)?;
     match session.device.start() {
         Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
@@ -92,24 +89,15 @@ fn only(mut records: Vec<Record>) -> Result<Record> {
 
 fn arguments(cx: &Context) -> Result<()> {
     valid(cx, "FILE_READ", &Setup::new(&[EVENT]))?;
-    invalid(
-        cx,
-        "`config` 1",
-        &Setup::new(&[SysprofEvent { config: 1, ..EVENT }]),
-    )?;
-    invalid(
-        cx,
-        "`period` 2",
-        &Setup::new(&[SysprofEvent { period: 2, ..EVENT }]),
-    )?;
-    invalid(
-        cx,
-        "a rate",
-        &Setup::new(&[SysprofEvent {
-            flags: abi::EVENT_FREQUENCY,
-            ..EVENT
-        }]),
-    )
+    let flags = abi::EVENT_FREQUENCY;
+    for (what, event) in [
+        ("`config` 1", SysprofEvent { config: 1, ..EVENT }),
+        ("`period` 2", SysprofEvent { period: 2, ..EVENT }),
+        ("a rate", SysprofEvent { flags, ..EVENT }),
+    ] {
+        invalid(cx, what, &Setup::new(&[event]))?;
+    }
+    Ok(())
 }
 
 fn missing_pages(cx: &Context) -> Result<()> {

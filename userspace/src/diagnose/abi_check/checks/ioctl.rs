@@ -32,13 +32,10 @@ fn configure(cx: &Context) -> Result<()> {
     let workload = Workload::new(DEFAULT)?;
     let device = cx.open()?;
     cx.wait_until("a classic trace", || Ok(produced(&device)? > 0))?;
-    let session = crate::diagnose::raw::RingReader::new(device, &timer())?;
+    let session = RingReader::new(device, &timer())?;
     cx.wait_for_samples(&workload)?;
     equal("`produced` before START", session.produced(), 0)?;
-    ensure!(
-        revents(&session.device, Duration::ZERO)?.is_empty(),
-        "poll is ready before START"
-    );
+    ensure!(!is_ready(&session.device)?, "poll is ready before START");
     Ok(())
 }
 
@@ -46,39 +43,31 @@ fn start(cx: &Context) -> Result<()> {
     let mut session = cx.configured(&Faults::self_setup()?)?;
     for _ in 0..3 {
         let (faults, before) = (Faults::new(10)?, session.produced());
-        session.start()?;
-        faults.touch_all();
-        session.stop()?;
-        let records = faults.filter(session.drain()?);
+        let records = faults.sample(&mut session)?;
         equal("the number of traces for 10 faults", records.len(), 10)?;
         ensure!(records[0].number >= before, "the count was reset");
     }
     Ok(())
 }
 
+/// Stops a session that is sampling `workload`, and checks that it produces no more traces.
+fn expect_stop(cx: &Context, mut session: RingReader, workload: &Workload) -> Result<()> {
+    cx.records_of(&mut session, workload, 5)?;
+    session.stop()?;
+    let count = session.produced();
+    cx.wait_for_samples(workload)?;
+    equal("`produced`, a while after STOP,", session.produced(), count)
+}
+
 fn stop(cx: &Context) -> Result<()> {
     let workload = Workload::new(DEFAULT)?;
-    let system = timer();
-    for setup in [system.clone(), system.thread(workload.pid())] {
-        let mut session = cx.started(&setup)?;
-        cx.records_of(&mut session, &workload, 5)?;
-        session.stop()?;
-        let count = session.produced();
-        cx.wait_for_samples(&workload)?;
-        equal("`produced`, a while after STOP,", session.produced(), count)?;
-    }
-    Ok(())
+    expect_stop(cx, cx.started(&timer())?, &workload)?;
+    expect_stop(cx, cx.started(&timer().thread(workload.pid()))?, &workload)
 }
 
 fn stop_descendants(cx: &Context) -> Result<()> {
-    let own = std::process::id() as i32;
-    let mut session = cx.started(&timer().thread(own).flags(abi::CONFIG_INHERIT))?;
-    let child = Workload::new(DEFAULT)?;
-    cx.records_of(&mut session, &child, 5)?;
-    session.stop()?;
-    let count = session.produced();
-    cx.wait_for_samples(&child)?;
-    equal("`produced`, a while after STOP,", session.produced(), count)
+    let session = cx.started(&timer().main_thread().flags(abi::CONFIG_INHERIT))?;
+    expect_stop(cx, session, &Workload::new(DEFAULT)?)
 }
 
 fn repeated(cx: &Context) -> Result<()> {

@@ -93,10 +93,7 @@ fn stretching(cx: &Context) -> Result<()> {
     let sleeper = fork_stopped(|| ())?;
     let extra_rate =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;
-    let workload = Workload::new(Spec {
-        frames: 511,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.frames(511))?;
     let session = cx.started(
         &Setup::new(&[clock(5000)])
             .thread(workload.pid())

@@ -3,7 +3,7 @@
 use sysprof_abi::table::Rule;
 
 use super::prelude::*;
-use super::unwind::{expect_complete, expect_dump, record};
+use super::unwind::{expect_complete, expect_dump, expect_end, record};
 use crate::diagnose::abi_check::fixture::{Fixture, function, new_memfd, table_page};
 
 pub const CHECKS: &[Check] = &[
@@ -54,12 +54,7 @@ fn register(cx: &Context) -> Result<()> {
     expect_complete(&record, &fixture.frames(1))?;
     drop(fixture);
     let (fixture, record) = run(lr_rule(2, 0))?;
-    let summary = (record.unwind.end, record.unwind.n_unwound);
-    equal(
-        "(`unwind.end`, `n_unwound`)",
-        summary,
-        (abi::UNWIND_BROKEN, 1),
-    )?;
+    expect_end(&record, abi::UNWIND_BROKEN, 1)?;
     equal("the caller's `bx`", record.sample.bx, 0)?;
     equal("its `sp`", record.sample.sp, fixture.word(0))
 }
@@ -73,11 +68,8 @@ fn saved(cx: &Context) -> Result<()> {
     fixture.put(2 * LARGE - 2, fixture.word(2 * LARGE + 4));
     fixture.put(2 * LARGE - 1, fixture.caller(1));
     fixture.put(2 * LARGE + 5, fixture.caller(2));
-    let record = record(
-        cx,
-        &mut fixture,
-        &table_page(lr_rule(large, large - 1), &callers),
-    )?;
+    let rows = table_page(lr_rule(large, large - 1), &callers);
+    let record = record(cx, &mut fixture, &rows)?;
     same_words("addresses", &record.trace.addresses, &fixture.frames(3))?;
     expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 3, 2 * LARGE + 6)
 }
@@ -104,10 +96,8 @@ fn signal(cx: &Context) -> Result<()> {
     ];
     let mut frames = fixture.frames(1);
     frames.extend([interrupted | 1 << 63, fixture.caller(3), fixture.caller(4)]);
-    expect_complete(
-        &record(cx, &mut fixture, &table_page(lr_rule(0, 0), &callers))?,
-        &frames,
-    )
+    let rows = table_page(lr_rule(0, 0), &callers);
+    expect_complete(&record(cx, &mut fixture, &rows)?, &frames)
 }
 
 fn goroutine(cx: &Context) -> Result<()> {
@@ -156,10 +146,7 @@ fn signed(cx: &Context) -> Result<()> {
     fixture.put(1, fixture.caller(1) | signature);
     // Table unwinding stops at function 1, and the frame-pointer walk continues.
     fixture.put(7, fixture.caller(2) | signature);
-    let record = record(
-        cx,
-        &mut fixture,
-        &table_page(lr_rule(0, 0), &[lr_rule(2, 1), Rule::Stop]),
-    )?;
+    let rows = table_page(lr_rule(0, 0), &[lr_rule(2, 1), Rule::Stop]);
+    let record = record(cx, &mut fixture, &rows)?;
     same_words("addresses", &record.trace.addresses, &fixture.frames(3))
 }

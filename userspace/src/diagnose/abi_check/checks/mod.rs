@@ -43,12 +43,14 @@ mod prelude {
     pub use super::Check;
     pub use crate::diagnose::abi_check::context::{Context, RATE, timer};
     pub use crate::diagnose::abi_check::outcome::{
-        equal, fails_with, fatal_signal, revents, same_words, skip,
+        READY, equal, expect_fdinfo, fails_with, fatal_signal, is_ready, poll_now, same_words, skip,
     };
     pub use crate::diagnose::abi_check::workload::{
-        DEFAULT, Faults, Spec, Workload, cpus, fork_stopped, resume,
+        DEFAULT, Faults, Spec, Workload, cpus, data_addresses, fork_stopped, resume,
     };
-    pub use crate::diagnose::raw::{ClassicReader, Setup, clock, fdinfo, produced};
+    pub use crate::diagnose::raw::{
+        ClassicReader, Record, RingReader, Setup, clock, fdinfo, produced,
+    };
     pub use crate::sys::abi_check::asm::Loop;
     pub use crate::sys::abi_check::memory::Memory;
     pub use crate::sys::page_size;

@@ -40,10 +40,7 @@ fn dump_bytes() -> u32 {
 }
 
 fn stack(cx: &Context) -> Result<()> {
-    let workload = Workload::new(Spec {
-        frames: 300,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.frames(300))?;
     for bytes in [0, 8, 5000] {
         let record = cx.record_of(&workload, bytes)?;
         let all = workload.stack_up_to(STACK_PAGES * page_size());
@@ -56,16 +53,14 @@ fn stack(cx: &Context) -> Result<()> {
 fn never_wraps(cx: &Context) -> Result<()> {
     const BYTES: usize = 1000;
     let cpu = cpus()?[0];
-    let workload = Workload::on_cpu(cpu)?;
+    let workload = Workload::new(DEFAULT.cpu(cpu))?;
     let mut session = cx.started(
         &Setup::new(&[clock(2000)])
             .cpu(cpu)
             .stack_bytes(BYTES as u32),
     )?;
-    let (size, expected) = (
-        session.rings[0].view().capacity(),
-        workload.stack_up_to(page_size()),
-    );
+    let size = session.rings[0].view().capacity();
+    let expected = workload.stack_up_to(page_size());
     cx.wait_until("two laps of the payload ring", || {
         let records = cx.records_of(&mut session, &workload, 1)?;
         for record in &records {
@@ -78,14 +73,8 @@ fn never_wraps(cx: &Context) -> Result<()> {
 fn main_stack_end(cx: &Context) -> Result<()> {
     let stat = crate::record::host::procfs::stat(std::process::id());
     let first_sp = stat.context("cannot read /proc/self/stat")?.startstack;
-    let (mut session, faults) = (
-        cx.configured(&Faults::self_setup()?.stack_bytes(256 << 10))?,
-        Faults::new(1)?,
-    );
-    session.start()?;
-    faults.touch_all();
-    session.stop()?;
-    let records = faults.filter(session.drain()?);
+    let mut session = cx.configured(&Faults::self_setup()?.stack_bytes(256 << 10))?;
+    let records = Faults::new(1)?.sample(&mut session)?;
     let sample = records.first().context("the fault gave no trace")?.sample;
     let end = (sample.sp & !7) + u64::from(sample.stack_bytes);
     ensure!(
@@ -96,10 +85,7 @@ fn main_stack_end(cx: &Context) -> Result<()> {
 }
 
 fn expect_stack(cx: &Context, spec: Spec, end: usize) -> Result<()> {
-    let workload = Workload::new(Spec {
-        in_thread: true,
-        ..spec
-    })?;
+    let workload = Workload::new(spec.in_thread())?;
     same_words(
         "the stack",
         &cx.record_of(&workload, dump_bytes())?.stack,
@@ -109,53 +95,25 @@ fn expect_stack(cx: &Context, spec: Spec, end: usize) -> Result<()> {
 
 fn thread_stack_end(cx: &Context) -> Result<()> {
     let end = 2 * page_size() + 64;
-    expect_stack(
-        cx,
-        Spec {
-            thread_pointer: Some(end),
-            ..DEFAULT
-        },
-        end,
-    )
+    expect_stack(cx, DEFAULT.thread_pointer(end), end)
 }
 
 fn absent_as_zeros(cx: &Context) -> Result<()> {
     let end = 3 * page_size() + 64;
-    expect_stack(
-        cx,
-        Spec {
-            thread_pointer: Some(end),
-            hole: Some(2),
-            ..DEFAULT
-        },
-        end,
-    )
+    expect_stack(cx, DEFAULT.thread_pointer(end).hole(2), end)
 }
 
 fn absent_as_end(cx: &Context) -> Result<()> {
-    expect_stack(
-        cx,
-        Spec {
-            hole: Some(2),
-            ..DEFAULT
-        },
-        2 * page_size(),
-    )
+    expect_stack(cx, DEFAULT.hole(2), 2 * page_size())
 }
 
 fn registers(cx: &Context) -> Result<()> {
     // The non-present page makes the dump shorter than the space reserved for it.
-    let workload = Workload::new(Spec {
-        in_thread: true,
-        hole: Some(2),
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.in_thread().hole(2))?;
     let setup = timer()
         .stack_bytes(dump_bytes())
         .flags(abi::CONFIG_REGISTERS);
-    let record = cx
-        .records_of(&mut cx.started(&setup)?, &workload, 1)?
-        .remove(0);
+    let record = cx.next_record(&mut cx.started(&setup)?, &workload)?;
     same_words(
         "the stack",
         &record.stack,

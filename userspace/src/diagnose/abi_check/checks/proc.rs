@@ -3,8 +3,6 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 
-use nix::poll::PollFlags;
-
 use super::prelude::*;
 use crate::diagnose::raw::{TRACE_BYTES, Trace};
 
@@ -79,20 +77,14 @@ fn trace_of(cx: &Context, file: &File, workload: &Workload) -> Result<(Trace, Ve
 fn run_for(cx: &Context, count: usize) -> Result<i32> {
     let (workload, mut control) = (Workload::new(DEFAULT)?, cx.classic()?);
     cx.collect(count, || {
-        Ok(control
-            .drain()?
-            .into_iter()
-            .filter(|trace| workload.matches(trace))
-            .collect())
+        let traces = control.drain()?.into_iter();
+        Ok(traces.filter(|it| workload.matches(it)).collect())
     })?;
     Ok(workload.pid())
 }
 
 fn one_trace(cx: &Context) -> Result<()> {
-    let workload = Workload::new(Spec {
-        in_thread: true,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.in_thread())?;
     let (trace, _) = trace_of(cx, &cx.open_proc()?, &workload)?;
     equal("`pid`", trace.pid, workload.pid())?;
     same_words("addresses", &trace.addresses, &workload.addresses)
@@ -100,14 +92,7 @@ fn one_trace(cx: &Context) -> Result<()> {
 
 fn unused_are_zero(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
-    trace_of(
-        cx,
-        &file,
-        &Workload::new(Spec {
-            frames: 500,
-            ..DEFAULT
-        })?,
-    )?;
+    trace_of(cx, &file, &Workload::new(DEFAULT.frames(500))?)?;
     let workload = Workload::new(DEFAULT)?;
     let mut expected = workload.addresses.clone();
     expected.resize(512, 0);
@@ -133,10 +118,8 @@ fn oldest_first(cx: &Context) -> Result<()> {
 fn last_256(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
     let early = run_for(cx, 10)?;
-    let (busy, control) = (
-        (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?),
-        cx.open()?,
-    );
+    let busy = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
+    let control = cx.open()?;
     cx.wait_until("400 traces", || Ok(produced(&control)? >= 400))?;
     drop(busy);
     let traces = drain(&file)?;
@@ -159,10 +142,7 @@ fn would_block(cx: &Context) -> Result<()> {
 fn short_buffer(cx: &Context) -> Result<()> {
     let _busy = Workload::new(DEFAULT)?;
     let mut file = cx.open_proc()?;
-    cx.wait_until(
-        "a trace",
-        || Ok(!revents(&file, Duration::ZERO)?.is_empty()),
-    )?;
+    cx.wait_until("a trace", || is_ready(&file))?;
     for bytes in [1, TRACE_BYTES - 1] {
         fails_with(
             &format!("reading {bytes} bytes"),
@@ -180,9 +160,8 @@ fn short_buffer(cx: &Context) -> Result<()> {
 fn poll(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
     run_for(cx, 15)?;
-    let ready = PollFlags::POLLIN | PollFlags::POLLRDNORM;
     for _ in 0..2 {
-        equal("poll's result", revents(&file, Duration::ZERO)?, ready)?;
+        equal("poll's result", poll_now(&file)?, READY)?;
         ensure!(
             read(&file)?.is_some(),
             "poll was ready, and read had no trace"
@@ -190,7 +169,7 @@ fn poll(cx: &Context) -> Result<()> {
     }
     cx.wait_until("poll to be not ready", || {
         drain(&file)?;
-        Ok(revents(&file, Duration::ZERO)?.is_empty())
+        Ok(!is_ready(&file)?)
     })
 }
 

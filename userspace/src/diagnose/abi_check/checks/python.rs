@@ -6,7 +6,6 @@ use std::os::unix::fs::FileExt;
 use sysprof_abi::python::*;
 
 use super::prelude::*;
-use crate::diagnose::raw::RingReader;
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -68,11 +67,7 @@ fn interpreter() -> Result<(Workload, SysprofPython)> {
     let thread_offset = 2 * page_size();
     let heap = Memory::low(page_size())?;
     let at = |object: u64| heap.address() + 64 * object;
-    let spec = Spec {
-        thread_pointer: Some(thread_offset),
-        ..DEFAULT
-    };
-    let workload = Workload::new(spec)?;
+    let workload = Workload::new(DEFAULT.thread_pointer(thread_offset))?;
     let objects: [&[u64]; 7] = [
         &[at(1)],
         &[0, at(2)],

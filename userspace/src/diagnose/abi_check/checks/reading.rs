@@ -3,7 +3,6 @@
 use nix::poll::PollFlags;
 
 use super::prelude::*;
-use crate::diagnose::raw::RingReader;
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -45,11 +44,7 @@ fn overrun(cx: &Context, stack_bytes: u32, count: usize) -> Result<(RingReader, 
         total,
     )?;
     let delivered = records.len();
-    let found: Vec<_> = faults
-        .filter(records)
-        .iter()
-        .map(|record| record.sample.data_address)
-        .collect();
+    let found = data_addresses(&faults.filter(records));
     ensure!(!found.is_empty(), "none of the faults was delivered");
     same_words(
         "the last faults",
@@ -84,13 +79,7 @@ fn payloads_lost(cx: &Context) -> Result<()> {
 
 fn never_torn(cx: &Context) -> Result<()> {
     let cpu = cpus()?[0];
-    let on_cpu = |frames| {
-        Workload::new(Spec {
-            cpu: Some(cpu),
-            frames,
-            ..DEFAULT
-        })
-    };
+    let on_cpu = |frames| Workload::new(DEFAULT.cpu(cpu).frames(frames));
     let workloads = [on_cpu(500)?, on_cpu(400)?];
     for stack_bytes in [0, 2048] {
         let mut session =
@@ -101,10 +90,7 @@ fn never_torn(cx: &Context) -> Result<()> {
             let Some(record) = ring.next()? else {
                 return Ok(false);
             };
-            for workload in workloads
-                .iter()
-                .filter(|workload| workload.matches_record(&record))
-            {
+            for workload in workloads.iter().filter(|it| it.matches_record(&record)) {
                 equal("`pid`", record.trace.pid, workload.pid())?;
                 equal("`sp`", record.sample.sp, workload.registers.sp)?;
                 same_words("addresses", &record.trace.addresses, &workload.addresses)?;
@@ -129,7 +115,7 @@ fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
     session.start()?;
     for page in 0..256 {
         let before = session.produced();
-        let ready = revents(&session.device, Duration::ZERO)?;
+        let ready = poll_now(&session.device)?;
         if ready.is_empty() {
             ensure!(before <= quarter, "poll is not ready after {before} traces");
             faults.touch(page);
@@ -141,20 +127,12 @@ fn expect_wake_up(session: &RingReader, quarter: u64) -> Result<()> {
             "poll is ready after {} traces",
             session.produced()
         );
-        equal(
-            "poll's result",
-            ready,
-            PollFlags::POLLIN | PollFlags::POLLRDNORM,
-        )?;
-        equal(
-            "poll's second result",
-            revents(&session.device, Duration::ZERO)?,
-            ready,
-        )?;
+        equal("poll's result", ready, READY)?;
+        equal("poll's second result", poll_now(&session.device)?, ready)?;
         session.device.mark_seen()?;
         return equal(
             "poll's result after read",
-            revents(&session.device, Duration::ZERO)?,
+            poll_now(&session.device)?,
             PollFlags::empty(),
         );
     }

@@ -74,7 +74,7 @@ fn layout(cx: &Context) -> Result<()> {
     // A low rate, so that the ring does not wrap if this process is delayed.
     const SLOW: u64 = 10;
     let cpu = cpus()?[0];
-    let workload = Workload::on_cpu(cpu)?;
+    let workload = Workload::new(DEFAULT.cpu(cpu))?;
     let setup = Setup::new(&[Faults::EVENT, clock(SLOW)])
         .thread(workload.pid())
         .cpu(cpu);
@@ -162,7 +162,7 @@ fn kernel_frames(cx: &Context) -> Result<()> {
         skip("KERNEL was not granted")
     );
     for (kind, counts) in [(Loop::User, 0..=0), (Loop::Kernel, 1..=128)] {
-        let workload = Workload::new(Spec { kind, ..DEFAULT })?;
+        let workload = Workload::new(DEFAULT.kind(kind))?;
         let records = cx.records_of(&mut session, &workload, 10)?;
         for record in &records {
             let count = record.sample.n_kernel.into();
@@ -189,10 +189,7 @@ fn kernel_frames(cx: &Context) -> Result<()> {
 }
 
 fn no_marker(cx: &Context) -> Result<()> {
-    let workload = Workload::new(Spec {
-        kind: Loop::Kernel,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.kind(Loop::Kernel))?;
     let record = cx.record_of(&workload, 0)?;
     equal("`n_kernel`", record.sample.n_kernel, 0)?;
     same_words("addresses", &record.trace.addresses, &workload.addresses)
@@ -204,17 +201,9 @@ fn nested(cx: &Context) -> Result<()> {
     let mut session = cx.configured(&setup)?;
     // Clock samples interrupt some page-fault samples, which must stay intact.
     for _ in 0..30 {
-        let faults = Faults::new(30)?;
-        session.start()?;
-        faults.touch_all();
-        session.stop()?;
-        let lost = session.lost();
-        let records = faults.filter(session.drain()?);
+        let (faults, lost) = (Faults::new(30)?, session.lost());
+        let found = data_addresses(&faults.sample(&mut session)?);
         if session.lost() == lost {
-            let found: Vec<_> = records
-                .iter()
-                .map(|record| record.sample.data_address)
-                .collect();
             same_words("the faults' addresses", &found, &faults.addresses())?;
         }
     }

@@ -2,6 +2,7 @@
 
 use nix::time::{ClockId, clock_gettime};
 
+use super::event::{CLOCKS, software_event};
 use super::prelude::*;
 use crate::diagnose::abi_check::workload::{ChainEnd, LOWER_RETURNS};
 
@@ -43,12 +44,8 @@ fn time(cx: &Context) -> Result<()> {
     faults.touch_all();
     let after = now()?;
     let records = faults.filter(session.drain()?);
-    let time = records
-        .first()
-        .context("the fault gave no trace")?
-        .sample
-        .time
-        .into();
+    let record = records.first().context("the fault gave no trace")?;
+    let time = record.sample.time.into();
     ensure!(
         (before..=after).contains(&time),
         "`time` is {time}; expected {before} to {after}"
@@ -57,10 +54,7 @@ fn time(cx: &Context) -> Result<()> {
 }
 
 fn tid(cx: &Context) -> Result<()> {
-    let workload = Workload::new(Spec {
-        in_thread: true,
-        ..DEFAULT
-    })?;
+    let workload = Workload::new(DEFAULT.in_thread())?;
     let record = cx.record_of(&workload, 0)?;
     equal("`pid`", record.trace.pid, workload.pid())?;
     equal("`tid`", Some(record.sample.tid as i32), workload.thread()?)
@@ -88,17 +82,13 @@ fn event(cx: &Context) -> Result<()> {
 }
 
 fn weight(cx: &Context) -> Result<()> {
+    const PERIOD: u64 = 1_234_567;
     let workload = Workload::new(DEFAULT)?;
-    for config in [0, 1] {
-        let event = SysprofEvent {
-            kind: abi::KIND_SOFTWARE,
-            flags: 0,
-            config,
-            period: 1_234_567,
-        };
-        let mut session = cx.started(&Setup::new(&[event]).thread(workload.pid()))?;
+    for config in CLOCKS {
+        let setup = software_event(config, PERIOD).thread(workload.pid());
+        let mut session = cx.started(&setup)?;
         for record in cx.records_of(&mut session, &workload, 10)? {
-            equal("`weight`", record.sample.weight, event.period)?;
+            equal("`weight`", record.sample.weight, PERIOD)?;
         }
     }
     Ok(())
@@ -136,10 +126,8 @@ fn no_user_stack(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer().stack_bytes(64))?;
     let record = cx.wait_for("a trace with NO_USER_STACK", || {
         exit_slowly()?;
-        Ok(session
-            .drain()?
-            .into_iter()
-            .find(|record| record.sample.end == abi::END_NO_USER_STACK))
+        let mut records = session.drain()?.into_iter();
+        Ok(records.find(|it| it.sample.end == abi::END_NO_USER_STACK))
     })?;
     same_words("addresses", &record.trace.addresses, &[])?;
     same_words("the stack", &record.stack, &[])
@@ -147,11 +135,8 @@ fn no_user_stack(cx: &Context) -> Result<()> {
 
 fn flags(cx: &Context) -> Result<()> {
     let flags_for = |kind| {
-        anyhow::Ok(
-            cx.record_of(&Workload::new(Spec { kind, ..DEFAULT })?, 0)?
-                .sample
-                .flags,
-        )
+        let workload = Workload::new(DEFAULT.kind(kind))?;
+        anyhow::Ok(cx.record_of(&workload, 0)?.sample.flags)
     };
     equal("`flags` in user code", flags_for(Loop::User)?, 0)?;
     equal(
@@ -169,7 +154,7 @@ fn flags(cx: &Context) -> Result<()> {
 
 fn registers(cx: &Context) -> Result<()> {
     [Loop::User, Loop::Kernel].into_iter().try_for_each(|kind| {
-        let workload = Workload::new(Spec { kind, ..DEFAULT })?;
+        let workload = Workload::new(DEFAULT.kind(kind))?;
         let (found, set) = (cx.record_of(&workload, 0)?.sample, workload.registers);
         same_words(
             "(sp, bp, bx)",
@@ -180,14 +165,8 @@ fn registers(cx: &Context) -> Result<()> {
 }
 
 fn data_address(cx: &Context) -> Result<()> {
-    let (mut session, faults) = (cx.started(&Faults::self_setup()?)?, Faults::new(50)?);
-    faults.touch_all();
-    session.stop()?;
-    let records = faults.filter(session.drain()?);
-    let found: Vec<_> = records
-        .iter()
-        .map(|record| record.sample.data_address)
-        .collect();
+    let (mut session, faults) = (cx.configured(&Faults::self_setup()?)?, Faults::new(50)?);
+    let found = data_addresses(&faults.sample(&mut session)?);
     same_words("the faults' addresses", &found, &faults.addresses())
 }
 
@@ -199,7 +178,7 @@ fn switch_stacks(cx: &Context) -> Result<()> {
     let one_stack = cx.record_of(&workload, 0)?;
     same_words("addresses", &one_stack.trace.addresses, &workload.addresses)?;
     let mut session = cx.started(&timer().flags(abi::CONFIG_SWITCH_STACKS))?;
-    let both = cx.records_of(&mut session, &workload, 1)?.remove(0);
+    let both = cx.next_record(&mut session, &workload)?;
     let expected = [&workload.addresses[..], &LOWER_RETURNS].concat();
     same_words("addresses with the flag", &both.trace.addresses, &expected)
 }

@@ -3,7 +3,6 @@
 use std::fs;
 
 use super::prelude::*;
-use crate::diagnose::raw::RingReader;
 use crate::sys::device::Device;
 
 pub const CHECKS: &[Check] = &[
@@ -32,14 +31,9 @@ fn independent(cx: &Context) -> Result<()> {
     let workload = Workload::new(DEFAULT)?;
     let (first, second) = (cx.open()?, cx.open()?);
     let mut reader = ClassicReader::new(&first)?;
-    cx.wait_until("a trace", || {
-        Ok(!revents(&first, Duration::ZERO)?.is_empty())
-    })?;
+    cx.wait_until("a trace", || is_ready(&first))?;
     second.mark_seen()?;
-    ensure!(
-        !revents(&first, Duration::ZERO)?.is_empty(),
-        "a read cleared another file's poll"
-    );
+    ensure!(is_ready(&first)?, "a read cleared another file's poll");
     timer().apply(&second)?;
     second.start()?;
     second.stop()?;
@@ -100,16 +94,8 @@ fn idle(cx: &Context) -> Result<()> {
     let device = Device::open_idle(&cx.device)?;
     // Wait long enough for a classic session to produce a trace.
     cx.trace_of(&mut cx.classic()?, &workload)?;
-    equal(
-        "sysprof-produced",
-        fdinfo(&device, "produced")?.as_str(),
-        "0",
-    )?;
-    equal(
-        "sysprof-session",
-        fdinfo(&device, "session")?.as_str(),
-        "idle",
-    )?;
+    expect_fdinfo(&device, "produced", "0")?;
+    expect_fdinfo(&device, "session", "idle")?;
     fails_with("mmap", device.map(0, 1), Errno::EINVAL)?;
     let mut session = RingReader::new(device, &timer())?;
     session.start()?;
@@ -119,16 +105,8 @@ fn idle(cx: &Context) -> Result<()> {
 fn fdinfo_state(cx: &Context) -> Result<()> {
     let device = cx.open()?;
     let expect = |kind: &str, running: &str| {
-        equal(
-            "sysprof-session",
-            fdinfo(&device, "session")?.as_str(),
-            kind,
-        )?;
-        equal(
-            "sysprof-running",
-            fdinfo(&device, "running")?.as_str(),
-            running,
-        )
+        expect_fdinfo(&device, "session", kind)?;
+        expect_fdinfo(&device, "running", running)
     };
     expect("classic", "1")?;
     timer().apply(&device)?;

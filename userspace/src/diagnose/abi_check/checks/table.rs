@@ -12,7 +12,6 @@ use super::unwind::{expect_complete, two_callers};
 use crate::diagnose::abi_check::fixture::{
     FILE_BYTES, Fixture, STACK_BYTES, new_memfd, table_page, unwind_session, upload,
 };
-use crate::diagnose::raw::RingReader;
 use crate::sys::device::{TableFile, TableId};
 
 pub const CHECKS: &[Check] = &[

@@ -12,7 +12,6 @@ use nix::time::{ClockId, clock_gettime};
 use super::prelude::*;
 use crate::diagnose::abi_check::fixture::new_memfd;
 use crate::diagnose::abi_check::workload::{pause, pin};
-use crate::diagnose::raw::Record;
 
 pub const CHECKS: &[Check] = &[
     check!(
@@ -63,7 +62,7 @@ pub const CHECKS: &[Check] = &[
 fn system(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer())?;
     for cpu in cpus()? {
-        let workload = Workload::on_cpu(cpu)?;
+        let workload = Workload::new(DEFAULT.cpu(cpu))?;
         let records = cx.records_of(&mut session, &workload, 1);
         equal(
             "the ring",
@@ -76,14 +75,10 @@ fn system(cx: &Context) -> Result<()> {
 
 fn threads(cx: &Context) -> Result<()> {
     let (first, _other) = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
-    let second = Workload::new(Spec {
-        in_thread: true,
-        ..DEFAULT
-    })?;
-    let mut setup = timer()
+    let second = Workload::new(DEFAULT.in_thread())?;
+    let setup = timer()
         .thread(first.pid())
         .thread(cx.wait_for("a thread", || second.thread())?);
-    setup.threads.sort_unstable();
     let (mut session, mut seen) = (cx.started(&setup)?, Vec::new());
     cx.wait_until("traces of both threads", || {
         seen.extend(session.drain()?.iter().map(|record| record.sample.tid));
@@ -98,8 +93,7 @@ fn threads(cx: &Context) -> Result<()> {
 fn ended(cx: &Context) -> Result<()> {
     let (workload, exiting) = (Workload::new(DEFAULT)?, fork_stopped(|| ())?);
     let alone = timer().thread(exiting.pid());
-    let mut both = alone.clone().thread(workload.pid());
-    both.threads.sort_unstable();
+    let both = alone.clone().thread(workload.pid());
     let (early_alone, mut early_both) = (cx.configured(&alone)?, cx.configured(&both)?);
     drop(exiting);
     fails_with(
@@ -187,11 +181,8 @@ fn cgroup(cx: &Context) -> Result<()> {
     let lower = upper.join("below");
     let _undo = Undo(|| _ = (fs::remove_dir(&lower), fs::remove_dir(&upper)));
     fs::create_dir_all(&lower).map_err(|_| skip("cannot make a cgroup"))?;
-    let (inside, below, _outside) = (
-        Workload::new(DEFAULT)?,
-        Workload::new(DEFAULT)?,
-        Workload::new(DEFAULT)?,
-    );
+    let (inside, below) = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
+    let _outside = Workload::new(DEFAULT)?;
     fs::write(upper.join("cgroup.procs"), inside.pid().to_string())?;
     fs::write(lower.join("cgroup.procs"), below.pid().to_string())?;
 
@@ -213,10 +204,9 @@ fn cpu_mask(cx: &Context) -> Result<()> {
     let [other, .., chosen] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
-    let on = |cpu| Workload::on_cpu(cpu);
+    let on = |cpu| Workload::new(DEFAULT.cpu(cpu));
     let (inside, outside) = (on(chosen)?, on(other)?);
-    let mut both = timer().thread(inside.pid()).thread(outside.pid());
-    both.threads.sort_unstable();
+    let both = timer().thread(inside.pid()).thread(outside.pid());
     for setup in [timer(), both] {
         let mut session = cx.started(&setup.cpu(chosen))?;
         let with_rings = session.rings.iter().map(|ring| ring.cpu).collect();
@@ -228,19 +218,32 @@ fn cpu_mask(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-fn hotplug(cx: &Context) -> Result<()> {
+fn set_online(cpu: usize, state: &str) -> std::io::Result<()> {
+    fs::write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), state)
+}
+
+/// Picks a CPU to take offline. The guard brings it back online.
+fn hotplug_cpu(cx: &Context) -> Result<(usize, Undo<impl FnMut()>)> {
     cx.may_disrupt("takes a CPU offline")?;
     let [_, .., cpu] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
-    let switch = |state| fs::write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), state);
-    let _undo = Undo(|| _ = switch("1"));
-    let mut older = cx.started(&timer())?;
-    switch("0").map_err(|_| skip("cannot take a CPU offline"))?;
-    let (mut newer, mut classic) = (cx.started(&timer())?, cx.classic()?);
-    switch("1")?;
+    Ok((cpu, Undo(move || _ = set_online(cpu, "1"))))
+}
+
+/// Brings a CPU online and starts a workload on it.
+fn start_on_offline_cpu(cx: &Context, cpu: usize) -> Result<Workload> {
+    set_online(cpu, "1")?;
     // A cpuset takes a moment to get the CPU back.
-    let workload = cx.wait_for("the CPU", || Ok(Workload::on_cpu(cpu).ok()))?;
+    cx.wait_for("the CPU", || Ok(Workload::new(DEFAULT.cpu(cpu)).ok()))
+}
+
+fn hotplug(cx: &Context) -> Result<()> {
+    let (cpu, _undo) = hotplug_cpu(cx)?;
+    let mut older = cx.started(&timer())?;
+    set_online(cpu, "0").map_err(|_| skip("cannot take a CPU offline"))?;
+    let (mut newer, mut classic) = (cx.started(&timer())?, cx.classic()?);
+    let workload = start_on_offline_cpu(cx, cpu)?;
     cx.records_of(&mut older, &workload, 1)
         .context("in a session started before the CPU went offline")?;
     cx.records_of(&mut newer, &workload, 1)
@@ -251,26 +254,15 @@ fn hotplug(cx: &Context) -> Result<()> {
 }
 
 fn late_rings(cx: &Context) -> Result<()> {
-    cx.may_disrupt("takes a CPU offline")?;
-    let [_, .., cpu] = cpus()?[..] else {
-        return Err(skip("needs two CPUs"));
-    };
-    let switch = |state| fs::write(format!("/sys/devices/system/cpu/cpu{cpu}/online"), state);
-    let _undo = Undo(|| _ = switch("1"));
-    switch("0").map_err(|_| skip("cannot take a CPU offline"))?;
+    let (cpu, _undo) = hotplug_cpu(cx)?;
+    set_online(cpu, "0").map_err(|_| skip("cannot take a CPU offline"))?;
     let mut session = cx.started(&timer().flags(abi::CONFIG_LATE_RINGS))?;
-    let mapping = session
-        .device
-        .map(cpu as u64 * session.config.ring_bytes, page_size());
+    let offset = cpu as u64 * session.config.ring_bytes;
+    let mapping = session.device.map(offset, page_size());
     fails_with("mapping an offline CPU's ring", mapping, Errno::ENODEV)?;
     let before = session.rings.len();
-    equal(
-        "sysprof-rings",
-        fdinfo(&session.device, "rings")?,
-        before.to_string(),
-    )?;
-    switch("1")?;
-    let workload = cx.wait_for("the CPU", || Ok(Workload::on_cpu(cpu).ok()))?;
+    expect_fdinfo(&session.device, "rings", &before.to_string())?;
+    let workload = start_on_offline_cpu(cx, cpu)?;
     cx.records_of(&mut session, &workload, 1)?;
     for ring in &session.rings {
         let count = ring.mapping.words()[0x102020 / 8].get();
@@ -342,7 +334,7 @@ fn short_threads(cx: &Context) -> Result<()> {
     const SLOW: u64 = 10;
     let own = std::process::id();
     let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
-    let mut session = cx.started(&Setup::new(&[clock(SLOW)]).thread(own as i32).flags(flags))?;
+    let mut session = cx.started(&Setup::new(&[clock(SLOW)]).main_thread().flags(flags))?;
     let thread_records = || {
         for _ in 0..10 {
             std::thread::scope(|scope| _ = scope.spawn(|| work_for(Duration::from_millis(4))));

@@ -9,7 +9,6 @@ use crate::diagnose::abi_check::fixture::{
     DUMP_BYTES, FAR_OFFSET, Fixture, STACK_BYTES, cfa_rule, function, new_memfd, sp_rule,
     table_page, unwind_session, upload,
 };
-use crate::diagnose::raw::Record;
 use crate::sys::abi_check::fork::set_effective_caps;
 use crate::sys::device::TableFile;
 
@@ -107,6 +106,12 @@ pub fn expect_dump(
         !record.registers.is_empty(),
         first == 0,
     )
+}
+
+/// Checks why table unwinding stopped, and after how many frames.
+pub fn expect_end(record: &Record, end: u8, n_unwound: u16) -> Result<()> {
+    let found = (record.unwind.end, record.unwind.n_unwound);
+    equal("(`unwind.end`, `n_unwound`)", found, (end, n_unwound))
 }
 
 pub fn record(cx: &Context, fixture: &mut Fixture, rows: &[Row]) -> Result<Record> {
@@ -305,39 +310,30 @@ fn no_table_large(cx: &Context) -> Result<()> {
         fixture.put(index, index as u64);
     }
     let record = record(cx, &mut fixture, &rows)?;
-    let unwind = (record.unwind.end, record.unwind.n_unwound);
-    equal(
-        "(`unwind.end`, `n_unwound`)",
-        unwind,
-        (abi::UNWIND_NO_TABLE, 1),
-    )?;
+    expect_end(&record, abi::UNWIND_NO_TABLE, 1)?;
     equal("`sp`", record.sample.sp, fixture.word(2))?;
     equal("`stack_gap`", record.unwind.stack_gap, DUMP_BYTES - 16)?;
-    let (half, end) = (
-        u64::from(DUMP_BYTES) / 16,
-        fixture.stack.words().len() as u64,
-    );
+    let half = u64::from(DUMP_BYTES) / 16;
+    let end = fixture.stack.words().len() as u64;
     let halves: Vec<_> = (2..2 + half).chain(end - half..end).collect();
     same_words("the stack", &record.stack, &halves)
 }
 
-fn generated(cx: &Context) -> Result<()> {
-    let workload = Workload::on_cpu(cpus()?[0])?;
+/// Samples a loop that is in no file, and checks that it is walked and copied as without tables.
+fn record_without_tables(cx: &Context, kind: Loop) -> Result<Record> {
+    let workload = Workload::new(DEFAULT.kind(kind).cpu(cpus()?[0]))?;
     let mut session = unwind_session(cx, timer().stack_bytes(64))?;
     session.start()?;
-    let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
-    let unwind = (record.unwind.end, record.unwind.n_unwound);
-    equal(
-        "(`unwind.end`, `n_unwound`)",
-        unwind,
-        (abi::UNWIND_NO_RULE, 0),
-    )?;
+    let record = cx.next_record(&mut session, &workload)?;
     same_words("addresses", &record.trace.addresses, &workload.addresses)?;
-    same_words(
-        "the stack",
-        &record.stack,
-        &workload.stack_up_to(STACK_BYTES)[..8],
-    )
+    let stack = workload.stack_up_to(STACK_BYTES);
+    same_words("the stack", &record.stack, &stack[..8])?;
+    Ok(record)
+}
+
+fn generated(cx: &Context) -> Result<()> {
+    let record = record_without_tables(cx, Loop::User)?;
+    expect_end(&record, abi::UNWIND_NO_RULE, 0)
 }
 
 fn broken(cx: &Context) -> Result<()> {
@@ -367,21 +363,8 @@ fn vdso(cx: &Context) -> Result<()> {
 
 fn not_tried(cx: &Context) -> Result<()> {
     super::ioctl::needs_32_bit(cx)?;
-    let workload = Workload::new(Spec {
-        kind: Loop::User32,
-        cpu: Some(cpus()?[0]),
-        ..DEFAULT
-    })?;
-    let mut session = unwind_session(cx, timer().stack_bytes(64))?;
-    session.start()?;
-    let record = cx.records_of(&mut session, &workload, 1)?.remove(0);
-    equal("the SysprofUnwind", record.unwind, Default::default())?;
-    same_words("addresses", &record.trace.addresses, &workload.addresses)?;
-    same_words(
-        "the stack",
-        &record.stack,
-        &workload.stack_up_to(STACK_BYTES)[..8],
-    )
+    let record = record_without_tables(cx, Loop::User32)?;
+    equal("the SysprofUnwind", record.unwind, Default::default())
 }
 
 fn other_events(cx: &Context) -> Result<()> {
@@ -389,7 +372,7 @@ fn other_events(cx: &Context) -> Result<()> {
         config: 3,
         ..Faults::EVENT
     };
-    let _busy = Workload::on_cpu(cpus()?[0])?;
+    let _busy = Workload::new(DEFAULT.cpu(cpus()?[0]))?;
     let mut fixture = Fixture::new()?;
     let rows = two_callers(&fixture, Rule::Outermost);
     let mut session = fixture.run(cx, Setup::new(&[switches]), &rows)?;
@@ -408,24 +391,13 @@ fn compare(cx: &Context) -> Result<()> {
 
 fn wakes(cx: &Context) -> Result<()> {
     let mut session = unwind_session(cx, Faults::self_setup()?)?;
-    let faults = Faults::new(1)?;
-    session.start()?;
-    faults.touch_all();
-    session.stop()?;
-    let records = faults.filter(session.drain()?);
-    let end = records
-        .first()
-        .context("the fault gave no trace")?
-        .unwind
-        .end;
-    equal("`unwind.end`", end, abi::UNWIND_NO_TABLE)?;
+    let records = Faults::new(1)?.sample(&mut session)?;
+    let record = records.first().context("the fault gave no trace")?;
+    equal("`unwind.end`", record.unwind.end, abi::UNWIND_NO_TABLE)?;
     ensure!(
         session.produced() < 64,
         skip("other faults filled a quarter of the ring")
     );
-    ensure!(
-        !revents(&session.device, Duration::ZERO)?.is_empty(),
-        "poll is not ready"
-    );
+    ensure!(is_ready(&session.device)?, "poll is not ready");
     Ok(())
 }
