@@ -155,14 +155,10 @@ impl Server {
 }
 
 fn transport_failure(error: ureq::Error) -> Failure {
+    // A 413 sent before the body is uploaded appears only as a closed connection.
+    let closed = [ErrorKind::BrokenPipe, ErrorKind::ConnectionReset];
     let advice = match &error {
-        // A 413 sent before the body is uploaded appears only as a closed connection.
-        ureq::Error::Io(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
-            ) =>
-        {
+        ureq::Error::Io(error) if closed.contains(&error.kind()) => {
             "; the server, or a proxy, may limit the size of requests"
         }
         _ => "",

@@ -248,6 +248,8 @@ fn to_pprof(profile: &otlp::Profile, tables: &otlp::Dictionary) -> pprof::Profil
         filename: it.filename_strindex.into(),
         ..pprof::Function::default()
     };
+    let locations = (0..).zip(&tables.location_table).skip(1);
+    let functions = (0..).zip(&tables.function_table).skip(1);
     let values = tables
         .attribute_table
         .iter()
@@ -256,16 +258,8 @@ fn to_pprof(profile: &otlp::Profile, tables: &otlp::Dictionary) -> pprof::Profil
     pprof::Profile {
         sample_type: profile.sample_type.iter().map(value_type).collect(),
         sample: profile.samples.iter().map(sample).collect(),
-        location: (0..)
-            .zip(&tables.location_table)
-            .skip(1)
-            .map(location)
-            .collect(),
-        function: (0..)
-            .zip(&tables.function_table)
-            .skip(1)
-            .map(function)
-            .collect(),
+        location: locations.map(location).collect(),
+        function: functions.map(function).collect(),
         string_table: strings.map(String::into_bytes).collect(),
         time_nanos: profile.time_unix_nano as i64,
         period_type: profile.period_type.as_ref().map(value_type),

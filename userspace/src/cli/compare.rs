@@ -143,10 +143,8 @@ fn merge(results: Vec<(Run, Profile)>) -> BackendRuns {
     let mut builder = Builder::new(results[0].1.info.clone());
     builder.profile.info.take_stats();
     for (_, profile) in &results {
-        builder
-            .profile
-            .info
-            .add_stats(&profile.info.clone().take_stats());
+        let stats = profile.info.clone().take_stats();
+        builder.profile.info.add_stats(&stats);
         builder = Copier::onto(builder, profile).with_all_samples().builder;
     }
     BackendRuns {

@@ -30,13 +30,9 @@ pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
 
 /// Checks CPU time that no sample covers, if it could not be included in the comparison itself.
 pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
-    let Comparison {
-        overall,
-        scale,
-        is_accounted,
-        ..
-    } = *diff.comparison;
-    if is_accounted || scale != Some(Scale::Microseconds) || diff.subject().starts_with("off-cpu") {
+    let (comparison, overall) = (diff.comparison, diff.comparison.overall);
+    let is_time = comparison.scale == Some(Scale::Microseconds);
+    if comparison.is_accounted || !is_time || diff.subject().starts_with("off-cpu") {
         return Ok(());
     }
     let mean_unsampled_us = |side: &[Recording]| {

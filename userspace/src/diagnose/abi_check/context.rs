@@ -156,9 +156,7 @@ impl Context {
     pub(super) fn module_number(&self, file: &str) -> Result<u64> {
         let path = self.module.join(file);
         let text = fs::read_to_string(&path);
-        Ok(text
-            .map_err(|_| skip(format!("there is no {}", path.display())))?
-            .trim()
-            .parse()?)
+        let text = text.map_err(|_| skip(format!("there is no {}", path.display())))?;
+        Ok(text.trim().parse()?)
     }
 }

@@ -55,11 +55,9 @@ pub fn cfa_rule(base: Base, count: u32, bp_slot: u8, bx_slot: u8) -> Rule {
 /// Builds a table page with the loop's rule, followed by the rules of functions 0, 1, ...
 pub fn table_page(leaf: Rule, callers: &[Rule]) -> Vec<Row> {
     let mut rows = vec![Row::new(0, Rule::Stop), Row::new(LEAF, leaf)];
-    rows.extend(
-        (0..)
-            .zip(callers)
-            .map(|(n, &rule)| Row::new(function(n), rule)),
-    );
+    for (number, &rule) in (0..).zip(callers) {
+        rows.push(Row::new(function(number), rule));
+    }
     rows
 }
 

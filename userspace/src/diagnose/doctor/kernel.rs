@@ -105,8 +105,9 @@ mod tests {
             ("etc/debian_version", &b""[..]),
             ("boot/config-@", config.as_bytes()),
         ];
+        let commands = |release, files: &[(&str, &[u8])]| examine(release, files).install_commands;
         assert_eq!(
-            examine("7.0.0-15-generic", &ubuntu).install_commands,
+            commands("7.0.0-15-generic", &ubuntu),
             [
                 "sudo apt install linux-headers-$(uname -r)",
                 "sudo apt install linux-lib-rust-$(uname -r)"
@@ -114,18 +115,12 @@ mod tests {
         );
         ubuntu.push(("lib/modules/@/build/.config", config.as_bytes()));
         ubuntu.push(("usr/src/linux-lib-rust-@/rust/libkernel.rmeta", b""));
-        assert!(
-            examine("7.0.0-15-generic", &ubuntu)
-                .install_commands
-                .is_empty()
-        );
+        assert!(commands("7.0.0-15-generic", &ubuntu).is_empty());
 
-        let arch = examine("6.18.9-1-lts", &[("lib/modules/@/pkgbase", b"linux-lts\n")]);
-        assert_eq!(arch.install_commands, ["sudo pacman -S linux-lts-headers"]);
-        assert_eq!(
-            examine("7.2.4-200.fc44.x86_64", &[]).install_commands,
-            ["sudo dnf install kernel-devel-$(uname -r)"]
-        );
+        let arch = commands("6.18.9-1-lts", &[("lib/modules/@/pkgbase", b"linux-lts\n")]);
+        assert_eq!(arch, ["sudo pacman -S linux-lts-headers"]);
+        let fedora = commands("7.2.4-200.fc44.x86_64", &[]);
+        assert_eq!(fedora, ["sudo dnf install kernel-devel-$(uname -r)"]);
     }
 
     #[test]

@@ -98,14 +98,7 @@ impl<W: Write> Dump<'_, W> {
 }
 
 fn format_record(record: &Record) -> String {
-    let Record {
-        cpu,
-        number,
-        trace,
-        sample,
-        unwind,
-        ..
-    } = record;
+    let (sample, unwind) = (record.sample, record.unwind);
     let end = match sample.end {
         abi::END_OF_CHAIN => "of-chain",
         abi::END_UNREADABLE => "unreadable",
@@ -131,7 +124,7 @@ fn format_record(record: &Record) -> String {
     }
     let (seconds, nanoseconds) = (sample.time / 1_000_000_000, sample.time % 1_000_000_000);
     format!(
-        "{seconds}.{nanoseconds:09} cpu={cpu} n={number} tid={} kernel={} end={end}{unwound} {trace}",
-        sample.tid, sample.n_kernel
+        "{seconds}.{nanoseconds:09} cpu={} n={} tid={} kernel={} end={end}{unwound} {}",
+        record.cpu, record.number, sample.tid, sample.n_kernel, record.trace
     )
 }

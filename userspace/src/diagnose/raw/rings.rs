@@ -186,10 +186,8 @@ impl RingReader {
             if self.rings.iter().any(|ring| ring.cpu == cpu) {
                 continue;
             }
-            match self
-                .device
-                .map(bytes.saturating_mul(cpu as u64), bytes as usize)
-            {
+            let offset = bytes.saturating_mul(cpu as u64);
+            match self.device.map(offset, bytes as usize) {
                 Ok(mapping) => self.rings.push(CpuRing {
                     cpu,
                     mapping,

@@ -80,12 +80,9 @@ fn capability(cx: &Context) -> Result<()> {
 fn user_namespace(cx: &Context) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), skip("needs root"));
     unshare(CloneFlags::CLONE_NEWUSER).map_err(|_| skip("cannot make a user namespace"))?;
-    fails_with("opening the device", File::open(&cx.device), Errno::EPERM)?;
-    fails_with(
-        "opening the /proc file",
-        File::open(&cx.proc_file),
-        Errno::EPERM,
-    )
+    let is_denied = |what, path| fails_with(what, File::open(path), Errno::EPERM);
+    is_denied("opening the device", &cx.device)?;
+    is_denied("opening the /proc file", &cx.proc_file)
 }
 
 fn pid_namespace(cx: &Context) -> Result<()> {
@@ -140,11 +137,7 @@ fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
     session.start()?;
     let is_granted = session.config.flags & abi::CONFIG_KERNEL != 0;
     for record in cx.records_of(&mut session, &workload, 10)? {
-        let has_kernel = record
-            .trace
-            .addresses
-            .iter()
-            .any(|address| address >> 63 != 0);
+        let has_kernel = record.trace.addresses.iter().any(|it| it >> 63 != 0);
         ensure!(
             is_granted || !has_kernel,
             "KERNEL was cleared, yet a trace has a kernel address"

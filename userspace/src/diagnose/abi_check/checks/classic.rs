@@ -129,11 +129,8 @@ fn rate(cx: &Context) -> Result<()> {
             by_perf += usize::from(record.get(1) == workload.addresses.first());
             true
         });
-        found += reader
-            .drain()?
-            .iter()
-            .filter(|trace| workload.matches(trace))
-            .count();
+        let traces = reader.drain()?;
+        found += traces.iter().filter(|it| workload.matches(it)).count();
         Ok(by_perf >= 200)
     })?;
     ensure!(

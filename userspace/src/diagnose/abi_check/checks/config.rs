@@ -159,31 +159,24 @@ fn version(cx: &Context) -> Result<()> {
 
 fn flags(cx: &Context) -> Result<()> {
     let on_thread = timer().main_thread();
+    let rejects = |what: &str, setup: &Setup, flag| invalid(cx, what, &setup.clone().flags(flag));
     for bit in 12..32 {
-        invalid(
-            cx,
-            &format!("flag 1 << {bit}"),
-            &on_thread.clone().flags(1 << bit),
-        )?;
+        rejects(&format!("flag 1 << {bit}"), &on_thread, 1 << bit)?;
     }
     for (name, flag) in [
         ("INHERIT", abi::CONFIG_INHERIT),
         ("ON_EXEC", abi::CONFIG_ON_EXEC),
         ("CPU_CLOCKS", abi::CONFIG_CPU_CLOCKS),
     ] {
-        invalid(cx, &format!("{name} without threads"), &timer().flags(flag))?;
+        rejects(&format!("{name} without threads"), &timer(), flag)?;
         valid(cx, name, &on_thread.clone().flags(flag))?;
     }
-    invalid(
-        cx,
+    rejects(
         "INTERRUPTS with threads",
-        &on_thread.flags(abi::CONFIG_INTERRUPTS),
+        &on_thread,
+        abi::CONFIG_INTERRUPTS,
     )?;
-    invalid(
-        cx,
-        "COMPARE without UNWIND",
-        &timer().flags(abi::CONFIG_COMPARE),
-    )
+    rejects("COMPARE without UNWIND", &timer(), abi::CONFIG_COMPARE)
 }
 
 fn padding(cx: &Context) -> Result<()> {
@@ -269,17 +262,10 @@ fn unreadable(cx: &Context) -> Result<()> {
 fn busy(cx: &Context) -> Result<()> {
     let (mapped, configured) = (cx.open()?, cx.open()?);
     drop(mapped.map(0, page_size())?);
-    fails_with(
-        "CONFIGURE after a mapping",
-        timer().apply(&mapped),
-        Errno::EBUSY,
-    )?;
+    let is_busy = |what, device| fails_with(what, timer().apply(device), Errno::EBUSY);
+    is_busy("CONFIGURE after a mapping", &mapped)?;
     timer().apply(&configured)?;
-    fails_with(
-        "a second CONFIGURE",
-        timer().apply(&configured),
-        Errno::EBUSY,
-    )
+    is_busy("a second CONFIGURE", &configured)
 }
 
 fn cgroup_fd(cx: &Context) -> Result<()> {

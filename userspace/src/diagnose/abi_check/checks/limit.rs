@@ -24,21 +24,12 @@ fn open_files(cx: &Context) -> Result<()> {
     let (setup, mut sessions) = (Setup::new(&[clock(1)]).cpu(cpus()?[0]), Vec::new());
     for number in 1..=32 {
         // Stopped sessions do not count towards the total rate limit.
-        sessions.push(
-            cx.configured(&setup)
-                .with_context(|| format!("session {number}"))?,
-        );
+        let session = cx.configured(&setup);
+        sessions.push(session.with_context(|| format!("session {number}"))?);
     }
-    fails_with(
-        "a 33rd open of the device",
-        File::open(&cx.device),
-        Errno::EBUSY,
-    )?;
-    fails_with(
-        "a 33rd open, in /proc,",
-        File::open(&cx.proc_file),
-        Errno::EBUSY,
-    )?;
+    let is_busy = |what, path| fails_with(what, File::open(path), Errno::EBUSY);
+    is_busy("a 33rd open of the device", &cx.device)?;
+    is_busy("a 33rd open, in /proc,", &cx.proc_file)?;
     sessions.pop();
     cx.open().map(drop).context("after closing one")
 }
@@ -94,11 +85,8 @@ fn stretching(cx: &Context) -> Result<()> {
     let extra_rate =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;
     let workload = Workload::new(DEFAULT.frames(511))?;
-    let session = cx.started(
-        &Setup::new(&[clock(5000)])
-            .thread(workload.pid())
-            .stack_bytes(32 << 10),
-    )?;
+    let setup = Setup::new(&[clock(5000)]).thread(workload.pid());
+    let session = cx.started(&setup.stack_bytes(32 << 10))?;
     extra_rate.start()?;
     cx.wait_until("a throttled interval", || {
         let is_stretched = session.sum(|ring| ring.throttled().get()) > 0;

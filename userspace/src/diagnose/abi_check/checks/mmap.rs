@@ -31,16 +31,9 @@ pub fn map(device: impl AsFd, offset: u64, bytes: usize) -> nix::Result<Memory> 
 
 pub fn refuses_writable(device: impl AsFd) -> Result<()> {
     let writable = |sharing| Memory::of_file(&device, 0, page_size(), WRITE, sharing);
-    fails_with(
-        "a private writable mapping",
-        writable(MapFlags::MAP_PRIVATE),
-        Errno::EPERM,
-    )?;
-    fails_with(
-        "a shared writable mapping",
-        writable(MapFlags::MAP_SHARED),
-        Errno::EACCES,
-    )
+    let [shared, private] = SHARINGS.map(writable);
+    fails_with("a private writable mapping", private, Errno::EPERM)?;
+    fails_with("a shared writable mapping", shared, Errno::EACCES)
 }
 
 pub fn refuses_executable(device: impl AsFd) -> Result<()> {
@@ -53,16 +46,9 @@ pub fn refuses_executable(device: impl AsFd) -> Result<()> {
 pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
         let mapping = Memory::of_file(&device, 0, page_size(), READ, sharing)?;
-        fails_with(
-            "adding PROT_WRITE",
-            mapping.protect(0, WRITE),
-            Errno::EACCES,
-        )?;
-        fails_with(
-            "adding PROT_EXEC",
-            mapping.protect(0, EXECUTE),
-            Errno::EACCES,
-        )
+        let is_denied = |what, flags| fails_with(what, mapping.protect(0, flags), Errno::EACCES);
+        is_denied("adding PROT_WRITE", WRITE)?;
+        is_denied("adding PROT_EXEC", EXECUTE)
     })
 }
 
@@ -102,16 +88,13 @@ fn mprotect(cx: &Context) -> Result<()> {
 fn past_the_end(cx: &Context) -> Result<()> {
     let end = AREA_BYTES.next_multiple_of(page_size());
     let mapping = map(cx.open()?, 0, 4 * end).context("a longer mapping")?;
-    let touch = |offset| fatal_signal(|| _ = mapping.load(offset));
-    equal("the signal in the last page", touch(end - 8)?, None)?;
-    equal(
-        "the signal in the next page",
-        touch(end)?,
-        Some(Signal::SIGBUS),
-    )?;
-    equal(
-        "the signal far beyond",
-        touch(4 * end - 8)?,
-        Some(Signal::SIGBUS),
-    )
+    for (place, offset, expected) in [
+        ("in the last page", end - 8, None),
+        ("in the next page", end, Some(Signal::SIGBUS)),
+        ("far beyond", 4 * end - 8, Some(Signal::SIGBUS)),
+    ] {
+        let signal = fatal_signal(|| _ = mapping.load(offset))?;
+        equal(&format!("the signal {place}"), signal, expected)?;
+    }
+    Ok(())
 }

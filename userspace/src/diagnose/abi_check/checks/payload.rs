@@ -54,11 +54,8 @@ fn never_wraps(cx: &Context) -> Result<()> {
     const BYTES: usize = 1000;
     let cpu = cpus()?[0];
     let workload = Workload::new(DEFAULT.cpu(cpu))?;
-    let mut session = cx.started(
-        &Setup::new(&[clock(2000)])
-            .cpu(cpu)
-            .stack_bytes(BYTES as u32),
-    )?;
+    let setup = Setup::new(&[clock(2000)]).cpu(cpu);
+    let mut session = cx.started(&setup.stack_bytes(BYTES as u32))?;
     let size = session.rings[0].view().capacity();
     let expected = workload.stack_up_to(page_size());
     cx.wait_until("two laps of the payload ring", || {

@@ -91,13 +91,9 @@ fn layout(cx: &Context) -> Result<()> {
     let start = 0x102000 + 128 + 128 * record.number as usize;
     let found: Vec<_> = (0..16).map(|index| word(start + 8 * index)).collect();
     let registers = workload.registers;
-    let mut expected = vec![record.number + 1, record.sample.time];
-    expected.extend([
-        1 << 32 | workload.pid() as u64,
-        64,
-        64 * record.number,
-        1_000_000_000 / SLOW,
-    ]);
+    let (number, tid) = (record.number, workload.pid() as u64);
+    let mut expected = vec![number + 1, record.sample.time];
+    expected.extend([1 << 32 | tid, 64, 64 * number, 1_000_000_000 / SLOW]);
     expected.extend([registers.sp, registers.bp, registers.bx]);
     expected.resize(16, 0);
     same_words("the sample's words", &found, &expected)?;

@@ -108,16 +108,12 @@ fn rows(cx: &Context) -> Result<()> {
 
 fn offset(cx: &Context) -> Result<()> {
     let (session, file) = (unwind_session(cx, timer())?, new_memfd()?);
+    let upload_at = |offset| upload(&session.device, &file, offset, &outermost());
     for offset in [4096, FILE_BYTES, 1 << 32, 1 << 63] {
-        let outcome = upload(&session.device, &file, offset, &outermost());
+        let outcome = upload_at(offset);
         fails_with(&format!("offset {offset:#x}"), outcome, Errno::EINVAL)?;
     }
-    upload(
-        &session.device,
-        &file,
-        FILE_BYTES - TABLE_PAGE_BYTES,
-        &outermost(),
-    )?;
+    upload_at(FILE_BYTES - TABLE_PAGE_BYTES)?;
     Ok(())
 }
 
@@ -244,12 +240,8 @@ fn rewritten(cx: &Context) -> Result<()> {
     let mut session = fixture.run(cx, timer(), &[])?;
     // Stop sampling, since a cached row of the old table may legally stay in use for some seconds.
     session.stop()?;
-    let old = upload(
-        &session.device,
-        &fixture.file,
-        0,
-        &table_page(Rule::Outermost, &[]),
-    )?;
+    let old_rows = table_page(Rule::Outermost, &[]);
+    let old = upload(&session.device, &fixture.file, 0, &old_rows)?;
     // Rewrite the file like `cp -p`, preserving its size and mtime.
     let modified = fs::metadata(&path)?.modified()?;
     let writer = File::options().write(true).open(&path)?;
@@ -275,23 +267,18 @@ fn memory(cx: &Context) -> Result<()> {
         .map(|start| Row::new(start, Rule::Outermost))
         .collect();
     let (file, other) = (new_memfd()?, new_memfd()?);
-    let table = upload(&session.device, &file, 0, &rows)?;
+    let add = |file, offset| upload(&session.device, file, offset, &rows);
+    let table = add(&file, 0)?;
     let used = count(&session, "table-bytes")?;
     ensure!(
         (8000..=BYTES.into()).contains(&used),
         "1,000 rows take {used} bytes"
     );
-    let second = upload(&session.device, &file, TABLE_PAGE_BYTES, &rows);
+    let second = add(&file, TABLE_PAGE_BYTES);
     fails_with("a second table page", second, Errno::ENOSPC)?;
-    fails_with(
-        "a second file",
-        upload(&session.device, &other, 0, &rows),
-        Errno::ENOSPC,
-    )?;
+    fails_with("a second file", add(&other, 0), Errno::ENOSPC)?;
     session.device.drop_tables(&[table])?;
-    upload(&session.device, &other, 0, &rows)
-        .map(drop)
-        .context("after a drop")
+    add(&other, 0).map(drop).context("after a drop")
 }
 
 fn files(cx: &Context) -> Result<()> {

@@ -96,16 +96,9 @@ fn ended(cx: &Context) -> Result<()> {
     let both = alone.clone().thread(workload.pid());
     let (early_alone, mut early_both) = (cx.configured(&alone)?, cx.configured(&both)?);
     drop(exiting);
-    fails_with(
-        "CONFIGURE with no live thread",
-        alone.apply(&cx.open()?),
-        Errno::ESRCH,
-    )?;
-    fails_with(
-        "START with no live thread",
-        early_alone.device.start(),
-        Errno::ESRCH,
-    )?;
+    let (configure, start) = (alone.apply(&cx.open()?), early_alone.device.start());
+    fails_with("CONFIGURE with no live thread", configure, Errno::ESRCH)?;
+    fails_with("START with no live thread", start, Errno::ESRCH)?;
     early_both.start()?;
     cx.records_of(&mut early_both, &workload, 1)?;
     cx.records_of(&mut cx.started(&both)?, &workload, 1)
@@ -297,11 +290,8 @@ fn cpu_clocks(cx: &Context) -> Result<()> {
         }
         Ok(seen >= 40)
     })?;
-    let others = alone
-        .drain()?
-        .iter()
-        .filter(|it| it.trace.pid != target)
-        .count();
+    let records = alone.drain()?;
+    let others = records.iter().filter(|it| it.trace.pid != target).count();
     equal("the number of others' traces without INHERIT", others, 0)
 }
 
