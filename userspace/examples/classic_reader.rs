@@ -1,4 +1,5 @@
-//! Prints the first COUNT traces (default 20) from the module's classic (sysprof 1.x) interface.
+//! Prints the first COUNT traces (raw samples; default 20) from the kernel module's classic
+//! (sysprof 1.x) interface.
 //!
 //!     cargo build --example classic_reader && sudo target/debug/examples/classic_reader
 

@@ -5,9 +5,9 @@
 #include <string.h>
 #include <time.h>
 
-#define APART __attribute__((noipa))
-enum { WORDS = 20000, LONGEST = 7 };
-static char text[WORDS][LONGEST + 1];
+#define NOINLINE __attribute__((noipa))
+enum { WORDS = 20000, MAX_LENGTH = 7 };
+static char text[WORDS][MAX_LENGTH + 1];
 
 static inline unsigned next_random(void)
 {
@@ -16,27 +16,27 @@ static inline unsigned next_random(void)
     return state >> 24;
 }
 
-APART static void make_word(char *word)
+NOINLINE static void make_word(char *word)
 {
-    unsigned length = 2 + next_random() % (LONGEST - 1);
+    unsigned length = 2 + next_random() % (MAX_LENGTH - 1);
     for (unsigned i = 0; i < length; i++)
         word[i] = "etaoin"[next_random() % 6];
     word[length] = 0;
 }
 
-APART static void write_text(void)
+NOINLINE static void write_text(void)
 {
     for (int i = 0; i < WORDS; i++)
         make_word(text[i]);
 }
 
-APART static int by_length_and_letters(const void *a, const void *b)
+NOINLINE static int by_length_and_letters(const void *a, const void *b)
 {
     int longer = (int)strlen(a) - (int)strlen(b);
     return longer ? longer : strcmp(a, b);
 }
 
-APART static int count_distinct(void)
+NOINLINE static int count_distinct(void)
 {
     qsort(text, WORDS, sizeof *text, by_length_and_letters);
     int distinct = 1;

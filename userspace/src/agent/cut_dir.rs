@@ -1,4 +1,4 @@
-//! The agent's directory of cuts (one capture per interval), which doubles as the push queue.
+//! The agent's directory of cuts (the profile of each interval), which doubles as the push queue.
 //!
 //! A cut is named by start time and sequence number: `20260504T031000Z-000123.sysprof`. Cuts are
 //! ordered by number, since the clock may be set back. Other files are never touched.
@@ -17,7 +17,7 @@ use super::ledger::{Ledger, RequestId};
 use crate::formats::CAPTURE_EXTENSION;
 use crate::sys::output::{Access, Output, is_temp_file};
 
-/// The subdirectory for cuts that the server rejected.
+/// The subdirectory for cuts that the server rejected, or that kept failing.
 const REFUSED: &str = "refused";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
 
@@ -54,8 +54,9 @@ pub struct CutDir {
     cuts: VecDeque<Entry>,
     last_number: u64,
     pub bytes: u64,
-    /// Counts per [`Limit`] of deleted cuts, and of cuts deleted before they were pushed.
+    /// The number of deleted cuts, indexed by the [`Limit`] that caused the deletion.
     pub removed: [u64; 2],
+    /// Like `removed`, but only the cuts that had not been pushed yet.
     pub dropped: [u64; 2],
 }
 
@@ -121,7 +122,7 @@ impl CutDir {
             .with_context(|| format!("cannot create directory {}", path.display()))?;
         let mut ledger = Ledger::open(path)?;
         if std::mem::replace(&mut ledger.is_running, true) {
-            log.warn("the last agent did not end cleanly, so its unfinished cut is lost");
+            log.warn("the last agent did not end cleanly, so its unfinished capture is lost");
         }
         let mut cuts = Vec::new();
         let files =

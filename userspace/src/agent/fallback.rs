@@ -12,7 +12,8 @@ use crate::sys::device;
 /// Contains one directory per module version.
 const DKMS_TREE: &str = "/var/lib/dkms/sysprof-rs";
 
-/// `why` is the module's error. Warns only if DKMS failed, as most hosts never install the module.
+/// Logs `why`, the kernel module's error. This is a warning only if DKMS failed to build the
+/// module, since most hosts never install it.
 pub fn log_fallback(log: Log, why: &str) {
     if Path::new(device::PATH).exists() {
         return log.info(&format!("the module is not used: {why}"));

@@ -1,13 +1,17 @@
 //! The agent's state file: which push requests are done, and whether the agent shut down cleanly.
 //!
+//! Each cut (the profile of one interval) has a sequence number, and is pushed in several requests,
+//! its parts. After the first line, each line is a half-open range `CUT PART CUT PART`.
+//!
 //! ```text
 //! running 00000000000000000041      every cut up to 41 is done
 //! 42 0 42 3                         so are parts 0 to 2 of cut 42,
 //! 42 4 45 0                         and all from its part 4 to the end of cut 44
 //! ```
 //!
-//! A single write, padded to the old length, overwrites the file in place. So it needs no new block
-//! on a full disk, and SIGKILL cannot tear it. Its `flock` excludes a second agent.
+//! The file is overwritten in place by a single write, padded to the old length. An update
+//! therefore needs no new block on a full disk, and SIGKILL cannot tear it. An `flock` on the file
+//! keeps a second agent out of the directory.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -35,7 +39,8 @@ impl RequestId {
     }
 }
 
-/// The completed requests, as sorted disjoint ranges. The first starts at the unused cut number 0.
+/// The completed requests, as sorted disjoint ranges. The first range starts at cut 0, a number
+/// that no cut has, so the set is never empty.
 #[derive(Clone)]
 pub struct DoneSet(Vec<Range<RequestId>>);
 

@@ -1,4 +1,6 @@
 //! Formats the agent's own metrics in the Prometheus text format.
+//!
+//! In their names, a "cut" is the capture (profile file) of one interval.
 
 use std::fmt::{Display, Write};
 use std::fs;
@@ -12,7 +14,7 @@ use crate::record::host::procfs;
 /// Counters since the agent started.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
-    /// Cuts written. The next two fields are their totals.
+    /// The number of cuts written. The next two fields are their total samples and size.
     pub cuts: u64,
     pub samples: u64,
     pub written_bytes: u64,
@@ -64,13 +66,9 @@ pub fn text(counts: &Counts, dir: &CutDir) -> String {
     let mut text = Text::default();
     let (queued_cuts, queued_bytes) = dir.queue_size();
     for (name, help, value) in [
-        (
-            "samples_total",
-            "Samples in the cuts written.",
-            counts.samples,
-        ),
+        ("samples_total", "Samples written.", counts.samples),
         ("lost_samples_total", "Samples lost.", counts.lost),
-        ("cuts_total", "Cuts written.", counts.cuts),
+        ("cuts_total", "Captures written.", counts.cuts),
         (
             "written_bytes_total",
             "Bytes written.",
@@ -78,21 +76,21 @@ pub fn text(counts: &Counts, dir: &CutDir) -> String {
         ),
         (
             "unwritten_cuts_total",
-            "Cuts that could not be written.",
+            "Captures that could not be written.",
             counts.unwritten_cuts,
         ),
         (
             "last_cut_timestamp_seconds",
-            "When the last cut ended.",
+            "When the last capture ended.",
             counts.last_cut,
         ),
-        ("folder_cuts", "Cuts on disk.", dir.cuts() as u64),
-        ("folder_bytes", "Size of the cuts on disk.", dir.bytes),
-        ("queue_cuts", "Cuts waiting to be pushed.", queued_cuts),
-        ("queue_bytes", "Size of the queued cuts.", queued_bytes),
+        ("folder_cuts", "Captures on disk.", dir.cuts() as u64),
+        ("folder_bytes", "Size of the captures.", dir.bytes),
+        ("queue_cuts", "Captures not yet pushed.", queued_cuts),
+        ("queue_bytes", "Size of the push queue.", queued_bytes),
         (
             "pushed_cuts_total",
-            "Cuts that the server accepted in full.",
+            "Captures that the server accepted in full.",
             counts.pushed_cuts,
         ),
         (
@@ -107,7 +105,7 @@ pub fn text(counts: &Counts, dir: &CutDir) -> String {
         ),
         (
             "refused_cuts_total",
-            "Cuts moved to refused/.",
+            "Captures moved to refused/.",
             counts.refused_cuts,
         ),
         (
@@ -125,16 +123,16 @@ pub fn text(counts: &Counts, dir: &CutDir) -> String {
     }
     text.add_by_limit(
         "removed_cuts_total",
-        "Cuts deleted by --max-size or --max-age.",
+        "Captures deleted by --max-size or --max-age.",
         dir.removed,
     );
     text.add_by_limit(
         "dropped_cuts_total",
-        "Cuts deleted before they were pushed.",
+        "Captures deleted before they were pushed.",
         dir.dropped,
     );
     if let Some(coverage) = counts.coverage {
-        let help = "Share of CPU time that the last cut's samples and losses account for.";
+        let help = "Share of CPU time that the last capture's samples and losses account for.";
         text.add("coverage_ratio", help, coverage);
     }
     add_process_metrics(&mut text);

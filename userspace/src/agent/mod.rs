@@ -1,4 +1,5 @@
-//! The continuous profiling agent: stores each cut (the profile of one interval) and pushes it.
+//! The continuous profiling agent: stores each cut (the profile of one interval) on disk, and
+//! pushes it to a Pyroscope or OTLP server.
 //!
 //! ```text
 //! collector -> cuts -> writer thread -> directory -> push thread -> server
@@ -40,8 +41,8 @@ use state::Shared;
 use crate::profile::Labels;
 use crate::record::Cuts;
 
-/// Shutdown timeout for emptying the queue, and again for a request in flight. The remaining cuts
-/// are pushed after the next start.
+/// How long shutdown waits for the push queue to empty, and then for a request in flight. Cuts
+/// still queued are pushed after the next start.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 const METRICS_FILE: &str = "metrics.prom";
 
@@ -100,9 +101,9 @@ impl Agent {
 
     /// Waits for the last cut to be written. Call it after the collector has finished.
     pub fn finish(self) -> Result<()> {
-        (self.writer.join()).map_err(|_| anyhow!("the thread that writes the cuts has failed"))?;
+        (self.writer.join()).map_err(|_| anyhow!("the thread that writes captures has failed"))?;
         if let Some(pusher) = self.pusher.filter(|it| it.is_finished()) {
-            (pusher.join()).map_err(|_| anyhow!("the thread that pushes the cuts has failed"))?;
+            (pusher.join()).map_err(|_| anyhow!("the thread that pushes captures has failed"))?;
         }
         self.shared.shut_down(SHUTDOWN_TIMEOUT);
         Ok(())

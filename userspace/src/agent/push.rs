@@ -1,4 +1,5 @@
-//! The agent's push thread: sends saved cuts to the server, one request at a time, with back-off.
+//! The agent's push thread: sends the saved cuts (the profile of each interval) to the server, one
+//! request at a time, with back-off.
 
 use std::io;
 use std::time::Duration;
@@ -100,7 +101,7 @@ impl Pusher {
             Ok(bytes) => {
                 self.scheduler.on_accepted(id);
                 if self.logged_cause.take().is_some() {
-                    shared.log.info("the server accepts cuts again");
+                    shared.log.info("the server accepts captures again");
                 }
                 shared.update(|state| {
                     state.counts.pushed_requests += 1;
@@ -118,14 +119,15 @@ impl Pusher {
             Err(Failure::Retryable { cause, retry_after }) => {
                 let strikes = self.scheduler.on_failed(id, &cause);
                 if strikes == MAX_STRIKES {
-                    let cause =
-                        format!("it kept failing while {strikes} later cuts succeeded: {cause}");
+                    let cause = format!(
+                        "it kept failing while {strikes} later captures succeeded: {cause}"
+                    );
                     self.give_up(shared, id, &cause);
                     return Wait::Pace(pause.max(retry_after));
                 }
                 if strikes == 0 && self.logged_cause.as_ref() != Some(&cause) {
                     shared.log.warn(&format!(
-                        "cannot push, so the cuts stay queued on disk: {cause}"
+                        "cannot push, so the captures stay queued on disk: {cause}"
                     ));
                     self.logged_cause = Some(cause);
                 }

@@ -66,7 +66,7 @@ impl Protocol {
     }
 }
 
-/// Returns no requests if the cut is empty or was deleted.
+/// Encodes the cut saved at `path`. Returns no requests if it is empty or was deleted.
 pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     let file = match File::open(path).map_err(anyhow::Error::from) {
         Err(error) if is_not_found(&error) => return Ok(Vec::new()),
@@ -75,16 +75,19 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     let mut profile = capture::read(BufReader::new(file), Detail::Totals)?;
     profile.redact_arguments();
     ensure!(profile.info.incomplete.is_empty(), "its file is damaged");
-    // Test weights, not counts: an off-CPU wait continued from the last cut is not a new sample.
+    // Test the weights, not the sample count: a thread that has been blocked since the previous cut
+    // adds off-CPU time but no new sample.
     if profile.samples.iter().all(|sample| sample.weight == 0) {
         return Ok(Vec::new());
     }
     let events = Selection::new(&profile, &Filter::default())?.per_event()?;
+    // Group the samples by their labels, then split each group to fit the size limits.
     let mut parts = split(match protocol {
         Protocol::Pyroscope => series(&events, ThreadDetail::ProcessName),
         Protocol::Otlp => series(&events, ThreadDetail::Names),
     });
-    // OTLP has no column for bytes read, and Pyroscope returns 500 for an empty request.
+    // With OTLP, drop the parts that hold only bytes read from disk. The OTLP encoding omits that
+    // value, so they would be empty, and a Pyroscope server answers an empty OTLP request with 500.
     parts.retain(|(part, _)| {
         protocol == Protocol::Pyroscope || part.sums.iter().any(|sum| sum.weight > 0)
     });

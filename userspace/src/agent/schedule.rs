@@ -1,9 +1,12 @@
 //! Picks the next push request, and distinguishes a permanently failing request from an outage.
 //!
-//! Requests are sent oldest first. After two failures, the newest cut is tried as a probe. A failed
-//! request is retried whenever the server accepts part of a newer cut than before, and failing that
-//! retry is a *strike*. An outage causes no strikes, as nothing is accepted. If a retry succeeds,
-//! its error was transient, so all requests with the same error lose their strikes.
+//! Each cut (the profile of one interval) is pushed as several requests, oldest cut first. After
+//! two failures in a row, a request of the newest cut is tried, to see whether the server is up.
+//!
+//! Each time the server accepts a request of a newer cut than before, the failed requests are
+//! retried. A request that fails such a retry gets a *strike*, and is abandoned at [`MAX_STRIKES`].
+//! An outage causes no strikes, since nothing is accepted. If a retry succeeds, its error was
+//! transient, so all requests with the same error lose their strikes.
 
 use std::collections::BTreeMap;
 
@@ -36,8 +39,9 @@ struct Failed {
 }
 
 impl Scheduler {
-    /// Returns `None` if the queue is empty. For a cut not yet encoded, returns part 0 even if it
-    /// is done; the caller must then call [`Self::set_request_count`] and try again.
+    /// Returns the next request to send, or `None` if the queue is empty. For a cut that is not yet
+    /// encoded, returns its request 0 even if that is done; the caller must then encode the cut,
+    /// call [`Self::set_request_count`] and call this again.
     pub fn next(&mut self, dir: &CutDir) -> Option<RequestId> {
         let queue: Vec<u64> = dir.queue().collect();
         let is_queued = |cut: u64| queue.binary_search(&cut).is_ok();
@@ -61,7 +65,7 @@ impl Scheduler {
         let usual = || match self.failures_in_a_row as usize {
             0 => oldest(),
             1 => latest.or_else(oldest),
-            // Vary the part, since the same series may fail in every cut.
+            // Vary the request, since that of one service may fail in every cut.
             count => (queue.iter().rev().find_map(untried)).map(|ids| ids[count % ids.len()]),
         };
         due.or_else(usual).or(stalest)
@@ -94,7 +98,7 @@ impl Scheduler {
         self.failures_in_a_row = 0;
     }
 
-    /// Returns the request's strike count.
+    /// Records a retryable failure, and returns the request's strike count.
     pub fn on_failed(&mut self, id: RequestId, cause: &str) -> u32 {
         let due = self.failed.get(&id).map(|it| it.due_after);
         let is_strike = due.is_some_and(|cut| cut < self.newest_accepted);

@@ -19,8 +19,8 @@ pub const HEADERS_VARIABLE: &str = "SYSPROF_PUSH_HEADERS";
 /// OpenTelemetry's standard variable: `name=value,..`, with percent-encoded values.
 pub const OTLP_HEADERS_VARIABLE: &str = "OTEL_EXPORTER_OTLP_HEADERS";
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
-/// Keep-alive limit. A cut's requests share a connection, but an older one could be closed by the
-/// server just as it is reused.
+/// How long an idle connection is kept. Consecutive requests share a connection, but one that was
+/// idle for longer could be closed by the server just as it is reused.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(1);
 const MAX_RESPONSE_BYTES: u64 = 64 << 10;
 const MAX_QUOTED_CHARS: usize = 300;
@@ -52,7 +52,7 @@ pub struct Server {
 #[derive(Default)]
 struct Response {
     status: u16,
-    /// Lower-cased.
+    /// In lower case.
     content_type: String,
     retry_after: Duration,
     body: Vec<u8>,
@@ -198,7 +198,7 @@ fn classify(protocol: Protocol, response: &Response, secrets: &[Header]) -> Resu
             " with an unexpected body, such as a login page; \
              check the URL and the credentials"
         }
-        // Configuration errors affect every cut, so keep the queue until they are fixed.
+        // These are configuration errors that affect every request, so retry until they are fixed.
         300..=399 => "; redirects are not followed, so give --push the final URL",
         401 | 403 | 407 => "; check the credentials in --push-headers",
         404 | 405 | 415 if is_otlp => {
@@ -211,7 +211,7 @@ fn classify(protocol: Protocol, response: &Response, secrets: &[Header]) -> Resu
             let why = why.unwrap_or_else(|| String::from_utf8_lossy(body).into());
             let why = quote(&why, secrets);
             return Err(Failure::Refused(format!(
-                "the server refused it with HTTP {status}{why}"
+                "the server rejected it with HTTP {status}{why}"
             )));
         }
     };
@@ -220,7 +220,8 @@ fn classify(protocol: Protocol, response: &Response, secrets: &[Header]) -> Resu
     Err(Failure::Retryable { cause, retry_after })
 }
 
-/// Formats a server's error text as a message suffix. Omits it if it echoes part of a header value.
+/// Formats a server's error text as a message suffix. Omits the text if it echoes part of a header
+/// value, which may be a credential.
 fn quote(text: &str, secrets: &[Header]) -> String {
     let values = secrets
         .iter()

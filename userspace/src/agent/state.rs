@@ -1,4 +1,5 @@
-//! State shared by the agent's writer and push threads, and their synchronisation.
+//! State shared by the agent's threads: one writes cuts (the profile of each interval) to disk, and
+//! the other pushes them to a server.
 
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -58,7 +59,7 @@ impl Shared {
     /// Applies `change`, rewrites the metrics file and wakes waiters.
     pub fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
-        // The process is about to exit, and could leave a temporary metrics file behind.
+        // Do not write after shutdown: exiting mid-write would leave a temporary metrics file.
         if state.has_stopped {
             return;
         }
@@ -112,9 +113,9 @@ impl Shared {
             lost,
             ..
         } = state.counts;
-        let mut line = format!("ended; cuts written: {cuts}, samples: {samples}, lost: {lost}");
+        let mut line = format!("ended; captures written: {cuts}, samples: {samples}, lost: {lost}");
         if let (queued @ 1.., _) = state.dir.queue_size() {
-            line += &format!(", cuts left to push after the next start: {queued}");
+            line += &format!(", captures left to push after the next start: {queued}");
         }
         self.log.info(&line);
     }

@@ -25,7 +25,8 @@ pub type Labels = BTreeMap<String, String>;
 /// Sample values keyed by service, sample type, process and stack.
 pub type Totals = BTreeMap<(String, String, String, String), u64>;
 
-/// An injected fault: given a profile's service name, may return a reply instead of storing it.
+/// An injected failure. Given a profile's service name, it may return a reply, which the server
+/// then sends instead of storing the profile.
 pub type Fault = Box<dyn FnMut(&str) -> Option<Reply> + Send>;
 
 #[derive(Clone, Copy)]
@@ -44,6 +45,7 @@ pub struct MockServer {
     /// When the rate limiter's token bucket will be full again.
     pub full_at: Duration,
     pub totals: Totals,
+    /// The distinct label sets seen. Pyroscope stores one time series for each.
     pub series: BTreeSet<Labels>,
     pub bodies: Vec<Vec<u8>>,
     pub rate_limited: usize,
@@ -103,7 +105,7 @@ impl MockServer {
         stream.write_all(response.as_bytes()).unwrap();
     }
 
-    /// Returns `None` if the profile is stored.
+    /// Stores a profile and returns `None`, or returns the reply that rejects it.
     fn ingest(&mut self, labels: Labels, profile: &pprof::Profile) -> Option<Reply> {
         let service = &labels["service_name"];
         if let Some(reply) = self.fault.as_mut().and_then(|fault| fault(service)) {

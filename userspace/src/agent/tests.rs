@@ -1,4 +1,5 @@
-//! Tests the push queue against the mock server, with synthetic profiles and a manual clock.
+//! Tests the pushing of cuts (the profile of each interval) against a mock server, with synthetic
+//! profiles and a manual clock.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -30,7 +31,7 @@ fn profile(started: u64, load: Load) -> Profile {
     profile_of_shape(started, load, 30, 2000)
 }
 
-/// Each service has 32 threads, random stacks and one off-CPU sample.
+/// Builds a cut in which each service has 32 threads, random stacks and one off-CPU sample.
 fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) -> Profile {
     let event = |name, unit, period_ns| EventKind {
         name: Name::new(name),
@@ -145,6 +146,7 @@ impl Rig {
         self.shared().lock().dir.queue().count()
     }
 
+    /// Counts the cuts in `refused/`, where a cut is moved if the server rejects part of it.
     fn refused(&self) -> usize {
         let refused = self.directory.path().join("refused").read_dir();
         refused.map_or(0, Iterator::count)
@@ -194,7 +196,7 @@ impl Rig {
         }
     }
 
-    /// Asserts that every sample was stored exactly once, except for the service `bad`.
+    /// Asserts that the server stored every sample exactly once, except those of the service `bad`.
     #[track_caller]
     fn assert_delivered(&self) {
         let mock = self.mock();
@@ -212,7 +214,7 @@ impl Rig {
 
 const GOOD: Load = &[("good", 3)];
 const BAD: Load = &[("bad", 3)];
-/// Minutes until an always-failing request is abandoned. The first may be spent in back-off.
+/// Minutes until an always-failing request is abandoned. The first minute may pass in back-off.
 const GIVE_UP_MINUTES: u32 = MAX_STRIKES + 2;
 
 /// Returns replies with these HTTP statuses, then the failures that have no error status.
@@ -235,7 +237,8 @@ fn the_cuts_of_busy_hosts_fit_the_default_limits() {
             let counts = rig.counts();
             assert_eq!((counts.pushed_cuts, counts.push_failures), (1, 0));
             let mock = rig.mock();
-            // Unsplit, the profile would be rejected; without pacing, it would get 429.
+            // The server would reject this many samples in one request, and would answer 429 to
+            // this many bytes if the requests were not paced.
             assert!(mock.stored_samples > MAX_SAMPLES + 100);
             assert!(cpus == 16 || mock.stored_bytes as f64 > 2.0 * BURST_BYTES);
             // Two services times two events, regardless of the number of threads.
@@ -396,7 +399,7 @@ fn shutdown_waits_for_a_request_in_flight() {
     let shared = &*shared;
     std::thread::scope(|scope| {
         shared.when_queued(|| {
-            // Makes `end` skip waiting for the queue to empty.
+            // Makes `shut_down` skip waiting for the queue to empty.
             shared.lock().is_backing_off = true;
             scope.spawn(|| shared.shut_down(10 * MINUTE));
             while !shared.lock().is_stopping {

@@ -25,7 +25,9 @@ pub fn run(shared: &Shared, cuts: Cuts, labels: &Labels) {
                 let samples = profile.sample_count();
                 state.counts.lost += samples;
                 state.counts.unwritten_cuts += 1;
-                (shared.log).warn(&format!("a cut of {samples} samples is lost: {error:#}"));
+                (shared.log).warn(&format!(
+                    "a capture of {samples} samples is lost: {error:#}"
+                ));
             }
         });
         drop(cut);
@@ -39,7 +41,7 @@ fn write(state: &mut State, profile: &Profile) -> Result<()> {
     if info.duration == 0 && profile.samples.is_empty() {
         return Ok(());
     }
-    // Serialise in memory first, since eviction needs the size.
+    // Serialise in memory first: the size decides how many old cuts must be deleted.
     let mut bytes = Vec::new();
     capture::Writer::save(&mut bytes, profile)?;
     state.dir.add(info.started, &bytes, Clocks::read())?;

@@ -1,4 +1,4 @@
-//! `sysprof-rs abi-check`: runs the conformance suite against the loaded module.
+//! `sysprof-rs abi-check`: runs the ABI conformance suite against the loaded kernel module.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -21,13 +21,13 @@ pub struct Args {
     list: bool,
     #[arg(short, long, value_enum, default_value_t)]
     format: Format,
-    /// Path of the module's device
+    /// Path of the kernel module's device
     #[arg(long, value_name = "PATH", default_value = device::PATH)]
     device: PathBuf,
-    /// Path of the module's /proc file
+    /// Path of the kernel module's /proc file
     #[arg(long, value_name = "PATH", default_value = "/proc/sysprof-trace")]
     proc_file: PathBuf,
-    /// Name of the module in /sys/module
+    /// Name of the kernel module in /sys/module
     #[arg(long, value_name = "NAME", default_value = "sysprof_module")]
     module: PathBuf,
     /// Writable directory on a disk (not tmpfs), for the checks that read files

@@ -1,4 +1,4 @@
-//! `sysprof-rs agent`: profiles continuously, saving and pushing one cut (profile) per interval.
+//! `sysprof-rs agent`: profiles continuously, saving and pushing one capture per interval.
 
 use std::env;
 use std::ffi::OsString;
@@ -32,17 +32,17 @@ const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 #[command(mut_arg("frequency", |arg| arg.default_value(RATE)))]
 #[command(mut_arg("no_debuginfod", |arg| arg.hide(true)))]
 pub struct Args {
-    /// Directory for the cuts [default: /var/lib/sysprof-rs for root, else
+    /// Directory for the captures [default: /var/lib/sysprof-rs for root, else
     /// ~/.local/state/sysprof-rs]
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
-    /// Interval that each cut (one saved profile) covers
+    /// Interval that each capture covers
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
     every: Duration,
-    /// Maximum total size of the cuts; the oldest are deleted first
+    /// Maximum total size of the captures; the oldest are deleted first
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
     max_size: u64,
-    /// Delete cuts older than this
+    /// Delete captures older than this
     #[arg(long, value_name = "TIME", default_value = "14d", value_parser = parse_seconds)]
     max_age: Duration,
     /// Attach this label to every sample; may be repeated
@@ -57,10 +57,10 @@ pub struct Args {
     /// Log only warnings
     #[arg(short, long)]
     quiet: bool,
-    /// Command to profile. If there is another target, such as -a, it only sets the duration
+    /// Command to profile. With another target, such as -a, recording lasts until the command exits
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
-    /// Push each cut to the server at this base URL
+    /// Push each capture to the server at this base URL
     // Validated later, because clap's error would echo any password in the URL.
     #[arg(long, value_name = "pyroscope=URL|otlp=URL", help_heading = "Server")]
     push: Option<String>,
@@ -89,7 +89,7 @@ impl Args {
             "--every has to be at least {MIN_EVERY:?}"
         );
         let mut settings = self.target.settings()?;
-        // A slow download would delay the cuts. Commands that read them can download later.
+        // A slow download would delay the captures. `report` and `view` can download later.
         settings.search.downloads.is_off = true;
         settings.search.max_debug_info = Some(self.max_debug_info);
         Ok(settings)
@@ -101,7 +101,7 @@ impl Args {
             let is_new = labels.insert(key.clone(), value.clone()).is_none();
             ensure!(is_new, "--label gives {key} twice");
         }
-        // Drop empty values, as from `zone=$ZONE` in a settings file with `ZONE` unset.
+        // Drop empty values, which `--label zone=$ZONE` produces if `ZONE` is unset.
         labels.retain(|_, value| !value.is_empty());
         Ok(Options {
             dir: self.dir.clone().map_or_else(default_dir, Ok)?,
@@ -179,7 +179,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let agent = Agent::start(options, cuts)?;
     log.info(&format!(
-        "sampling {target} at {rate} Hz with the {} backend, into {}: a cut every {:?}",
+        "sampling {target} at {rate} Hz with the {} backend, into {}: a capture every {:?}",
         collector.source_info().backend,
         dir.display(),
         args.every

@@ -40,7 +40,8 @@ fn parse_absolute<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i6
     if text == "now" {
         return Some(now.timestamp_micros());
     }
-    // A bare number is Unix seconds only at 9 or 10 digits. Others may be milliseconds or a date.
+    // A bare number counts as Unix seconds only if it has 9 or 10 digits. A number of any other
+    // length might be milliseconds or a date.
     let bare =
         Some(text).filter(|text| matches!(text.split('.').next().map(str::len), Some(9 | 10)));
     if let Some(Ok(seconds)) = text.strip_prefix('@').or(bare).map(str::parse::<f64>) {

@@ -1,4 +1,5 @@
-//! `sysprof-rs compare`: runs a command alternately without profiling and under each backend.
+//! `sysprof-rs compare`: runs a command in turn without profiling, under the kernel module and
+//! under the perf backend, and compares the overhead and the profiles.
 
 use std::ffi::OsString;
 use std::fs::File;

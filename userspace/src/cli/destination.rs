@@ -32,13 +32,14 @@ pub struct Destination {
     streamed: Option<MovableCapture>,
     is_file: bool,
     is_pipe: bool,
+    /// Set by a stop signal, so that a write to a blocked pipe gives up.
     pub is_stopping: Arc<AtomicBool>,
-    /// Set when the stream has moved to a fallback file.
+    /// Set when the streamed capture has moved to a fallback file, because the output failed.
     pub has_moved: Arc<AtomicBool>,
 }
 
 pub struct Written {
-    /// A fallback path, if writing to the requested one failed.
+    /// The path written: the requested one, or a fallback if writing to that failed.
     pub path: PathBuf,
     /// A note on data that the format could not represent.
     pub remark: Option<String>,
@@ -82,7 +83,7 @@ impl Destination {
         Ok(Box::new(self.streamed.insert(capture).clone()))
     }
 
-    /// Renames the temporary file of [`Self::stream`] to the output path.
+    /// Renames the temporary file that [`Self::stream`] writes to, giving it the output path.
     pub fn begin_stream(&mut self) {
         let Some((output, capture)) = self.first.take().zip(self.streamed.as_ref()) else {
             return;
@@ -107,7 +108,8 @@ impl Destination {
             Ok(path) => path,
             Err(cause) => return save_fallback(&mut finished.profile, Detail::Totals, cause),
         };
-        // If this rewrite fails, a reused JIT address keeps all the symbols it ever had.
+        // If JIT code reused an address for several functions, rewrite the capture to separate them
+        // by time. If that fails, the address keeps all the symbols it ever had.
         if let Some(capture) = self
             .streamed
             .as_ref()

@@ -32,7 +32,7 @@ pub struct Args {
     /// The BEFORE and AFTER profiles, in any format that `report` reads
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
-    /// The AFTER runs; every FILE is then a BEFORE run. Repeated runs measure the noise
+    /// The AFTER runs; every FILE is then a BEFORE run. Several runs per side let noise be measured
     #[arg(long, value_name = "AFTER", num_args = 1..)]
     vs: Vec<PathBuf>,
     /// Start time of BEFORE. With this or --before-until, --since and --until apply only to AFTER
@@ -50,7 +50,7 @@ pub struct Args {
     /// Compare each function's percentage of its profile instead of absolute time
     #[arg(long)]
     shares: bool,
-    /// Fail if total time rose by more than PERCENT and more than noise. Run-queue wait is excluded
+    /// Fail if total time (excluding run-queue wait) rose by more than PERCENT and more than noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_rise)]
     fail_slower: Option<f64>,
     /// Fail if a function's self or total share rose significantly, by over this many points
@@ -320,7 +320,8 @@ fn warn_if_events_differ(recordings: &[Recording]) {
     }
 }
 
-/// Warns because a longer recording of the same load would look slower. Takes microseconds.
+/// Warns if the durations (in microseconds) differ by over 5%, because a longer recording of the
+/// same load would look slower.
 fn warn_if_durations_differ(durations: &[u64]) {
     if let Some((&shortest, &longest)) = durations.iter().min().zip(durations.iter().max())
         && longest - shortest > longest / 20

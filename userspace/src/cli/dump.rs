@@ -25,7 +25,7 @@ pub struct Args {
     /// Unwind in the kernel with unwind tables, and show where unwinding stops
     #[arg(long, requires = "frequency")]
     unwind: bool,
-    /// Path of the module's device
+    /// Path of the kernel module's device
     #[arg(long, value_name = "PATH", default_value = device::PATH)]
     device: PathBuf,
 }

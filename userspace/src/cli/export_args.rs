@@ -1,4 +1,4 @@
-//! Shared by subcommands that export: flags that limit sensitive data, and the browser launcher.
+//! Export flags that limit sensitive data, and the opening of an HTML report in a browser.
 
 use std::process::{Command, Stdio};
 
@@ -35,7 +35,8 @@ impl ExportArgs {
     }
 }
 
-/// The temporary file is private. It is not deleted, as the browser may read it at any later time.
+/// Writes an HTML report to a private temporary file and opens it. The file is never deleted, as
+/// the browser may read it at any later time.
 pub fn open_in_browser(selection: &Selection, options: &Options) -> Result<()> {
     let mut builder = tempfile::Builder::new();
     let file = builder.prefix("sysprof-").suffix(".html").tempfile();

@@ -37,8 +37,8 @@ fn write_new(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Re
     Ok(file)
 }
 
-/// Writes a new file named after `name` in the first fallback directory that works. Prints the path
-/// and the cause, even with `--quiet`.
+/// Writes a new file named after `name` in the first writable fallback directory. Prints its path
+/// and `cause` (why the requested output failed), even with `--quiet`.
 pub fn write_fallback(
     name: &Path,
     cause: &anyhow::Error,

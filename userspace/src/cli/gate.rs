@@ -7,6 +7,7 @@ use crate::sys::stderr;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
 
+/// Fails if the total time rose by more than `limit` percent, and by more than noise.
 pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
     ensure!(
         diff.comparison.scale.is_some(),
@@ -28,7 +29,8 @@ pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
     Ok(())
 }
 
-/// Checks CPU time that no sample covers, if it could not be included in the comparison itself.
+/// Fails if the CPU time that no sample covers rose enough to hide a regression. Does nothing if
+/// the comparison already includes that time.
 pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
     let (comparison, overall) = (diff.comparison, diff.comparison.overall);
     let is_time = comparison.scale == Some(Scale::Microseconds);
@@ -50,12 +52,13 @@ pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
             || after - before <= overall.noise
             || overall.percent(overall.change() + after - before) <= limit,
         "CPU time without samples rose by {}, and --fail-slower cannot tell how much of it the \
-         filters would keep: drop them, or fix the coverage as `report` advises",
+         filters would keep: drop them, or follow `report`'s advice to sample all CPU time",
         duration((after - before) as u64)
     );
     Ok(())
 }
 
+/// Fails if a function's share of the profile rose significantly, by more than `limit` points.
 pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
         [("self", change.own), ("total", change.total)]

@@ -198,7 +198,7 @@ impl InputArgs {
         self.load_symbolized(&[path.into()], time_range, detail)
     }
 
-    /// `paths` must be a single file unless [`is_series`] is true.
+    /// Loads and symbolizes a profile. `paths` must be a single file unless [`is_series`] is true.
     fn load_symbolized(
         &self,
         paths: &[PathBuf],
@@ -218,7 +218,8 @@ impl InputArgs {
                 formats::load(&paths[0], detail, &search)
             }
         })?;
-        // Trust the boot ID, not the hostname: anyone can forge a hostname, but not guess the ID.
+        // Decide by the boot ID whether the profile was recorded on this machine. Anyone can forge
+        // a hostname, but nobody can guess the boot ID.
         let boot_id = &profile.info.boot_id;
         profile.info.is_trusted = !boot_id.is_empty()
             && *boot_id == symbols::boot_id()
@@ -234,7 +235,8 @@ impl InputArgs {
     }
 }
 
-/// Returns whether to merge the recordings by wall-clock time, as for an agent's directory.
+/// Returns whether the inputs are a time series, such as an agent's directory, whose recordings are
+/// merged by wall-clock time.
 fn is_series(paths: &[PathBuf], time_range: TimeRange) -> bool {
     !time_range.is_unbounded() || paths.iter().any(|path| path.is_dir())
 }
@@ -274,7 +276,8 @@ pub fn with_downloads<T>(activity: &str, downloads: &Downloads, work: impl FnOnc
     })
 }
 
-/// Accepts only keys that every profile server allows. Servers reserve the `__` prefix.
+/// Parses `KEY=VALUE`, accepting only keys that every profile server allows. Servers reserve the
+/// `__` prefix.
 pub fn parse_label(text: &str) -> Result<(Name, Name), String> {
     let (key, value) = text
         .split_once('=')

@@ -30,7 +30,7 @@ pub fn completions(args: CompletionsArgs) -> Result<ExitCode> {
     let mut command = clap::Command::new("sysprof-rs")
         .version(env!("CARGO_PKG_VERSION"))
         .subcommands(shown);
-    // Its bash script fails to match subcommands if the program name contains a hyphen.
+    // clap_complete's bash script cannot match subcommands if the program name has a hyphen.
     let name = if args.shell == Shell::Bash {
         "sysprof_rs"
     } else {

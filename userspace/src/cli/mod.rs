@@ -45,10 +45,11 @@ struct Cli {
 enum Command {
     /// Profile a command, running processes or the whole system, and save a capture (profile file)
     Record(record::Args),
-    /// Profile continuously, saving one capture (a "cut") per minute
+    /// Profile continuously, saving one capture (profile file) per minute
     ///
-    /// A cut is the profile of one interval of the recording. Cuts are saved in a directory that
-    /// `report`, `view` and `diff` can read, and can be pushed to a Pyroscope or OTLP server.
+    /// The captures are saved in a directory that `report`, `view` and `diff` can read, and can be
+    /// pushed to a Pyroscope or OTLP server. The agent's metrics call each of them a "cut": the
+    /// profile of one interval.
     Agent(agent::Args),
     /// Print a profile: hot functions, call trees, callers or source lines
     Report(report::Args),
@@ -80,7 +81,8 @@ enum Command {
 /// Parses the process's arguments and runs the subcommand.
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
-    // For other subcommands, EPIPE only means that the consumer, such as `head`, has exited.
+    // `record` and `agent` report EPIPE, since it means a lost recording. For the other subcommands
+    // it only means that the consumer of their output, such as `head`, has exited.
     let runs_command = matches!(command, Command::Record(_) | Command::Agent(_));
     let outcome: anyhow::Result<ExitCode> = match command {
         Command::Record(args) => record::run(args),

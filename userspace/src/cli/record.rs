@@ -45,7 +45,7 @@ pub struct Args {
     /// Print only errors
     #[arg(short, long)]
     quiet: bool,
-    /// Command to profile. If there is another target, such as -a, it only sets the duration
+    /// Command to profile. With another target, such as -a, recording lasts until the command exits
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
@@ -73,7 +73,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut destination = Destination::open(path, args.export.options(settings.search.clone()))?;
     let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
     Watch::set_on_stop_signal(&destination.is_stopping)?;
-    // An open-ended recording stops at the first fallback, rather than fill every filesystem.
+    // A recording with no end stops once its output has moved to a fallback file. Otherwise it
+    // would fill one filesystem after another.
     if args.command.is_empty() && args.duration.is_none() {
         watch.stop = destination.has_moved.clone();
     }

@@ -38,7 +38,7 @@ pub struct Args {
     /// Hide entries below this percentage [default: chosen to fit a screen or two]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     min_percent: Option<f64>,
-    /// Maximum number of functions, groups or wait sites to list
+    /// Maximum number of functions, groups or wait sites (stacks that end in a sleep) to list
     #[arg(short = 'n', long, value_name = "COUNT")]
     limit: Option<usize>,
     #[command(flatten)]

@@ -94,7 +94,7 @@ pub struct SamplingArgs {
     /// Whether to read interpreter stacks (Python). Perf maps and jitdump files are always read
     #[arg(long, value_enum, default_value_t)]
     runtimes: Runtimes,
-    /// Maximum size of the user stack dump per sample, such as 32k [default: 128k; 64k with perf]
+    /// Maximum size of the user stack copy per sample, such as 32k [default: 128k; 64k with perf]
     #[arg(long, value_name = "BYTES", value_parser = parse_stack_size)]
     stack_size: Option<u32>,
     #[command(flatten)]

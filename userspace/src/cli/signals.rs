@@ -1,8 +1,9 @@
 //! Catches signals, and determines which must be forwarded to the profiled command.
 //!
-//! A signal sent to our PID must be forwarded. A broadcast to the process group or cgroup (by a
-//! terminal, `timeout` or systemd) has already reached the command. `siginfo_t` is the same for
-//! both, so an idle *sentinel* process blocks all signals: any pending there was a broadcast.
+//! A signal sent only to sysprof-rs must be forwarded. A broadcast to the process group or cgroup
+//! (by a terminal, `timeout` or systemd) has already reached the command. `siginfo_t` is the same
+//! in both cases, so we start an idle *sentinel* process that blocks all signals. A signal that is
+//! also pending in the sentinel was a broadcast.
 
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -21,7 +22,8 @@ use crate::sys::output;
 
 /// The signals that end a recording.
 pub const TERMINATING: [i32; 4] = [SIGINT, SIGTERM, SIGQUIT, SIGHUP];
-/// Also forwarded, with the real-time signals. Only crash and job-control signals are not.
+/// The other signals to forward, besides the real-time ones. Crash and job-control signals are not
+/// forwarded.
 const FORWARDED: [i32; 13] = [
     libc::SIGTRAP,
     libc::SIGABRT,
@@ -49,13 +51,15 @@ pub struct Caught {
 pub struct Signals {
     caught: Receiver<(Origin, Instant)>,
     sentinel: Option<Sentinel>,
-    /// Mask (as in `ShdPnd`) of signals seen by earlier sentinels and not yet matched to a catch.
+    /// Signals that were pending in earlier sentinels and have not yet been matched to a signal
+    /// that we caught. A bit mask, like `ShdPnd` in `/proc/PID/status`.
     unclaimed: u64,
     /// The last signal identified as a broadcast, with the time of that check.
     broadcast: Option<Caught>,
 }
 
-/// Runs `cat` on an empty pipe, so it exits with this process and `pkill sysprof-rs` misses it.
+/// The sentinel process: `cat`, reading an empty pipe. It therefore exits when this process does,
+/// and `pkill sysprof-rs` does not signal it.
 struct Sentinel(Child);
 
 impl Sentinel {
@@ -81,7 +85,8 @@ impl Drop for Sentinel {
 }
 
 impl Signals {
-    /// Installs the handlers. Fork the command first, so that it inherits the original ones.
+    /// Installs the handlers. Fork the command before this, so that it inherits the original signal
+    /// dispositions.
     pub fn catch(has_command: bool) -> io::Result<Self> {
         let mut wanted = [&TERMINATING[..], &[SIGCHLD, SIGXFSZ, SIGUSR1, SIGUSR2]].concat();
         if has_command {
@@ -107,7 +112,8 @@ impl Signals {
         })
     }
 
-    /// Waits for a signal. Returns `None` on timeout or if it concerns only this process.
+    /// Waits for a signal. Returns `None` on timeout, or for a signal such as SIGCHLD that results
+    /// from sysprof-rs's own activity.
     pub fn next(&self, timeout: Duration) -> Option<Caught> {
         let (
             Origin {
@@ -143,7 +149,8 @@ impl Signals {
                 return true;
             }
             if self.sentinel.is_none() || caught.time.elapsed() >= BROADCAST_WINDOW {
-                // `timeout` signals twice. We may catch both, while the sentinel sees only one.
+                // `timeout` signals both us and our group. We may catch both signals, while the
+                // sentinel has only one pending.
                 return (self.broadcast).is_some_and(|last| {
                     last.signal == caught.signal && caught.time < last.time + BROADCAST_WINDOW
                 });

@@ -59,7 +59,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Builds live-recording settings, moving the PIDs, TIDs and events out of `filter`.
+/// Builds the settings of a live recording. Numeric -p and -t values and -e select what to record,
+/// so they are removed from `filter`.
 fn settings(args: &Args, filter: &mut Filter) -> Result<Settings> {
     ensure!(filter.time.is_none(), "--time needs a file");
     ensure!(

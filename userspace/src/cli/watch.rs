@@ -34,6 +34,7 @@ pub enum WakeReason {
 
 pub struct Watch {
     pub child: Option<Child>,
+    /// Ends the recording when set.
     pub stop: Arc<AtomicBool>,
     signals: Signals,
     /// Whether SIGUSR1 and SIGUSR2 request a snapshot instead of being forwarded.
@@ -70,6 +71,7 @@ impl Watch {
         Ok(())
     }
 
+    /// Runs until the recording should end or a snapshot is requested.
     pub fn next(
         &mut self,
         collector: &Collector,
@@ -107,7 +109,8 @@ impl Watch {
         Ok(reason)
     }
 
-    /// Waits briefly for the command, sending SIGTERM if time is up. Returns whether it did.
+    /// Waits briefly for the command to exit, first sending it SIGTERM if `is_time_up`. Returns
+    /// whether SIGTERM was sent.
     pub fn end_child(&mut self, is_time_up: bool) -> Result<bool> {
         let mut sent_sigterm = false;
         if let Some(child) = self.child.as_mut().filter(|_| is_time_up)
@@ -148,7 +151,8 @@ impl Watch {
         (TERMINATING.contains(&signal) && !is_ignored).then_some(WakeReason::End)
     }
 
-    /// Draws at the right edge and restores the cursor, to avoid the command's own output.
+    /// Draws the status at the terminal's right edge and restores the cursor, so that it does not
+    /// mix with the command's own output.
     fn show_status(&mut self, text: &str) {
         let is_foreground = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
         if let Some(width) = &mut self.status_width

@@ -1,4 +1,5 @@
-//! Shared by all ABI checks: the module's paths, and helpers to open sessions and wait for traces.
+//! Shared by all ABI checks: the kernel module's paths, and helpers that open sessions of its
+//! device and wait for traces (raw samples).
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use crate::sys::device::Device;
 /// The checks' sampling rate in Hz: fast, but low enough that the module does not throttle it.
 pub const RATE: u64 = 500;
 
+/// Returns a setup that samples `cpu-clock` system-wide at [`RATE`].
 pub fn timer() -> Setup {
     Setup::new(&[clock(RATE)])
 }
@@ -40,7 +42,8 @@ impl Context {
             .with_context(|| format!("cannot open {}", self.proc_file.display()))
     }
 
-    /// Opens a classic session that only its mapping keeps alive.
+    /// Opens a classic (sysprof 1.x) session and closes its file, so only its mapping keeps it
+    /// alive.
     pub(super) fn classic(&self) -> Result<ClassicReader> {
         ClassicReader::new(&self.open()?)
     }

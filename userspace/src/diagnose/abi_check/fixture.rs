@@ -1,5 +1,6 @@
-//! A fixture for the unwinder checks: a process that spins in file-backed code on a synthetic
-//! stack. A check uploads any unwind table for that file and can predict the resulting trace.
+//! A fixture for checks of the kernel module's unwinder: a process that spins in file-backed code
+//! on a synthetic stack. A check uploads any unwind table for that file and can predict the
+//! resulting trace (raw sample). Tables are uploaded in table pages, each for 64 kB of the file.
 
 use std::fs::File;
 use std::io;
@@ -25,12 +26,13 @@ use crate::sys::device::{Device, TableFile, TableId};
 use crate::sys::page_size;
 
 pub const FILE_BYTES: u64 = 2 * TABLE_PAGE_BYTES;
-/// The loop's file offset. The mapping starts at its page, so the VMA's offset is usually not 0.
+/// The file offset of the spin loop, which is the leaf frame. The mapping starts at the loop's
+/// page, so the VMA's file offset is usually not 0.
 pub const LEAF: u16 = 0x4000;
 pub const STACK_BYTES: usize = 4096;
 /// A file offset in the second table page, which checks do not upload at first.
 pub const FAR_OFFSET: u64 = TABLE_PAGE_BYTES + 0x100;
-/// The maximum size of a sample's stack dump.
+/// The maximum size of a sample's stack copy.
 pub const DUMP_BYTES: u32 = 16 << 10;
 
 /// Returns the file offset of a fake caller function. Each is 256 bytes long.
@@ -67,7 +69,8 @@ pub fn new_memfd() -> Result<File> {
     Ok(file)
 }
 
-/// Uploads a table page. Retries while the file's `ctime` is in the current clock tick.
+/// Uploads a table page. Retries on EAGAIN, which the module returns while the file's `ctime` is in
+/// the current clock tick.
 pub fn upload(device: &Device, file: &File, offset: u64, rows: &[Row]) -> io::Result<TableId> {
     let metadata = file.metadata()?;
     let attempt = || device.add_table_page(TableFile::Open(file.as_fd(), &metadata), offset, rows);
@@ -107,7 +110,8 @@ impl Fixture {
         Self::with(new_memfd()?, STACK_BYTES)
     }
 
-    /// Points `sp` at the stack's first word, and the thread pointer at its end to mark the bound.
+    /// Maps `file` as code and allocates the stack. `sp` points at the stack's first word, and the
+    /// thread pointer at its end, which is how the module finds the top of a thread's stack.
     pub fn with(file: File, stack_bytes: usize) -> Result<Self> {
         ensure!(
             nix::sys::prctl::get_dumpable()?,
@@ -186,7 +190,8 @@ impl Fixture {
         Ok(session)
     }
 
-    /// Returns a fresh trace of the loop. Checks that the next one, using cached rules, matches.
+    /// Returns a fresh trace of the loop. Also checks that the next trace, which the module unwinds
+    /// from its rule cache, is the same.
     pub fn record(&self, cx: &Context, session: &mut RingReader) -> Result<Record> {
         let now = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?).as_nanos() as u64;
         let is_wanted = |record: &Record| {

@@ -1,4 +1,4 @@
-//! The ABI conformance suite: one check per rule of `docs/abi.md`, run against the loaded module.
+//! The kernel module's ABI conformance suite: one check per rule of `docs/abi.md`.
 //!
 //! Each check runs in its own process, so it may crash, hang or drop privileges.
 

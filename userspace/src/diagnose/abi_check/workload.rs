@@ -1,4 +1,4 @@
-//! Workloads with predictable traces, for the ABI checks to sample.
+//! Workloads with predictable traces (raw samples), for the ABI checks to sample.
 //!
 //! A [`Workload`] spins on one instruction with synthetic registers and a synthetic stack, so all
 //! its traces must be identical. [`Faults`] produces an exact number of samples.
@@ -37,7 +37,7 @@ pub enum ChainEnd {
     Lower,
 }
 
-/// The return addresses of [`Root::Lower`].
+/// The return addresses of [`ChainEnd::Lower`].
 pub const LOWER_RETURNS: [u64; 2] = [0x10e1, 0x10e2];
 
 #[derive(Clone, Copy)]
@@ -55,6 +55,7 @@ pub struct Spec {
     pub hole: Option<usize>,
 }
 
+/// A user-mode loop with 20 frames. The methods of [`Spec`] derive other workloads from it.
 pub const DEFAULT: Spec = Spec {
     kind: Loop::User,
     frames: 20,
@@ -177,8 +178,9 @@ impl Workload {
             .collect()
     }
 
-    /// Returns whether a classic trace is of the loop in its main mode, user or kernel. The other
-    /// mode also occurs: a user loop takes IRQs, and a system call loop returns to userspace.
+    /// Returns whether a classic (sysprof 1.x) trace is of the loop in its usual CPU mode, user or
+    /// kernel. The other mode also occurs: a user loop takes IRQs, and a system call loop returns
+    /// to user space.
     pub fn matches(&self, trace: &Trace) -> bool {
         let ip = self.addresses[0];
         match trace.addresses[..] {

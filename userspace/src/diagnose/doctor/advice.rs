@@ -1,4 +1,5 @@
-//! Turns the probe results in a [`Machine`] into `doctor`'s findings and suggested fixes.
+//! Turns the probe results in a [`Machine`] into `doctor`'s findings and suggested fixes, for the
+//! kernel module, the perf backend and symbols.
 
 use nix::errno::Errno::{self, EACCES, ENOENT, EPERM};
 
@@ -65,9 +66,10 @@ fn module(machine: &Machine) -> Finding {
         Err(Errno::EPROTO | Errno::ENOTTY | Errno::E2BIG) => {
             no("loaded, but from another release", ["make insert-module"])
         }
-        Err(Errno::EBUSY | Errno::EDQUOT | Errno::ENOMEM) => {
-            no("loaded, but at one of its limits", ["end another reader"])
-        }
+        Err(Errno::EBUSY | Errno::EDQUOT | Errno::ENOMEM) => no(
+            "loaded, but at one of its limits",
+            ["end another recording"],
+        ),
         Err(errno) => no(
             format!("loaded, but it fails: {}", errno.desc()),
             ["sudo dmesg | tail"],
@@ -121,7 +123,8 @@ fn missing_module(machine: &Machine) -> Finding {
     finding
 }
 
-/// `level` is the highest `perf_event_paranoid` at which the probe is allowed.
+/// Returns the finding for a `perf_event_open` probe. `level` is the highest `perf_event_paranoid`
+/// at which the probe is allowed.
 fn perf(machine: &Machine, probe: Probe, level: i64, what: &str) -> Finding {
     let Err(errno) = probe else {
         return yes(format!("perf can sample {what}"));
@@ -171,7 +174,8 @@ fn kernel_symbols(machine: &Machine) -> Finding {
     if finding.works {
         finding = no("/proc/kallsyms hides its addresses", []);
     }
-    // Without CAP_SYSLOG, kallsyms needs both sysctls. `kptr_restrict=2` hides addresses from root.
+    // Without CAP_SYSLOG, kallsyms shows addresses only if both `perf_event_paranoid` and
+    // `kptr_restrict` allow it. `kptr_restrict=2` hides them even from root.
     let highest = i64::from(machine.is_root);
     if machine.kptr_restrict > Some(highest) {
         finding

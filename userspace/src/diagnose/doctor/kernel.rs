@@ -1,4 +1,5 @@
-//! Checks whether the running kernel supports the module, and which packages a build would need.
+//! Checks whether the running kernel can load sysprof's kernel module, and which packages are
+//! needed to build it.
 //!
 //! `scripts/lab/distribution.sh` detects distributions in the same way.
 

@@ -25,12 +25,15 @@ pub struct Machine {
     pub is_supported_arch: bool,
     pub has_apt: bool,
 
-    /// The result of configuring a session. `Ok(true)` if kernel frames were granted.
+    /// The result of configuring a session of the kernel module: `Ok(true)` if it may also sample
+    /// kernel frames.
     pub module: Result<bool, Errno>,
     pub is_module_installed: bool,
     pub kernel: Kernel,
+    /// Whether the kernel loads only signed modules.
     pub needs_signature: bool,
 
+    /// Whether perf can sample this process, every process, the kernel, and the `cycles` event.
     pub perf_own: Probe,
     pub perf_system: Probe,
     pub perf_kernel: Probe,

@@ -1,4 +1,5 @@
-//! Reads traces from the module's classic (sysprof 1.x) mmap ring by following its `head` index.
+//! Reads traces (raw samples) from the kernel module's classic (sysprof 1.x) mmap ring, by
+//! following its `head` index.
 
 use std::sync::atomic::{Ordering, fence};
 

@@ -1,4 +1,5 @@
-//! Prints the module's traces (raw samples), one per line. Lines starting with `#` report losses.
+//! Prints the kernel module's traces (raw samples), one per line, for `sysprof-rs dump`. Lines
+//! starting with `#` report losses.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -26,10 +27,12 @@ pub struct Dump<'a, W> {
 }
 
 impl<W: Write> Dump<'_, W> {
+    /// Prints the traces of a classic (sysprof 1.x) session.
     pub fn classic(mut self, device: &Device) -> Result<()> {
         let (mut reader, mut accounted) = (ClassicReader::new(device)?, 0);
         while self.wait(device)? {
-            // `head` cannot show that the ring was lapped, but the count in fdinfo can.
+            // `head` cannot show that the ring was lapped, but the count in fdinfo can. Losses are
+            // whole laps of 256 traces, so round to the nearest lap.
             let total = produced(device)?;
             let traces = reader.drain()?;
             accounted += traces.len() as u64;
@@ -40,7 +43,8 @@ impl<W: Write> Dump<'_, W> {
         Ok(())
     }
 
-    /// Dumps a configured session. If `unwinds` is set, uploads unwind tables on demand.
+    /// Configures a session and prints its traces. If `unwinds` is set, uploads unwind tables on
+    /// demand.
     pub fn configured(mut self, device: Device, rate: u64, unwinds: bool) -> Result<()> {
         let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
         let mut session = if unwinds {
@@ -60,7 +64,8 @@ impl<W: Write> Dump<'_, W> {
             let lost = session.lost();
             let mut records = session.drain()?;
             records.sort_by_key(|record| record.sample.time);
-            // Upload only for the newest miss, so that the next drain is not delayed for long.
+            // Upload a table only for the newest trace that lacked one, to keep the next drain
+            // prompt.
             let is_table_miss = |record: &&Record| record.unwind.end == abi::UNWIND_NO_TABLE;
             if let Some(record) = records.iter().rfind(is_table_miss) {
                 tables.upload(&session.device, record.sample.tid, record.unwind.address);

@@ -1,4 +1,4 @@
-//! Opens the module's device, with advice on failure, and reads its `fdinfo`.
+//! Opens the kernel module's device, with advice on failure, and reads its `fdinfo`.
 
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
@@ -38,6 +38,7 @@ pub fn fdinfo(device: impl AsFd, key: &str) -> Result<String> {
         .to_owned())
 }
 
+/// Returns the number of traces (raw samples) that the session has written.
 pub fn produced(device: impl AsFd) -> Result<u64> {
     Ok(fdinfo(device, "produced")?.parse()?)
 }

@@ -1,4 +1,4 @@
-//! Reads the module's traces (raw samples) without any processing, for `dump` and `abi-check`.
+//! Reads the kernel module's traces (raw samples) unprocessed, for `dump` and `abi-check`.
 
 mod classic;
 mod dump;
@@ -16,8 +16,8 @@ pub use dump::Dump;
 pub use file::{fdinfo, open, produced};
 pub use rings::{Record, RingReader, Setup, clock};
 
-/// The size of a `SysprofStackTrace`. The classic layout is hard-coded from the specification, so
-/// that it is independent of the crate that the module is built with.
+/// The size of a `SysprofStackTrace`. This classic (sysprof 1.x) layout is hard-coded from the
+/// specification, so that it is independent of the crate that the module is built with.
 pub const TRACE_BYTES: usize = 4112;
 /// The size of a `SysprofMmapArea`.
 pub const AREA_BYTES: usize = 1_052_680;

@@ -1,4 +1,5 @@
-//! Configures a session of the module and reads its per-CPU rings, for `dump` and `abi-check`.
+//! Configures a session of the kernel module and reads traces (raw samples) from its per-CPU rings,
+//! for `dump` and `abi-check`.
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -86,7 +87,7 @@ impl Setup {
     }
 }
 
-/// One trace with its sample metadata and payload.
+/// One trace with its metadata and its payload (`name`, `stack` and `registers`).
 #[derive(Clone, Debug)]
 pub struct Record {
     pub cpu: usize,
@@ -94,6 +95,7 @@ pub struct Record {
     pub trace: Trace,
     pub sample: SysprofSample,
     pub unwind: SysprofUnwind,
+    /// The path of the file, for a file-read event.
     pub name: Vec<u8>,
     pub stack: Vec<u64>,
     pub registers: Vec<u64>,

@@ -1,4 +1,5 @@
-//! Uploads missing table pages (64 kB units of a file's unwind table) for `dump --unwind`.
+//! Uploads unwind tables to the kernel module on demand, for `dump --unwind`. The unit of upload is
+//! a table page: the unwind rules for 64 kB of a file.
 
 use std::collections::HashMap;
 use std::os::fd::AsFd;

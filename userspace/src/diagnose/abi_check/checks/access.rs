@@ -1,4 +1,5 @@
-//! ABI checks of access control: who may open the module's files, and which tasks they can sample.
+//! ABI checks of access control: who may open the kernel module's files, and which tasks they can
+//! sample. A trace is one raw sample.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -39,7 +40,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
-/// Bypasses the file mode, which the VFS enforces, so that only the module's own check applies.
+/// CAP_DAC_OVERRIDE. It bypasses the file mode, so that only the module's own check applies.
 pub const DAC_OVERRIDE: u64 = 1 << 1;
 const SYS_ADMIN: u64 = 1 << 21;
 pub const PERFMON: u64 = 1 << 38;
@@ -80,9 +81,9 @@ fn capability(cx: &Context) -> Result<()> {
 fn user_namespace(cx: &Context) -> Result<()> {
     ensure!(nix::unistd::geteuid().is_root(), skip("needs root"));
     unshare(CloneFlags::CLONE_NEWUSER).map_err(|_| skip("cannot make a user namespace"))?;
-    let is_denied = |what, path| fails_with(what, File::open(path), Errno::EPERM);
-    is_denied("opening the device", &cx.device)?;
-    is_denied("opening the /proc file", &cx.proc_file)
+    let expect_denied = |what, path| fails_with(what, File::open(path), Errno::EPERM);
+    expect_denied("opening the device", &cx.device)?;
+    expect_denied("opening the /proc file", &cx.proc_file)
 }
 
 fn pid_namespace(cx: &Context) -> Result<()> {

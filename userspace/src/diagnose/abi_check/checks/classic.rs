@@ -1,4 +1,5 @@
-//! ABI checks of the classic (sysprof 1.x) interface: traces, `head`, `poll` and `read`.
+//! ABI checks of the kernel module's classic (sysprof 1.x) interface: traces (raw samples), the
+//! ring's `head` index, `poll` and `read`.
 
 use std::fs::File;
 use std::io::Read;
@@ -163,6 +164,7 @@ fn addresses_32(cx: &Context) -> Result<()> {
     expect_trace(cx, DEFAULT.kind(Loop::User32).frames(300), &[])
 }
 
+/// sysprof 1.x puts the marker address 0x1 in place of a sample's kernel frames.
 fn marker(cx: &Context) -> Result<()> {
     expect_trace(cx, DEFAULT.kind(Loop::Kernel), &[1])
 }

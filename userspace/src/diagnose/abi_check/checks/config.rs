@@ -1,4 +1,7 @@
-//! ABI checks of the `CONFIGURE` ioctl's argument validation and error codes.
+//! ABI checks of how the kernel module validates the argument of its `CONFIGURE` ioctl.
+//!
+//! Until `CONFIGURE` succeeds, a session (an open of the device) is classic: it has sysprof 1.x's
+//! interface.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -85,7 +88,7 @@ pub fn valid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
     setup
         .apply(&cx.open()?)
         .map(drop)
-        .with_context(|| format!("{what} was refused"))
+        .with_context(|| format!("{what} was rejected"))
 }
 
 pub fn invalid(cx: &Context, what: &str, setup: &Setup) -> Result<()> {
@@ -262,10 +265,10 @@ fn unreadable(cx: &Context) -> Result<()> {
 fn busy(cx: &Context) -> Result<()> {
     let (mapped, configured) = (cx.open()?, cx.open()?);
     drop(mapped.map(0, page_size())?);
-    let is_busy = |what, device| fails_with(what, timer().apply(device), Errno::EBUSY);
-    is_busy("CONFIGURE after a mapping", &mapped)?;
+    let expect_busy = |what, device| fails_with(what, timer().apply(device), Errno::EBUSY);
+    expect_busy("CONFIGURE after a mapping", &mapped)?;
     timer().apply(&configured)?;
-    is_busy("a second CONFIGURE", &configured)
+    expect_busy("a second CONFIGURE", &configured)
 }
 
 fn cgroup_fd(cx: &Context) -> Result<()> {

@@ -1,4 +1,4 @@
-//! ABI checks of the supported perf events and their sampling periods.
+//! ABI checks of the perf events that the kernel module supports, and their sampling periods.
 
 use std::time::Instant;
 
@@ -34,6 +34,7 @@ pub const CHECKS: &[Check] = &[
     ),
 ];
 
+/// The `config` values of `cpu-clock` and `task-clock`.
 pub const CLOCKS: [u64; 2] = [0, 1];
 
 pub fn software_event(config: u64, period: u64) -> Setup {
@@ -78,7 +79,7 @@ fn software(cx: &Context) -> Result<()> {
             .with_context(|| format!("event {config}"))?;
     }
     invalid(cx, "software event 9", &software_event(9, 1))?;
-    // Only context switches are sampled with the scheduler's locks held, so exercise them.
+    // Take samples of context switches, the only event that fires with the scheduler's locks held.
     let mut session = cx.started(&software_event(3, 1).main_thread())?;
     cx.collect(100, || session.drain())
         .map(drop)
@@ -177,7 +178,8 @@ fn first_interval(cx: &Context) -> Result<()> {
         while session.produced() == 0 && spent()? < PERIOD.mul_f64(0.7) {}
         let periods = began.elapsed().div_duration_f64(PERIOD);
         ensure!(periods > 0.45, "the first sample took {periods:.2} periods");
-        // A stalled VM gets timers late but in order: once this one fires, earlier ones have too.
+        // In a stalled VM, timers fire late but in order. Once this timer has fired, so has the
+        // module's, if it was due.
         let later = TimerFd::new(timerfd::ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
         let expiry = Expiration::OneShot(Duration::from_millis(1).into());
         later.set(expiry, TimerSetTimeFlags::empty())?;

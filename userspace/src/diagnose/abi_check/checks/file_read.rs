@@ -1,4 +1,5 @@
-//! ABI checks of the FILE_READ event, which samples reads that miss the page cache.
+//! ABI checks of the kernel module's FILE_READ event, which produces a trace (raw sample) for each
+//! read that misses the page cache.
 
 use std::fs::File;
 use std::io::Write;

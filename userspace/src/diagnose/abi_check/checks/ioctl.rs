@@ -1,4 +1,7 @@
-//! ABI checks of the CONFIGURE, START and STOP ioctls.
+//! ABI checks of the kernel module's CONFIGURE, START and STOP ioctls.
+//!
+//! Until CONFIGURE, a session (an open of the device) is classic: it has sysprof 1.x's interface.
+//! `produced` counts its traces (raw samples).
 
 use nix::sys::signal::Signal;
 

@@ -1,4 +1,4 @@
-//! ABI checks of the limits shared by all sessions. Nothing else may be using the module.
+//! ABI checks of the kernel module's global limits. Nothing else may be using the module.
 
 use std::fs::File;
 
@@ -27,9 +27,9 @@ fn open_files(cx: &Context) -> Result<()> {
         let session = cx.configured(&setup);
         sessions.push(session.with_context(|| format!("session {number}"))?);
     }
-    let is_busy = |what, path| fails_with(what, File::open(path), Errno::EBUSY);
-    is_busy("a 33rd open of the device", &cx.device)?;
-    is_busy("a 33rd open, in /proc,", &cx.proc_file)?;
+    let expect_busy = |what, path| fails_with(what, File::open(path), Errno::EBUSY);
+    expect_busy("a 33rd open of the device", &cx.device)?;
+    expect_busy("a 33rd open, in /proc,", &cx.proc_file)?;
     sessions.pop();
     cx.open().map(drop).context("after closing one")
 }
@@ -67,7 +67,7 @@ fn memory(cx: &Context) -> Result<()> {
         let Ok((config, device)) = attempt else {
             ensure!(
                 each == 0 || taken + each > quarter / 2,
-                "refused with {taken} bytes in use"
+                "rejected with {taken} bytes in use"
             );
             return fails_with("one more session", attempt, Errno::ENOMEM);
         };
@@ -79,8 +79,10 @@ fn memory(cx: &Context) -> Result<()> {
     ))
 }
 
+/// The module throttles a clock by stretching its sampling intervals.
 fn stretching(cx: &Context) -> Result<()> {
-    // The module throttles by cost times total rate. Raise the total using a stopped thread.
+    // Throttling starts when a sample's cost times the rate of all sessions is too high. Raise that
+    // rate with a session that targets a stopped thread.
     let sleeper = fork_stopped(|| ())?;
     let extra_rate =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;

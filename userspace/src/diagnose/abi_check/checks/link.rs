@@ -1,4 +1,5 @@
-//! ABI checks of arm64's link register (LR) unwind rules, which work on every architecture.
+//! ABI checks of the kernel module's unwind rules for arm64 (the `Rule::Link*` variants, named
+//! after the link register, LR). They work on every architecture, with `bx` standing in for LR.
 
 use sysprof_abi::table::Rule;
 

@@ -1,4 +1,6 @@
-//! ABI checks of `mmap` on the device: valid offsets, lengths and protections.
+//! ABI checks of `mmap` on the kernel module's device: valid offsets, lengths and protections.
+//!
+//! The "area" is the ring of sysprof 1.x's interface, a `SysprofMmapArea`.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -46,9 +48,9 @@ pub fn refuses_executable(device: impl AsFd) -> Result<()> {
 pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
         let mapping = Memory::of_file(&device, 0, page_size(), READ, sharing)?;
-        let is_denied = |what, flags| fails_with(what, mapping.protect(0, flags), Errno::EACCES);
-        is_denied("adding PROT_WRITE", WRITE)?;
-        is_denied("adding PROT_EXEC", EXECUTE)
+        let rejects = |what, flags| fails_with(what, mapping.protect(0, flags), Errno::EACCES);
+        rejects("adding PROT_WRITE", WRITE)?;
+        rejects("adding PROT_EXEC", EXECUTE)
     })
 }
 

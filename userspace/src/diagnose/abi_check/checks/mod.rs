@@ -1,4 +1,5 @@
-//! The ABI checks, one file per group, in the order of `docs/abi.md`. IDs are `file.function`.
+//! The checks of the kernel module's ABI, one file per group, in the order of `docs/abi.md`. A
+//! check's ID is `file.function`.
 
 /// `check!(function, "the rule that it checks")`
 macro_rules! check {

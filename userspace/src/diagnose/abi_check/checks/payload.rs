@@ -1,4 +1,4 @@
-//! ABI checks of a sample's payload: the user stack dump and registers.
+//! ABI checks of a sample's payload, its variable-size part: the user stack copy and registers.
 
 use super::prelude::*;
 use crate::diagnose::abi_check::workload::STACK_PAGES;
@@ -14,27 +14,27 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         main_stack_end,
-        "a main thread's stack dump ends at its initial stack pointer"
+        "a main thread's stack copy ends at its initial stack pointer"
     ),
     check!(
         thread_stack_end,
-        "another thread's stack dump ends at its thread pointer"
+        "another thread's stack copy ends at its thread pointer"
     ),
     check!(
         absent_as_zeros,
-        "if the stack's end is known, non-present pages are dumped as zeros"
+        "if the stack's end is known, non-present pages are copied as zeros"
     ),
     check!(
         absent_as_end,
-        "if the stack's end is unknown, the dump ends at the first non-present page"
+        "if the stack's end is unknown, the copy ends at the first non-present page"
     ),
     check!(
         registers,
-        "with REGISTERS, all general registers follow the stack dump, in perf's order"
+        "with REGISTERS, all general registers follow the stack copy, in perf's order"
     ),
 ];
 
-/// Returns a dump size larger than any dump that a check expects.
+/// Returns a `stack_bytes` larger than any stack copy that a check expects.
 fn dump_bytes() -> u32 {
     4 * page_size() as u32
 }
@@ -105,7 +105,7 @@ fn absent_as_end(cx: &Context) -> Result<()> {
 }
 
 fn registers(cx: &Context) -> Result<()> {
-    // The non-present page makes the dump shorter than the space reserved for it.
+    // The non-present page makes the copy shorter than the space reserved for it.
     let workload = Workload::new(DEFAULT.in_thread().hole(2))?;
     let setup = timer()
         .stack_bytes(dump_bytes())

@@ -1,4 +1,5 @@
-//! ABI checks of `/proc/sysprof-trace`, which returns one trace (raw sample) per `read`.
+//! ABI checks of the kernel module's `/proc/sysprof-trace`, which returns one trace (raw sample)
+//! per `read`.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};

@@ -1,4 +1,5 @@
-//! ABI checks of the module's Python stack walker, using a fake interpreter.
+//! ABI checks of the kernel module's Python stack walker, using a fake interpreter. The walker adds
+//! Python frames to a trace (raw sample).
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,7 +11,7 @@ use super::prelude::*;
 pub const CHECKS: &[Check] = &[
     check!(
         needs_flag,
-        "SET_PYTHON is EINVAL on a classic session, and EOPNOTSUPP without PYTHON"
+        "SET_PYTHON is EINVAL on a classic (1.x) session, and EOPNOTSUPP without PYTHON"
     ),
     check!(
         arguments,

@@ -1,4 +1,5 @@
-//! ABI checks of reading the rings: loss accounting, torn reads and `poll` wake-ups.
+//! ABI checks of reading traces (raw samples) from the kernel module's rings: loss accounting, torn
+//! reads and `poll` wake-ups. `produced` counts the traces written.
 
 use nix::poll::PollFlags;
 
@@ -15,7 +16,7 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         never_torn,
-        "a reader that is being lapped keeps no torn trace"
+        "a consumer that the writer overtakes keeps no torn trace"
     ),
     check!(
         poll_slots,

@@ -1,4 +1,7 @@
-//! ABI checks of the per-CPU rings of a configured session: offsets, layout and counters.
+//! ABI checks of the kernel module's per-CPU rings: offsets, layout and counters.
+//!
+//! A ring has 256 slots for traces (raw samples), then a byte ring for their payloads, such as
+//! stack copies.
 
 use nix::sys::signal::Signal;
 
@@ -184,6 +187,7 @@ fn kernel_frames(cx: &Context) -> Result<()> {
     Ok(())
 }
 
+/// The marker is the address 0x1, which sysprof 1.x's interface puts in place of kernel frames.
 fn no_marker(cx: &Context) -> Result<()> {
     let workload = Workload::new(DEFAULT.kind(Loop::Kernel))?;
     let record = cx.record_of(&workload, 0)?;

@@ -1,4 +1,5 @@
-//! ABI checks of the fields of `SysprofSample`, the metadata stored with each trace.
+//! ABI checks of `SysprofSample`, the metadata that the kernel module stores with each trace (the
+//! addresses of one sample).
 
 use nix::time::{ClockId, clock_gettime};
 

@@ -1,4 +1,6 @@
-//! ABI checks of the lifetime, isolation and `fdinfo` of sessions (opens of the device).
+//! ABI checks of the lifetime, isolation and `fdinfo` of sessions (opens of the kernel module's
+//! device). A session is classic (sysprof 1.x's interface) until configured, and writes traces (raw
+//! samples) to its own rings.
 
 use std::fs;
 

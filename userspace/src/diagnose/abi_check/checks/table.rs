@@ -1,4 +1,6 @@
-//! ABI checks of ADD_TABLE and DROP_TABLES. Unwind tables are uploaded in 64 kB table pages.
+//! ABI checks of the kernel module's ADD_TABLE and DROP_TABLES ioctls.
+//!
+//! A file's unwind table is uploaded in table pages, each with the rules for 64 kB of the file.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -17,7 +19,7 @@ use crate::sys::device::{TableFile, TableId};
 pub const CHECKS: &[Check] = &[
     check!(
         needs_unwind,
-        "both ioctls are EINVAL on a classic session, and EOPNOTSUPP without UNWIND"
+        "both ioctls are EINVAL on a classic (1.x) session, and EOPNOTSUPP without UNWIND"
     ),
     check!(
         rows,

@@ -1,4 +1,4 @@
-//! ABI checks of which tasks and CPUs a configured session samples.
+//! ABI checks of which tasks and CPUs the kernel module samples. A trace is one raw sample.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};

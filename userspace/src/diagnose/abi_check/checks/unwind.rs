@@ -1,4 +1,6 @@
-//! ABI checks of the module's table-based unwinder: each unwind rule, and each reason to stop.
+//! ABI checks of the kernel module's table-based unwinder: each rule, and each reason to stop.
+//!
+//! A trace is one raw sample. A table page holds the unwind rules for 64 kB of a file.
 
 use nix::sys::prctl;
 use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
@@ -13,7 +15,7 @@ use crate::sys::abi_check::fork::set_effective_caps;
 use crate::sys::device::TableFile;
 
 pub const CHECKS: &[Check] = &[
-    check!(whole, "a completely unwound stack has no stack dump"),
+    check!(whole, "a completely unwound stack has no stack copy"),
     check!(
         saved_registers,
         "the CFA may be based on `bp` or `bx`, which are restored from their slots"
@@ -32,7 +34,7 @@ pub const CHECKS: &[Check] = &[
     check!(full, "a trace is truncated only when a frame does not fit"),
     check!(
         stop,
-        "at a STOP rule, the frame-pointer walk, registers and stack dump start from that frame"
+        "at a STOP rule, the frame-pointer walk, registers and stack copy start from that frame"
     ),
     check!(
         restart,
@@ -40,19 +42,19 @@ pub const CHECKS: &[Check] = &[
     ),
     check!(
         no_table,
-        "on a table page miss, a stack that fits is dumped in full"
+        "on a table page miss, a stack that fits is copied in full"
     ),
     check!(
         no_table_large,
-        "on a table page miss, a larger stack is dumped in two halves: from the miss, and its end"
+        "on a table page miss, a larger stack is copied in two halves: from the miss, and its top"
     ),
     check!(
         generated,
-        "JIT code (in no file) is left for userspace to unwind"
+        "JIT code (in no file) is left for user space to unwind"
     ),
     check!(
         broken,
-        "an unwind step into unreadable memory is left for userspace to unwind"
+        "an unwind step into unreadable memory is left for user space to unwind"
     ),
     check!(vdso, "the vDSO has a table of its own"),
     check!(
@@ -66,7 +68,7 @@ pub const CHECKS: &[Check] = &[
     check!(other_events, "context switches are unwound like clocks"),
     check!(
         compare,
-        "with COMPARE, a stack is both unwound and dumped from its start"
+        "with COMPARE, a stack is both unwound and copied from its start"
     ),
     check!(wakes, "a table page miss makes `poll` ready at once"),
 ];
@@ -84,7 +86,7 @@ pub fn expect_complete(record: &Record, frames: &[u64]) -> Result<()> {
     equal("the payload's size", record.sample.payload_bytes(), 0)
 }
 
-/// Checks that table unwinding stopped with `end`, and that the stack dump starts at word `first`.
+/// Checks that table unwinding stopped with `end`, and that the stack copy starts at word `first`.
 pub fn expect_dump(
     fixture: &Fixture,
     record: &Record,
@@ -319,7 +321,7 @@ fn no_table_large(cx: &Context) -> Result<()> {
     same_words("the stack", &record.stack, &halves)
 }
 
-/// Samples a loop that is in no file, and checks that it is walked and copied as without tables.
+/// Samples a loop that is in no file. Checks that its frames and stack copy are as without tables.
 fn record_without_tables(cx: &Context, kind: Loop) -> Result<Record> {
     let workload = Workload::new(DEFAULT.kind(kind).cpu(cpus()?[0]))?;
     let mut session = unwind_session(cx, timer().stack_bytes(64))?;
