@@ -7,8 +7,7 @@ use crate::support::recording::Running;
 
 #[test]
 fn cuts_contain_every_sample_once() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     // The gate's delays alone spread these faults over several cuts.
     let mut agent = scratch.agent("--every 0.05 -e page-faults -c 1 --unwind fp -- ./app spin");
     scratch.run_gated(agent.env("FAULTS", "100"));
@@ -20,13 +19,12 @@ fn cuts_contain_every_sample_once() {
 
 #[test]
 fn jit_code_at_a_reused_address_gets_its_new_symbol() {
-    let scratch = Scratch::new();
-    scratch.install("churn", "app");
+    let scratch = Scratch::with_app("churn");
     let app = Running::ready(scratch.command("./app").arg("reuse"));
     let mut agent = Running::start(&mut scratch.agent(&format!("-p {}", app.pid())));
     scratch.wait_for_more("cuts_total", 1);
     scratch.wait_for_sample(";made_1_");
-    fs::write(scratch.path("again"), "").unwrap();
+    scratch.write("again", "");
     scratch.wait_for_sample(";made_2_");
     agent.end();
     fs::remove_file(format!("/tmp/perf-{}.map", app.pid())).unwrap();

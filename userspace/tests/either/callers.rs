@@ -4,22 +4,15 @@ use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Stacks};
 use crate::support::{Scratch, succeed};
 
-fn with_app(build: &str) -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install(build, "app");
-    scratch
-}
-
 fn record(build: &str, mode: &str) -> Stacks {
-    with_app(build).record(&["./app", mode])
+    Scratch::with_app(build).record(&["./app", mode])
 }
 
 /// Asserts that the report counts every stack containing `function` as complete.
 #[track_caller]
 fn assert_complete(scratch: &Scratch, function: &str) {
-    let text = scratch.run(&["report", CAPTURE, "--json", "--focus", function]);
-    let report: serde_json::Value = serde_json::from_str(&text).unwrap();
-    assert_eq!(report["whole_stacks"], 1.0, "{text}");
+    let report = scratch.run_json(&["report", CAPTURE, "--json", "--focus", function]);
+    assert_eq!(report["whole_stacks"], 1.0, "{report}");
 }
 
 const START: &str = "^app;_start;([^;]+;){1,3}main;";
@@ -36,7 +29,7 @@ fn the_cfa_may_be_based_on_any_register() {
 #[test]
 #[ignore = "it needs root"]
 fn a_wait_in_vfork_keeps_its_callers() {
-    let scratch = with_app("callers-bare");
+    let scratch = Scratch::with_app("callers-bare");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "--", "./app", "vfork"]));
     let expected = format!("{START}spawn;[^;]*vfork;");
     (scratch.stacks(&[])).assert_all("^app;([^;]*[^];];)*[^;]*vfork;", &expected);
@@ -58,7 +51,7 @@ fn code_without_cfi_gets_no_stale_callers() {
 fn musl_stacks_are_complete_without_cfi() {
     for build in ["callers-musl", "callers-musl-static"] {
         for (mode, outer) in [("direct", "main;middle"), ("thread", "in_thread;middle")] {
-            let scratch = with_app(build);
+            let scratch = Scratch::with_app(build);
             let stacks = scratch.record(&["./app", mode]);
             // On arm64, musl's entry point jumps to `main`'s caller, whose return address is 0.
             if cfg!(target_arch = "aarch64") && mode == "direct" {
@@ -90,7 +83,7 @@ fn frameless_trampolines_are_unwound_and_symbolized_by_jitdump() {
 
 #[test]
 fn text_remapped_to_anonymous_memory_keeps_its_symbols() {
-    let (scratch, expected) = (with_app("callers-bare"), format!("{START}moved;"));
+    let (scratch, expected) = (Scratch::with_app("callers-bare"), format!("{START}moved;"));
     scratch.record(&["./app", "moved"]).assert_faults(&expected);
     let app = Gated::hold(scratch.command(scratch.path("app")).arg("moved"));
     let pid = app.process.pid();
@@ -100,12 +93,12 @@ fn text_remapped_to_anonymous_memory_keeps_its_symbols() {
 #[test]
 fn an_embedded_elf_file_is_symbolized_and_unwound() {
     for outer in ["/dev/null", "app"] {
-        let scratch = with_app("callers-bare");
+        let scratch = Scratch::with_app("callers-bare");
         scratch.install("payload.so", "payload");
         let pack = format!(
             "cat {outer} >bundle; truncate -s 256K bundle; cat payload >>bundle; rm payload"
         );
-        succeed(scratch.command("sh").args(["-ec", &pack]));
+        scratch.shell(&pack);
         let stacks = scratch.record(&["./app", "embedded", "bundle", "262144"]);
         stacks.assert_faults(&format!("{START}run_embedded;payload_entry;payload_leaf;"));
     }
@@ -113,7 +106,7 @@ fn an_embedded_elf_file_is_symbolized_and_unwound() {
 
 #[test]
 fn a_library_without_section_headers_uses_dynamic_symbols() {
-    let scratch = with_app("callers-bare");
+    let scratch = Scratch::with_app("callers-bare");
     scratch.install("payload-headerless.so", "payload");
     let stacks = scratch.record(&["./app", "embedded", "payload", "0"]);
     stacks.assert_faults(&format!("{START}run_embedded;payload_entry;payload_leaf;"));
@@ -121,7 +114,7 @@ fn a_library_without_section_headers_uses_dynamic_symbols() {
 
 #[test]
 fn stripped_go_has_symbols_inlining_and_complete_cgo_stacks() {
-    let scratch = with_app("gopher");
+    let scratch = Scratch::with_app("gopher");
     let stacks = scratch.record(&["./app"]);
     let work = r"^app;runtime\.goexit;runtime\.main;main\.main;main\.work;";
     stacks.assert_faults(&format!(r"{work}main\.inlined_\[i\];main\.leaf;"));

@@ -8,8 +8,7 @@ use crate::support::recording::{CAPTURE, Stacks};
 
 /// Records `./app MODE` with `flags`, or under the agent if `flags` is `["agent"]`.
 fn record(mode: &str, flags: &[&str]) -> Stacks {
-    let scratch = Scratch::new();
-    scratch.install("jit", "app");
+    let scratch = Scratch::with_app("jit");
     let mut command = match flags {
         ["agent"] => scratch.agent(&format!("--every 1h -e page-faults -c 1 -- ./app {mode}")),
         ["-o", name] => {

@@ -7,13 +7,12 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::sys::signal::Signal;
 
+use crate::support::Scratch;
 use crate::support::gate::{FAULTS, Gated};
 use crate::support::recording::CAPTURE;
-use crate::support::{Scratch, stdout};
 
 fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("lives", "app");
+    let scratch = Scratch::with_app("lives");
     scratch.install("shapes", "other");
     scratch
 }
@@ -144,7 +143,7 @@ fn a_program_in_a_memfd_is_symbolized() {
 fn jit_code_gets_all_candidates_from_a_perf_map_written_at_exit() {
     let scratch = scratch();
     let stacks = scratch.record(&["sh", "-c", "./app generate >map"]);
-    fs::remove_file(stdout(scratch.command("cat").arg("map")).trim()).unwrap();
+    fs::remove_file(scratch.read("map").trim()).unwrap();
     stacks.assert_faults(r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];");
 }
 

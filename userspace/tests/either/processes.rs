@@ -7,8 +7,7 @@ use crate::support::gate::Gated;
 use crate::support::recording::CAPTURE;
 
 fn processes(scratch: &Scratch) -> Vec<Value> {
-    let text = scratch.run(&["report", CAPTURE, "--by", "process", "-f", "json"]);
-    let mut report: Value = serde_json::from_str(&text).unwrap();
+    let mut report = scratch.run_json(&["report", CAPTURE, "--by", "process", "-f", "json"]);
     serde_json::from_value(report["groups"].take()).unwrap()
 }
 
@@ -19,8 +18,7 @@ fn by_command_line<'a>(processes: &'a [Value], line: &str) -> &'a Value {
 
 #[test]
 fn each_program_that_ran_has_its_own_command_line_and_times() {
-    let scratch = Scratch::new();
-    scratch.install("lives", "app");
+    let scratch = Scratch::with_app("lives");
     scratch.install("shapes", "next");
     scratch.record(&["sh", "-c", "./app exec ./next spin one; ./next spin two; :"]);
     let processes = processes(&scratch);
@@ -45,11 +43,8 @@ fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
     // Longer than a comm can be, and unique among the tests.
     let name = format!("a-long-name-of-{}", std::process::id());
     scratch.install("shapes", &name);
-    let mut app = Gated::hold(
-        scratch
-            .command(format!("./{name}"))
-            .args(["spin", "secret"]),
-    );
+    let mut command = scratch.command(format!("./{name}"));
+    let mut app = Gated::hold(command.args(["spin", "secret"]));
     let pid = app.process.pid();
     let mut reader = scratch.start_recording(&["-p", &name]);
     let message = scratch.fail(&["record", "-p", &format!("{name}0")]);

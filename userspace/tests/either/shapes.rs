@@ -5,8 +5,7 @@ use crate::support::recording::Stacks;
 use crate::support::{Scratch, succeed};
 
 fn record(build: &str, flags: &[&str], mode: &[&str]) -> Stacks {
-    let scratch = Scratch::new();
-    scratch.install(build, "app");
+    let scratch = Scratch::with_app(build);
     scratch.record(&[flags, &["--", "./app"], mode].concat())
 }
 
@@ -26,8 +25,7 @@ fn weights_are_exact_with_cfi_and_with_frame_pointers() {
 /// A timer can interrupt at any instruction, including in a prologue or the vDSO.
 #[test]
 fn every_timer_sample_has_correct_callers() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-bare", "app");
+    let scratch = Scratch::with_app("shapes-bare");
     succeed(&mut scratch.recorder(&["./app", "shares"]));
     let expected = format!("{START}(most;six|rest;three|rest;one);");
     scratch

@@ -1,13 +1,7 @@
 //! Tests off-CPU and wall-clock profiling.
 
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, stdout, succeed};
-
-fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("brief", "app");
-    scratch
-}
+use crate::support::{Scratch, stderr, stdout, succeed};
 
 /// Returns each thread's current system call and context switch counts.
 fn states(app: &Running) -> Vec<String> {
@@ -23,7 +17,7 @@ fn states(app: &Running) -> Vec<String> {
 #[test]
 #[ignore = "it needs root"]
 fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     let app = Running::ready(scratch.command("./app").arg("hang"));
     wait_until(|| {
         let in_call = |state: &String| state.starts_with(|first: char| first.is_ascii_digit());
@@ -47,15 +41,14 @@ fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
         );
     }
 
-    let output = succeed(&mut scratch.recorder(&["-p", &app.pid(), "-d", "0.2"]));
-    let message = String::from_utf8(output.stderr).unwrap();
+    let message = stderr(&mut scratch.recorder(&["-p", &app.pid(), "-d", "0.2"]));
     assert!(message.contains("-e off-cpu"), "{message}");
 }
 
 #[test]
 #[ignore = "it needs root"]
 fn wall_time_of_alternating_threads_is_bounded_by_elapsed_time() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     succeed(&mut scratch.recorder(&["-e", "wall", "--unwind", "fp", "./app", "ping-pong"]));
     let report = scratch.json();
     let [wall, duration] = ["weight", "duration_us"].map(|key| report[key].as_u64().unwrap());
@@ -66,8 +59,7 @@ fn wall_time_of_alternating_threads_is_bounded_by_elapsed_time() {
 #[test]
 #[ignore = "it needs root"]
 fn a_wait_has_its_duration_and_its_wakers_stack() {
-    let scratch = Scratch::new();
-    scratch.install("waits", "app");
+    let scratch = Scratch::with_app("waits");
     let bounds = stdout(&mut scratch.recorder(&["-ecpu", "-eoff-cpu", "./app", "block"]));
     let bounds: Vec<u64> = bounds
         .split_whitespace()
@@ -85,11 +77,10 @@ fn a_wait_has_its_duration_and_its_wakers_stack() {
     }
     assert_eq!(scratch.json()["event"], "wall");
 
-    let text = scratch.run(&["report", CAPTURE, "-f", "waits", "--json"]);
-    let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let report = scratch.run_json(&["report", CAPTURE, "-f", "waits", "--json"]);
     let mut sites = report["waits"].as_array().unwrap().iter();
     let site = sites.find(|site| site["stack"].to_string().contains("contend"));
     let waker = &site.unwrap()["longest"]["waker"];
-    assert!(waker["stack"].to_string().contains("hold_lock"), "{text}");
+    assert!(waker["stack"].to_string().contains("hold_lock"), "{report}");
     assert_eq!(waker["thread"]["pid"], waker["thread"]["tid"]);
 }

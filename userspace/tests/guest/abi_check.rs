@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::kernel::load_module;
-use crate::support::{Scratch, succeed};
+use crate::support::{Scratch, words};
 
 #[test]
 fn the_module_passes_every_check_and_none_is_skipped() {
@@ -39,19 +39,8 @@ fn the_module_passes_every_check_and_none_is_skipped() {
 fn another_device_node_can_be_specified() {
     load_module();
     let scratch = Scratch::new();
-    succeed(
-        scratch
-            .command("cp")
-            .args(["-a", "/dev/sysprof-trace", "/dev/sysprof-other"]),
-    );
-    let json = scratch.run(&[
-        "abi-check",
-        "--device",
-        "/dev/sysprof-other",
-        "-f",
-        "json",
-        "mmap",
-    ]);
+    scratch.shell("cp -a /dev/sysprof-trace /dev/sysprof-other");
+    let json = scratch.run(&words("abi-check --device /dev/sysprof-other -f json mmap"));
     fs::remove_file("/dev/sysprof-other").unwrap();
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     assert_eq!([&json["pass"], &json["fail"]], [5, 0]);

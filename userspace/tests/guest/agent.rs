@@ -4,33 +4,23 @@
 use std::fs;
 
 use crate::kernel::load_module;
-use crate::record::{BACKENDS, shell};
+use crate::record::BACKENDS;
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{BINARY, Scratch};
+use crate::support::{BINARY, Scratch, words};
 
 const UNIT: &str = include_str!("../../../packaging/sysprof-rs-agent.service");
-
-/// Runs a shell command on drop.
-struct Cleanup<'a>(&'a Scratch, String);
-
-impl Drop for Cleanup<'_> {
-    fn drop(&mut self) {
-        let _ = self.0.command("sh").args(["-c", &self.1]).status();
-    }
-}
 
 #[test]
 fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
     load_module();
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     let id = "0123456789abcdef".repeat(4);
     let [unit, container] =
         ["web.service", &format!("docker-{id}.scope")].map(|it| format!("/sys/fs/cgroup/{it}"));
-    shell(&scratch, &format!("mkdir {unit} {container}; chmod 755 ."));
-    let _cleanup = Cleanup(&scratch, format!("rmdir {unit} {container}"));
+    scratch.shell(&format!("mkdir {unit} {container}; chmod 755 ."));
+    let scratch = scratch.with_cleanup(&format!("rmdir {unit} {container}"));
     let line = format!("echo $$ >{unit}/cgroup.procs; exec setpriv --reuid 1 ./app forever");
-    let app = Running::ready(scratch.command("sh").args(["-ec", &line]));
+    let app = Running::ready(&mut scratch.sh(&line));
     // From here on, the file is reachable only through the process's mapping.
     fs::remove_file(scratch.path("app")).unwrap();
 
@@ -47,28 +37,15 @@ fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
         &format!("--bounding-set=-all{}", capabilities.to_lowercase()),
         BINARY,
     ]);
-    command.args([
-        "agent",
-        "-q",
-        "-b",
-        "module",
-        "-F50",
-        "--max-debug-info=1k",
-        "--every",
-        "0.3",
-        "--dir",
-        CAPTURE,
-    ]);
-    let mut agent = Running::start(&mut command);
+    let options = "agent -q -b module -F50 --max-debug-info=1k --every 0.3";
+    command.args(words(options));
+    let mut agent = Running::start(command.args(["--dir", CAPTURE]));
     let wait_for = |filter: &[&str], pattern: &str| {
         wait_until(|| scratch.stacks(filter).count(pattern) > 0);
     };
     scratch.wait_for_more("cuts_total", 1);
     wait_for(&["--unit", "web"], ";spin;");
-    shell(
-        &scratch,
-        &format!("echo {} >{container}/cgroup.procs", app.pid()),
-    );
+    scratch.shell(&format!("echo {} >{container}/cgroup.procs", app.pid()));
     wait_for(&["--container", &id[..12]], ";spin;");
     wait_for(&[], r"(syscall|el0_svc)\w*_\[k\]");
     agent.end();
@@ -82,29 +59,20 @@ fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
         in_unit.total() + in_container.total(),
         scratch.stacks(&["-p", &app.pid()]).total()
     );
-    assert!(
-        scratch
-            .groups(&[CAPTURE, "--by", "unit"])
-            .contains(&("web.service".into(), in_unit.total()))
-    );
-    assert!(
-        scratch
-            .groups(&[CAPTURE, "--by", "container"])
-            .contains(&(id, in_container.total()))
-    );
+    let groups = |key| scratch.groups(&[CAPTURE, "--by", key]);
+    assert!(groups("unit").contains(&("web.service".into(), in_unit.total())));
+    assert!(groups("container").contains(&(id, in_container.total())));
 }
 
 #[test]
 fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
     const CPU: &str = "/sys/devices/system/cpu/cpu1/online";
     for backend in BACKENDS {
-        let scratch = Scratch::new();
-        scratch.install("shapes", "app");
-        shell(
-            &scratch,
-            &format!("mkdir {CAPTURE}; mount -t tmpfs -o size=4m none {CAPTURE}"),
-        );
-        let _cleanup = Cleanup(&scratch, format!("umount {CAPTURE}; echo 1 >{CPU}"));
+        let scratch = Scratch::with_app("shapes");
+        scratch.shell(&format!(
+            "mkdir {CAPTURE}; mount -t tmpfs -o size=4m none {CAPTURE}"
+        ));
+        let scratch = scratch.with_cleanup(&format!("umount {CAPTURE}; echo 1 >{CPU}"));
         let app = Running::ready(scratch.command("./app").arg("forever"));
         let mut agent = Running::start(&mut scratch.agent(&format!(
             "-b {backend} -F 50 --max-age 1h --max-debug-info 1k"
@@ -112,7 +80,7 @@ fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
         scratch.wait_for_more("cuts_total", 1);
         let first = scratch.cuts().remove(0);
         let survives = |line: &str, logged: &str| {
-            shell(&scratch, line);
+            scratch.shell(line);
             wait_until(|| scratch.log().contains(logged));
         };
         survives(
@@ -122,16 +90,16 @@ fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
         assert!(scratch.log().contains("No space left"), "{}", scratch.log());
         fs::remove_file(scratch.path(CAPTURE).join("ballast")).unwrap();
         {
-            let _cleanup = Cleanup(&scratch, "date -s '-2 days' >/dev/null".into());
+            let _restore_clock = Scratch::new().with_cleanup("date -s '-2 days' >/dev/null");
             survives("date -s '+2 days'", "The clock was stepped by +172");
             scratch.wait_for_more("cuts_total", 1);
         }
         survives(&format!("echo 0 >{CPU}"), "CPU 1 went offline");
         survives(&format!("echo 1 >{CPU}"), "CPU 1 came online");
-        let since = shell(
-            &scratch,
-            &format!("taskset -pc 1 {} >/dev/null; date +@%s.%N", app.pid()),
-        );
+        let since = scratch.shell(&format!(
+            "taskset -pc 1 {} >/dev/null; date +@%s.%N",
+            app.pid()
+        ));
         app.wait_for_cpu_time(0.8);
         agent.end();
 
@@ -140,18 +108,9 @@ fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
             scratch.stacks(&[]).total() as f64,
             scratch.metric("samples_total")
         );
-        let tomorrow = shell(&scratch, "date -d tomorrow +@%s");
+        let tomorrow = scratch.shell("date -d tomorrow +@%s");
         assert!(scratch.stacks(&["--since", tomorrow.trim()]).total() > 0);
-        let last = scratch.stacks(&[
-            "-C",
-            "1",
-            "-p",
-            "app",
-            "--since",
-            since.trim(),
-            "--until",
-            "now",
-        ]);
+        let last = scratch.stacks(&words(&format!("-C 1 -p app --since {since} --until now")));
         last.assert_all(";spin;", "^app;_start;.*;main;spin;");
     }
 }

@@ -3,19 +3,15 @@
 use std::path::Path;
 
 use crate::kernel::{load_module, program};
-use crate::support::with_32_bit;
-use crate::support::{BINARY, Scratch, stdout};
+use crate::support::{BINARY, Scratch, stdout, with_32_bit};
 
 #[test]
 fn a_c_reader_gets_correct_traces_in_both_word_sizes() {
     load_module();
+    let scratch = Scratch::new();
     for (reader, bits) in with_32_bit(("classic", 64), ("classic-32", 32)) {
         for profiled in with_32_bit("classic", "classic-32") {
-            let output = stdout(
-                Scratch::new()
-                    .command(program(reader))
-                    .arg(program(profiled)),
-            );
+            let output = stdout(scratch.command(program(reader)).arg(program(profiled)));
             assert_eq!(
                 output,
                 format!("300 right traces, read by a {bits}-bit program\n")
@@ -37,13 +33,8 @@ fn a_c_reader_that_was_built_from_the_released_header_still_works() {
 fn the_example_prints_traces() {
     load_module();
     let example = Path::new(BINARY).with_file_name("examples/classic_reader");
-    let script = r#"while :; do :; done & echo $!; "$0" 30; kill $!"#;
-    let output = stdout(
-        Scratch::new()
-            .command("sh")
-            .args(["-ec", script])
-            .arg(example),
-    );
+    let script = r#"while :; do :; done & echo $!; "$1" 30; kill $!"#;
+    let output = stdout(Scratch::new().sh(script).arg(example));
     let (pid, traces) = output.split_once('\n').unwrap();
     assert_eq!(traces.lines().count(), 30);
     assert!(

@@ -4,12 +4,11 @@ use regex_lite::Regex;
 
 use crate::record::BACKENDS;
 use crate::support::recording::{CAPTURE, Running};
-use crate::support::{Scratch, succeed};
+use crate::support::{Scratch, succeed, words};
 
 #[test]
 fn every_cycles_sample_has_correct_callers() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-bare", "app");
+    let scratch = Scratch::with_app("shapes-bare");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-e", "cycles", "./app", "shares"]));
         let expected = "^app;_start;.*;main;(most;six|rest;three|rest;one);";
@@ -24,20 +23,10 @@ fn every_cycles_sample_has_correct_callers() {
 fn cycles_sample_irqs_off_code_but_a_timer_does_not() {
     const MASKED: &str = r";hrtimer_interrupt_\[k\];";
     for backend in BACKENDS {
-        let scratch = Scratch::new();
-        scratch.install("shapes-bare", "app");
+        let scratch = Scratch::with_app("shapes-bare");
         let app = Running::ready(scratch.command("./app").arg("timers").env("WORK", "inf"));
-        let flags = [
-            "-qb",
-            backend,
-            "-e",
-            "cycles",
-            "-c",
-            "300007",
-            "-p",
-            &app.pid(),
-        ];
-        let mut reader = Running::start(scratch.sysprof(&["record", "-o", CAPTURE]).args(flags));
+        let flags = format!("record -o {CAPTURE} -qb {backend} -e cycles -c 300007");
+        let mut reader = Running::start(scratch.sysprof(&words(&flags)).args(["-p", &app.pid()]));
         let part = format!(";await_timers;.*{MASKED}");
         scratch.wait_for_sample(&part);
         reader.end();
@@ -49,8 +38,7 @@ fn cycles_sample_irqs_off_code_but_a_timer_does_not() {
 
 #[test]
 fn a_sample_that_interrupts_another_is_counted_as_nested() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-bare", "app");
+    let scratch = Scratch::with_app("shapes-bare");
     let mut command = scratch.recorder(&["-e", "cycles", "-e", "cpu", "-F", "2000"]);
     command
         .args(["--", "./app", "dive", "400"])

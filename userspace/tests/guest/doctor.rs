@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use crate::kernel::load_module;
-use crate::support::{BINARY, Scratch, stdout, succeed};
+use crate::support::{BINARY, Scratch, stdout, succeed, words};
 
 /// Creates a world-writable directory with a copy of `sysprof-rs`.
 fn public_scratch() -> Scratch {
@@ -15,20 +15,15 @@ fn public_scratch() -> Scratch {
     scratch
 }
 
-fn unprivileged(scratch: &Scratch, arguments: &[&str]) -> Command {
+fn unprivileged(scratch: &Scratch, arguments: &str) -> Command {
     let mut command = scratch.command("setpriv");
-    command.args([
-        "--reuid=65534",
-        "--regid=65534",
-        "--clear-groups",
-        "./sysprof-rs",
-    ]);
-    command.args(arguments);
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]);
+    command.arg("./sysprof-rs").args(words(arguments));
     command
 }
 
 fn unprivileged_doctor(scratch: &Scratch) -> String {
-    String::from_utf8(unprivileged(scratch, &["doctor"]).output().unwrap().stdout).unwrap()
+    String::from_utf8(unprivileged(scratch, "doctor").output().unwrap().stdout).unwrap()
 }
 
 /// Returns whether `doctor` reports `topic` as working, and the fixes that it suggests.
@@ -113,14 +108,8 @@ fn a_user_can_record_when_doctor_reports_perf_usable() {
     );
     assert!(unprivileged_doctor(&scratch).ends_with("will use perf.\n"));
     let busy = "i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done";
-    succeed(&mut unprivileged(
-        &scratch,
-        &["record", "-o", "own", "--", "sh", "-c", busy],
-    ));
-    let stacks = stdout(&mut unprivileged(
-        &scratch,
-        &["report", "own", "-f", "folded"],
-    ));
+    succeed(unprivileged(&scratch, "record -o own -- sh -c").arg(busy));
+    let stacks = stdout(&mut unprivileged(&scratch, "report own -f folded"));
     assert!(
         stacks.starts_with("sh;") && !stacks.contains("_[k]"),
         "{stacks}"

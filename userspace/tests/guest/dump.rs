@@ -1,15 +1,14 @@
 //! Tests `dump`, which prints raw traces from the module's ring.
 
 use crate::kernel::load_module;
-use crate::support::{BINARY, Scratch, stdout};
+use crate::support::Scratch;
 
 /// Runs `script` next to a spinning shell. Returns that shell's PID and the script's output.
 fn beside_busy_shell(script: &str) -> (String, String) {
     load_module();
     // Exec a new shell: on some arm64 CPUs, sampling cannot read pages untouched since a fork.
     let start = "sh -c 'while :; do :; done' & busy=$!; trap 'kill $busy' EXIT";
-    let script = format!("{start}; echo $busy; {script}");
-    let output = stdout(Scratch::new().command("sh").args(["-ec", &script, BINARY]));
+    let output = Scratch::new().shell(&format!("{start}; echo $busy; {script}"));
     let (pid, rest) = output.split_once('\n').unwrap();
     (pid.into(), rest.into())
 }

@@ -4,48 +4,34 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::record::{BACKENDS, shell};
+use crate::record::BACKENDS;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
 /// ftrace entries for perf's hrtimer callback and for the IPI that reads a counter.
 const DISTURBANCES: [&str; 2] = ["function=perf_swevent_hrtimer", "func=__perf_event_read"];
 
-/// An ftrace instance for hrtimers and IPIs on CPU 1, in a scratch directory with `app`.
-struct Tracer(Scratch);
-
-impl Tracer {
-    fn new() -> Self {
-        let scratch = Scratch::new();
-        scratch.install("shapes", "app");
-        shell(
-            &scratch,
-            "mkdir tracing; mount -t tracefs none tracing; mkdir tracing/instances/isolation
-             cd tracing/instances/isolation; echo 2 >tracing_cpumask
-             echo timer:hrtimer_start csd:csd_function_entry >set_event",
-        );
-        Self(scratch)
-    }
-
-    /// Records, and returns which of [`DISTURBANCES`] occurred on CPU 1.
-    fn disturbances(&self, arguments: &[&str]) -> [bool; 2] {
-        let Self(scratch) = self;
-        let trace = scratch.path("tracing/instances/isolation/trace");
-        fs::write(&trace, "").unwrap();
-        // Pin the reader to CPU 0: on CPU 1 it would read that CPU's counters without an IPI.
-        let mut reader = scratch.command("taskset");
-        reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d0.7"]);
-        succeed(reader.args(arguments));
-        let trace = fs::read_to_string(trace).unwrap();
-        DISTURBANCES.map(|name| trace.contains(name))
-    }
+/// Creates a scratch directory with `app` and an ftrace instance for hrtimers and IPIs on CPU 1.
+fn with_tracer() -> Scratch {
+    let scratch = Scratch::with_app("shapes");
+    scratch.shell(
+        "mkdir tracing; mount -t tracefs none tracing; mkdir tracing/instances/isolation
+         cd tracing/instances/isolation; echo 2 >tracing_cpumask
+         echo timer:hrtimer_start csd:csd_function_entry >set_event",
+    );
+    scratch.with_cleanup("rmdir tracing/instances/isolation; umount tracing")
 }
 
-impl Drop for Tracer {
-    fn drop(&mut self) {
-        let line = "rmdir tracing/instances/isolation; umount tracing";
-        let _ = self.0.command("sh").args(["-c", line]).status();
-    }
+/// Records, and returns which of [`DISTURBANCES`] occurred on CPU 1.
+fn disturbances(scratch: &Scratch, arguments: &[&str]) -> [bool; 2] {
+    const TRACE: &str = "tracing/instances/isolation/trace";
+    scratch.write(TRACE, "");
+    // Pin the reader to CPU 0: on CPU 1 it would read that CPU's counters without an IPI.
+    let mut reader = scratch.command("taskset");
+    reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d0.7"]);
+    succeed(reader.args(arguments));
+    let trace = scratch.read(TRACE);
+    DISTURBANCES.map(|name| trace.contains(name))
 }
 
 fn spin_on_cpu_1(scratch: &Scratch) -> Running {
@@ -54,36 +40,33 @@ fn spin_on_cpu_1(scratch: &Scratch) -> Running {
 
 #[test]
 fn a_cpu_that_is_not_sampled_gets_no_timer_and_is_not_polled() {
-    let tracer = Tracer::new();
-    let app = spin_on_cpu_1(&tracer.0);
+    let scratch = with_tracer();
+    let app = spin_on_cpu_1(&scratch);
     let pid = app.pid();
     for backend in BACKENDS {
         for target in [&["-a"][..], &["-p", &pid], &["-t", &pid]] {
             let arguments = [&["-b", backend, "-C0"], target].concat();
-            assert_eq!(tracer.disturbances(&arguments), [false; 2], "{arguments:?}");
+            let seen = disturbances(&scratch, &arguments);
+            assert_eq!(seen, [false; 2], "{arguments:?}");
         }
     }
     // Positive control: the trace does show the timer when CPU 1 is sampled.
-    assert_eq!(tracer.disturbances(&["-a"]), [true, false]);
+    assert_eq!(disturbances(&scratch, &["-a"]), [true, false]);
 }
 
 #[test]
 fn mmaps_on_an_unsampled_cpu_are_seen_after_hotplug() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     for backend in BACKENDS {
         let _ = fs::remove_file(scratch.path(CAPTURE));
         let mut reader = Running::start(&mut scratch.recorder(&["-q", "-b", backend, "-a", "-C0"]));
         wait_until(|| scratch.path(CAPTURE).exists());
         // Stop the reader so that it never sees the CPU offline.
         reader.stop();
-        shell(
-            &scratch,
-            "cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online",
-        );
+        scratch.shell("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online");
         reader.signal(Signal::SIGCONT);
         let app = spin_on_cpu_1(&scratch);
-        shell(&scratch, &format!("taskset -p 1 {}", app.pid()));
+        scratch.shell(&format!("taskset -p 1 {}", app.pid()));
         scratch.wait_for_sample(";spin;");
         reader.signal(Signal::SIGINT);
         assert!(reader.0.wait().unwrap().success());

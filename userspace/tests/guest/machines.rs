@@ -11,7 +11,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use regex_lite::Regex;
 
-use crate::record::{BACKENDS, shell};
+use crate::record::BACKENDS;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
@@ -26,26 +26,14 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// A scratch directory with `pager` and the cgroup `tree/group` (memory controller enabled).
-struct CgroupTree(Scratch);
-
-impl CgroupTree {
-    fn new() -> Self {
-        let scratch = scratch();
-        shell(
-            &scratch,
-            "mkdir tree; mount -t cgroup2 none tree; echo +memory >tree/cgroup.subtree_control
-             mkdir tree/group",
-        );
-        Self(scratch)
-    }
-}
-
-impl Drop for CgroupTree {
-    fn drop(&mut self) {
-        let line = "rmdir tree/group; umount tree";
-        let _ = self.0.command("sh").args(["-c", line]).status();
-    }
+/// Creates a scratch directory with `pager` and the cgroup `tree/group` (memory controller on).
+fn with_cgroup() -> Scratch {
+    let scratch = scratch();
+    scratch.shell(
+        "mkdir tree; mount -t cgroup2 none tree; echo +memory >tree/cgroup.subtree_control
+         mkdir tree/group",
+    );
+    scratch.with_cleanup("rmdir tree/group; umount tree")
 }
 
 /// A `pager serve` process, which sleeps between requests.
@@ -76,11 +64,11 @@ impl Pager {
     }
 
     fn move_to_cpu(&self, scratch: &Scratch, cpu: u32) {
-        shell(scratch, &format!("taskset -pc {cpu} {}", self.0.pid()));
+        scratch.shell(&format!("taskset -pc {cpu} {}", self.0.pid()));
     }
 
     fn join_cgroup(&self, scratch: &Scratch) {
-        fs::write(scratch.path("tree/group/cgroup.procs"), self.0.pid()).unwrap();
+        scratch.write("tree/group/cgroup.procs", self.0.pid());
     }
 }
 
@@ -97,20 +85,7 @@ fn waits_in(process: &Running, thread: &str, function: &str) -> bool {
 /// Builds a shell command that runs `prelude` and then execs `record`.
 fn recorder_after(scratch: &Scratch, prelude: &str, options: &str) -> Command {
     let line = format!(r#"{prelude}; exec "$0" record -q -o {CAPTURE} {options}"#);
-    let mut command = scratch.command("sh");
-    command.args(["-ec", &line, BINARY]);
-    command
-}
-
-/// Redirects the recorder's opens of `files` to the given contents; see `programs/machine.c`.
-fn fake_files(scratch: &Scratch, recorder: &mut Command, files: &[(&str, &str)]) {
-    for (name, text) in files {
-        let path = scratch.path("root").join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
-    }
-    recorder.env("LD_PRELOAD", crate::program("machine.so"));
-    recorder.env("FAKE_ROOT", scratch.path("root"));
+    scratch.sh(&line)
 }
 
 /// Starts the recorder and waits until it is sampling.
@@ -145,9 +120,9 @@ fn ring_bytes(recorder: &mut Command) -> u64 {
 #[test]
 fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
     const LIMIT: u64 = 24 << 20;
-    let CgroupTree(scratch) = &CgroupTree::new();
+    let scratch = &with_cgroup();
     let pager = Pager::start(scratch, &["1"]);
-    fs::write(scratch.path("tree/group/memory.max"), LIMIT.to_string()).unwrap();
+    scratch.write("tree/group/memory.max", LIMIT.to_string());
     for (backend, stack) in [("module", "--stack-size 256k --unwind copy"), ("perf", "")] {
         let options = format!("-b {backend} {stack} -C 0,1 -p {}", pager.0.pid());
         let wanted = ring_bytes(&mut recorder_after(scratch, ":", &options));
@@ -157,11 +132,7 @@ fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
 
         let mut on_small_machine = recorder_after(scratch, ":", &options);
         let meminfo = format!("MemAvailable: {} kB\n", LIMIT >> 10);
-        fake_files(
-            scratch,
-            &mut on_small_machine,
-            &[("proc/meminfo", &meminfo)],
-        );
+        scratch.fake_machine(&mut on_small_machine, &[("proc/meminfo", &meminfo)]);
         let bytes = ring_bytes(&mut on_small_machine);
         assert!((1..=LIMIT / 4).contains(&bytes), "{backend}: {bytes}");
     }
@@ -170,9 +141,9 @@ fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
 /// Two rings under a tight limit simulate hundreds of rings under the unit's `MemoryMax`.
 #[test]
 fn full_rings_larger_than_the_cgroup_limit_are_drained() {
-    let CgroupTree(scratch) = &CgroupTree::new();
+    let scratch = &with_cgroup();
     let mut pager = Pager::start(scratch, &["300", "300"]);
-    shell(scratch, "echo 24M >tree/group/memory.max");
+    scratch.shell("echo 24M >tree/group/memory.max");
     for backend in [
         "-b module --stack-size 256k --unwind copy",
         "-b perf --stack-size 64k",
@@ -209,11 +180,11 @@ fn assert_coverage(scratch: &Scratch, cpu_ns: u64) {
 
 #[test]
 fn a_recreated_cgroup_is_followed() {
-    let CgroupTree(scratch) = &CgroupTree::new();
+    let scratch = &with_cgroup();
     for backend in BACKENDS {
         let options = format!("-b {backend} -e cpu,page-faults -F 100 -c 1 --cgroup tree/group");
         let mut reader = start(&mut recorder_after(scratch, ":", &options));
-        shell(scratch, "rmdir tree/group; mkdir tree/group");
+        scratch.shell("rmdir tree/group; mkdir tree/group");
         // The reader opens the new cgroup directory and moves its counters before polling again.
         let id = |path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
         let group = id(scratch.path("tree/group"));
@@ -231,7 +202,7 @@ fn a_recreated_cgroup_is_followed() {
         let faults = scratch.stacks(&["-e", "page-faults"]);
         assert_eq!([faults.count(TOUCH), faults.total()], [50; 2], "{backend}");
         assert!(scratch.notes().contains("recreated"), "{backend}");
-        let usage = shell(scratch, "sed -n 's/^usage_usec //p' tree/group/cpu.stat");
+        let usage = scratch.shell("sed -n 's/^usage_usec //p' tree/group/cpu.stat");
         assert_coverage(scratch, usage.trim().parse::<u64>().unwrap() * 1000);
     }
 }
@@ -252,7 +223,7 @@ fn system_wide_recording_reports_coverage() {
     ];
     for backend in BACKENDS {
         let mut recorder = recorder_after(&scratch, ":", &format!("-b {backend} -F 100 -a"));
-        fake_files(&scratch, &mut recorder, &files);
+        scratch.fake_machine(&mut recorder, &files);
         let mut reader = start(&mut recorder);
         Pager::start(&scratch, &["1"]).send(b's');
         fs::rename(scratch.path("root/later"), scratch.path("root/proc/stat")).unwrap();
@@ -265,7 +236,7 @@ fn system_wide_recording_reports_coverage() {
 /// offline. Slows the ensuing `/proc` rescan until more samples arrive than a ring holds.
 fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
     const PROCESSES: u64 = 12;
-    let CgroupTree(scratch) = &CgroupTree::new();
+    let scratch = &with_cgroup();
     // The module re-arms an onlined CPU asynchronously, and the test cannot observe when.
     for (backend, cpu) in [("module", 0), ("perf", 1)] {
         let mut pager = Pager::start(scratch, &["32"]);
@@ -274,10 +245,10 @@ fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
         let inner = recorder_after(scratch, prelude, &options);
         let mut recorder = scratch.command("unshare");
         recorder.args(["-m", "sh"]).args(inner.get_args());
-        fake_files(scratch, &mut recorder, &[]);
+        scratch.fake_machine(&mut recorder, &[]);
         let mut reader = start(recorder.env("FAKE_SLOW_PROC", backend));
         pause(&reader);
-        shell(scratch, &format!("cd {CPU_1}; {hotplug}"));
+        scratch.shell(&format!("cd {CPU_1}; {hotplug}"));
         pager.move_to_cpu(scratch, cpu);
         let listener = UnixListener::bind(scratch.path(backend)).unwrap();
         listener.set_nonblocking(true).unwrap();
@@ -320,66 +291,47 @@ fn an_aborted_cpu_offline_is_followed() {
 }
 
 /// An ftrace instance that records queued function-call IPIs.
-struct IpiTracer(Scratch);
+const IPI_TRACER: &str = "tracing/instances/ipis";
 
-impl IpiTracer {
-    const DIR: &str = "tracing/instances/ipis";
-
-    fn new() -> Self {
-        let scratch = Scratch::new();
-        shell(&scratch, "mkdir tracing; mount -t tracefs none tracing");
-        fs::create_dir(scratch.path(Self::DIR)).unwrap();
-        Self(scratch)
-    }
-
-    /// Clears the trace and restricts it to the current and future threads of `process`.
-    fn follow(&self, process: &Running) {
-        let line = format!(
-            "cd {}; echo 1 >options/event-fork; ls /proc/{}/task >set_event_pid
-             echo csd:csd_queue_cpu >set_event; echo >trace",
-            Self::DIR,
-            process.pid()
-        );
-        shell(&self.0, &line);
-    }
-
-    /// Returns the IPIs sent to CPU 1, except the scheduler's, which any wake-up causes, and those
-    /// sent from interrupt context, which are unrelated to the interrupted thread.
-    fn calls(&self) -> Vec<String> {
-        let trace = fs::read_to_string(self.0.path(Self::DIR).join("trace")).unwrap();
-        let unrelated = r"func=(sched_ttwu_pending|nohz_csd_func|__hrtick_start)|\d\] ..[shH]";
-        let unrelated = Regex::new(unrelated).unwrap();
-        let calls = trace
-            .lines()
-            .filter(|line| line.contains(" cpu=1 ") && !unrelated.is_match(line));
-        calls.map(String::from).collect()
-    }
+/// Clears the trace and restricts it to the current and future threads of `process`.
+fn trace_ipis_from(scratch: &Scratch, process: &Running) {
+    scratch.shell(&format!(
+        "cd {IPI_TRACER}; echo 1 >options/event-fork; ls /proc/{}/task >set_event_pid
+         echo csd:csd_queue_cpu >set_event; echo >trace",
+        process.pid()
+    ));
 }
 
-impl Drop for IpiTracer {
-    fn drop(&mut self) {
-        let line = format!("rmdir {}; umount tracing", Self::DIR);
-        let _ = self.0.command("sh").args(["-c", &line]).status();
-    }
+/// Returns the IPIs sent to CPU 1, except the scheduler's, which any wake-up causes, and those
+/// sent from interrupt context, which are unrelated to the interrupted thread.
+fn traced_ipis(scratch: &Scratch) -> Vec<String> {
+    let trace = scratch.read(&format!("{IPI_TRACER}/trace"));
+    let unrelated = r"func=(sched_ttwu_pending|nohz_csd_func|__hrtick_start)|\d\] ..[shH]";
+    let unrelated = Regex::new(unrelated).unwrap();
+    let calls = trace
+        .lines()
+        .filter(|line| line.contains(" cpu=1 ") && !unrelated.is_match(line));
+    calls.map(String::from).collect()
 }
 
 #[test]
 fn the_agent_sends_an_idle_cpu_no_ipis() {
     for backend in BACKENDS {
-        let tracer = IpiTracer::new();
-        let scratch = &tracer.0;
+        let scratch = &Scratch::new().with_cleanup(&format!("rmdir {IPI_TRACER}; umount tracing"));
+        scratch.shell("mkdir tracing; mount -t tracefs none tracing");
+        fs::create_dir(scratch.path(IPI_TRACER)).unwrap();
         let mut agent = scratch.command("taskset");
         agent.args(["1", BINARY, "agent", "--dir", CAPTURE, "--every", "0.5"]);
         let mut agent = Running::start(agent.args(["-b", backend]).stderr(Stdio::null()));
         scratch.wait_for_more("cuts_total", 1);
-        tracer.follow(&agent);
+        trace_ipis_from(scratch, &agent);
         // The agent's least frequent periodic task, CPU time accounting, runs once a second.
         std::thread::sleep(Duration::from_secs(1));
         scratch.wait_for_more("cuts_total", 2);
-        assert_eq!(tracer.calls(), [""; 0], "{backend}");
+        assert_eq!(traced_ipis(scratch), [""; 0], "{backend}");
         // Positive control: stopping the counters does send IPIs.
         agent.end();
-        assert_ne!(tracer.calls(), [""; 0], "{backend}");
+        assert_ne!(traced_ipis(scratch), [""; 0], "{backend}");
     }
 }
 
@@ -387,8 +339,7 @@ fn the_agent_sends_an_idle_cpu_no_ipis() {
 #[test]
 fn softirqs_on_an_idle_cpu_are_shown_but_idle_time_is_not() {
     for backend in BACKENDS {
-        let scratch = Scratch::new();
-        scratch.install("brief", "app");
+        let scratch = Scratch::with_app("brief");
         let _app = Running::start(scratch.command("./app").arg("deferred").env("WORK", "600"));
         let mut agent = Running::start(&mut scratch.agent(&format!("-b {backend} --every 1")));
         wait_until(|| {
@@ -413,11 +364,7 @@ fn user_namespace_root_respects_the_memlock_limit() {
     let scratch = scratch();
     let options = "-b perf -e page-faults -c 100 ./pager once 1000";
     let recorder = recorder_after(&scratch, "ulimit -l 0", options);
-    succeed(
-        scratch
-            .command("unshare")
-            .args(["-Ur", "sh"])
-            .args(recorder.get_args()),
-    );
+    let mut unshare = scratch.command("unshare");
+    succeed(unshare.args(["-Ur", "sh"]).args(recorder.get_args()));
     assert_eq!(scratch.stacks(&[]).count(TOUCH), 1000);
 }

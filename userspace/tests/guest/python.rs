@@ -91,7 +91,7 @@ fn waits_and_disk_reads_have_python_frames() {
                   def load(): open('disk/file', 'rb').read()\n\
                   def nap(): time.sleep(0.1)\n\
                   os.write(0, b'.'); os.read(0, 1); nap(); load()";
-    fs::write(scratch.path("reader.py"), script).unwrap();
+    scratch.write("reader.py", script);
     let shell = "mkfs.ext2 -qF /dev/vda 64M && mkdir disk && mount /dev/vda disk && \
                  head -c 1M /dev/zero >disk/file && umount disk && mount /dev/vda disk && \
                  exec \"$0\" record -qb module -e disk,off-cpu -o capture -- /usr/bin/python3 -S reader.py";

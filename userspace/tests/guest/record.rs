@@ -7,19 +7,9 @@ use nix::sys::signal::Signal;
 
 use crate::kernel::load_module;
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, stdout, succeed};
+use crate::support::{Scratch, failure, succeed};
 
 pub const BACKENDS: [&str; 2] = ["module", "perf"];
-
-fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    scratch
-}
-
-pub fn shell(scratch: &Scratch, line: &str) -> String {
-    stdout(scratch.command("sh").args(["-ec", line]))
-}
 
 /// Overrides a `kernel.*` sysctl until dropped.
 struct Sysctl(String, Vec<u8>);
@@ -41,7 +31,7 @@ impl Drop for Sysctl {
 
 #[test]
 fn system_wide_kernel_frames_have_their_user_callers() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     let entry = if cfg!(target_arch = "aarch64") {
         r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
     } else {
@@ -60,19 +50,12 @@ fn system_wide_kernel_frames_have_their_user_callers() {
 
 #[test]
 fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     load_module();
-    shell(&scratch, "cp $(command -v sysprof-rs) tool; chmod 777 .");
+    scratch.shell("cp $(command -v sysprof-rs) tool; chmod 777 .");
     let as_nobody = |arguments: &[&str]| {
-        let output = scratch
-            .command("./tool")
-            .uid(65534)
-            .arg("record")
-            .args(arguments)
-            .output()
-            .unwrap();
-        assert_eq!(output.status.code(), Some(1));
-        String::from_utf8(output.stderr).unwrap()
+        let mut tool = scratch.command("./tool");
+        failure(tool.uid(65534).arg("record").args(arguments))
     };
     assert!(
         as_nobody(&["-bmodule", "true"])
@@ -81,19 +64,22 @@ fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
     assert!(as_nobody(&["-a"]).contains("kernel.perf_event_paranoid=0"));
     assert!(as_nobody(&["-p1"]).contains("no permission to profile pid 1"));
     assert!(as_nobody(&["-eoff-cpu", "true"]).contains("kernel.perf_event_paranoid=1"));
-    shell(&scratch, "rmmod sysprof-module");
+    scratch.shell("rmmod sysprof-module");
     assert!(as_nobody(&["-bmodule", "true"]).contains("the module is not loaded"));
     // Like the classic module, /dev/null supports no ioctls.
     let line =
         "ln -s null /dev/sysprof-trace; ./tool record -bmodule true 2>&1 || rm /dev/sysprof-trace";
-    assert!(shell(&scratch, line).contains("ABI is too old"));
-    assert!(shell(&scratch, "./tool record true 2>&1").contains("with the module backend"));
+    assert!(scratch.shell(line).contains("ABI is too old"));
+    assert!(
+        scratch
+            .shell("./tool record true 2>&1")
+            .contains("with the module backend")
+    );
 }
 
 #[test]
 fn delivered_and_lost_add_up_to_what_the_module_produced() {
-    let scratch = scratch();
-    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let (scratch, app) = Scratch::spinning("shapes");
     let mut reader = Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
     wait_until(|| scratch.path(CAPTURE).exists());
     // The reader holds a second descriptor for the session, for uploading unwind tables.
@@ -102,7 +88,7 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
             "cat /proc/{}/fdinfo/* 2>/dev/null | sed -n 's/^sysprof-produced://p' | head -1",
             reader.pid()
         );
-        shell(&scratch, &line).trim().parse().unwrap()
+        scratch.shell(&line).trim().parse().unwrap()
     };
     reader.stop();
     let before = produced();
@@ -123,25 +109,13 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
 
 #[test]
 fn a_cgroup_or_cpu_restricts_system_wide_recording() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     scratch.install("shapes", "outsider");
-    shell(
-        &scratch,
-        "mkdir tree; mount -t cgroup2 none tree; mkdir -p tree/group",
-    );
+    scratch.shell("mkdir tree; mount -t cgroup2 none tree; mkdir -p tree/group");
     // perf cgroup events work only after a controller has been enabled or moved.
-    shell(
-        &scratch,
-        "mkdir v1; mount -t cgroup -o perf_event none v1; umount v1",
-    );
-    wait_until(|| {
-        scratch
-            .recorder(&["-q", "-b", "perf", "--cgroup", "tree/group", "true"])
-            .output()
-            .unwrap()
-            .status
-            .success()
-    });
+    scratch.shell("mkdir v1; mount -t cgroup -o perf_event none v1; umount v1");
+    let mut probe = scratch.recorder(&["-q", "-b", "perf", "--cgroup", "tree/group", "true"]);
+    wait_until(|| probe.output().unwrap().status.success());
     let line = "taskset -c 1 ./outsider spin; echo $$ >tree/group/cgroup.procs; exec taskset -c 0 ./app spin";
     for backend in BACKENDS {
         for target in [["--cgroup", "tree/group"], ["-aC", "0"]] {
@@ -150,13 +124,12 @@ fn a_cgroup_or_cpu_restricts_system_wide_recording() {
             stacks.assert_never("^outsider;");
         }
     }
-    shell(&scratch, "rmdir tree/group; umount tree");
+    scratch.shell("rmdir tree/group; umount tree");
 }
 
 #[test]
 fn an_exited_container_keeps_its_elf_and_jit_symbols() {
-    let scratch = Scratch::new();
-    scratch.install("lives", "app");
+    let scratch = Scratch::with_app("lives");
     let inside = "mount -t tmpfs none /tmp; cp app /tmp/app; /tmp/app generate";
     let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", inside]);
     stacks.assert_faults(r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];");
@@ -164,7 +137,8 @@ fn an_exited_container_keeps_its_elf_and_jit_symbols() {
 
 #[test]
 fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
-    let (scratch, _hidden) = (scratch(), Sysctl::new("kptr_restrict", "2"));
+    let scratch = Scratch::with_app("shapes");
+    let _hidden = Sysctl::new("kptr_restrict", "2");
     let stacks = scratch.record(&["./app", "kernel"]);
     stacks.assert_faults(r";mincore;\[kernel\]_\[k\];");
     stacks.assert_never(r"_\[k\];.*_\[k\];");
@@ -177,10 +151,10 @@ fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
 
 #[test]
 fn vmlinux_is_used_only_if_it_matches_the_recorded_kernel() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     scratch.record(&["./app", "kernel"]);
     let _hidden = Sysctl::new("kptr_restrict", "2");
-    let vmlinux = shell(&scratch, "printf /lib/modules/$(uname -r)/build/vmlinux");
+    let vmlinux = scratch.shell("printf /lib/modules/$(uname -r)/build/vmlinux");
     let report = |file: &str| scratch.run(&["report", CAPTURE, "-fflat", "--vmlinux", file]);
     let right = report(&vmlinux);
     assert!(
@@ -192,14 +166,10 @@ fn vmlinux_is_used_only_if_it_matches_the_recorded_kernel() {
 
 #[test]
 fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
-    let scratch = scratch();
-    let app = Running::ready(scratch.command("./app").arg("forever"));
-    shell(
-        &scratch,
-        "mkdir small; mount -t tmpfs -o size=8k none small",
-    );
+    let (scratch, app) = Scratch::spinning("shapes");
+    scratch.shell("mkdir small; mount -t tmpfs -o size=8k none small");
     let message = scratch.fail(&["record", "-o", "small/capture", "-p", &app.pid()]);
-    shell(&scratch, "cp small/capture .; umount small");
+    scratch.shell("cp small/capture .; umount small");
     assert!(message.contains("No space left"), "{message}");
     let rescued = succeed(&mut scratch.sysprof(&["report", "capture.1.sysprof"]));
     assert!(message.contains("capture.1.sysprof") && rescued.stderr.is_empty());
@@ -208,37 +178,22 @@ fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
 
 #[test]
 fn compare_reports_both_backends() {
-    let scratch = scratch();
-    let output = succeed(&mut scratch.sysprof(&["compare", "-r2", "-fjson", "./app", "shares"]));
-    let result: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!(
-        [
-            &result["backends"][0]["backend"],
-            &result["backends"][1]["backend"]
-        ],
-        BACKENDS
-    );
+    let scratch = Scratch::with_app("shapes");
+    let result = scratch.run_json(&["compare", "-r2", "-fjson", "./app", "shares"]);
+    let backends = [0, 1].map(|index| &result["backends"][index]["backend"]);
+    assert_eq!(backends, BACKENDS);
     let functions = result["functions"].as_array().unwrap();
     for name in ["six", "three", "one"] {
-        let function = functions
-            .iter()
-            .find(|function| function["name"] == name)
-            .unwrap();
-        assert!(
-            function["self_percent"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .all(|it| it.as_f64() > Some(0.0))
-        );
+        let function = functions.iter().find(|it| it["name"] == name).unwrap();
+        let percentages = function["self_percent"].as_array().unwrap();
+        assert!(percentages.iter().all(|it| it.as_f64() > Some(0.0)));
         assert!(function["noise_points"].as_f64() > Some(0.0));
     }
 }
 
 #[test]
 fn system_wide_top_ranks_a_spinning_function_first() {
-    let scratch = scratch();
-    let _app = Running::ready(scratch.command("./app").arg("forever"));
+    let (scratch, _app) = Scratch::spinning("shapes");
     for backend in BACKENDS {
         let options = ["-b", backend, "-F200", "-ecpu", "-etask-clock", "--user"];
         let first = &scratch.top_table(&options, "spin")[2];

@@ -6,8 +6,7 @@ use crate::support::{Scratch, succeed};
 /// Per-thread timers would never fire for these threads.
 #[test]
 fn threads_shorter_than_a_period_are_sampled() {
-    let scratch = Scratch::new();
-    scratch.install("short_and_long", "app");
+    let scratch = Scratch::with_app("short_and_long");
     let mut recorder = scratch.recorder(&["-q", "-F", "10", "./app", "0.002"]);
     let mut reader = Running::start(recorder.env("WORK", "inf"));
     scratch.wait_for_sample(";in_short_threads;");
@@ -17,8 +16,7 @@ fn threads_shorter_than_a_period_are_sampled() {
 
 #[test]
 fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-bare", "app");
+    let scratch = Scratch::with_app("shapes-bare");
     let dir = env!("CARGO_MANIFEST_DIR");
     let mut compiler = scratch.command("cc");
     compiler.args(["-shared", "-fPIC", "-o", "older_module.so"]);

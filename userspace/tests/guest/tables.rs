@@ -2,15 +2,13 @@
 
 use regex_lite::Regex;
 
-use crate::record::shell;
 use crate::support::gate::{FAULTS, Gated};
 use crate::support::recording::{CAPTURE, wait_until};
 use crate::support::{Scratch, succeed};
 
 #[test]
 fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
-    let scratch = Scratch::new();
-    scratch.install("far_stacks", "app");
+    let scratch = Scratch::with_app("far_stacks");
     let wide = "^app;_start;.*;main;(wide;){32}spin;$";
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;$";
     let truncated = concat!(
@@ -32,8 +30,7 @@ fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
 
 #[test]
 fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
-    let scratch = Scratch::new();
-    scratch.install("far_stacks", "app");
+    let scratch = Scratch::with_app("far_stacks");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
     // Samples taken before the upload are completed from the outer half of the stack dump.
     (scratch.stacks(&[])).assert_all(";nap;", "^app;_start;.*;main;wide_naps;nap;");
@@ -41,8 +38,7 @@ fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
 
 #[test]
 fn stack_copying_can_be_forced_and_the_method_is_reported() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-bare", "app");
+    let scratch = Scratch::with_app("shapes-bare");
     // Only the first of the ten samples is taken before its tables are uploaded.
     for (unwind, in_kernel) in [("auto", 0.9), ("copy", 0.0)] {
         let mut app = Gated::hold(scratch.command("./app").arg("sort").env("FAULTS", "11"));
@@ -64,7 +60,7 @@ fn a_program_rewritten_in_place_never_uses_its_stale_table() {
     scratch.install("shapes", "framed");
     scratch.install("shapes-bare", "bare");
     // Keep the inode, size and mtime, but change the code.
-    shell(&scratch, "truncate -s 1M framed bare; cp framed app");
+    scratch.shell("truncate -s 1M framed bare; cp framed app");
     let line = "for build in framed bare framed bare; do \
         cat $build >app; touch -d 2020-01-01 app; ./app dive 5; done";
     let stacks = scratch.record(&["sh", "-c", line]);
@@ -78,23 +74,12 @@ fn a_program_rewritten_in_place_never_uses_its_stale_table() {
 
 #[test]
 fn a_filesystem_can_be_unmounted_soon_after_its_last_program_has_ended() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-bare", "app");
-    shell(
-        &scratch,
-        "mkdir mounted; mount -t tmpfs none mounted; cp app mounted",
-    );
+    let scratch = Scratch::with_app("shapes-bare");
+    scratch.shell("mkdir mounted; mount -t tmpfs none mounted; cp app mounted");
     let mut reader = scratch.start_recording(&["-a"]);
     Gated::start(scratch.command("mounted/app").arg("spin")).serve(&reader.pid());
-    wait_until(|| {
-        scratch
-            .command("umount")
-            .arg("mounted")
-            .output()
-            .unwrap()
-            .status
-            .success()
-    });
+    let mut umount = scratch.sh("umount mounted");
+    wait_until(|| umount.output().unwrap().status.success());
     reader.end();
     (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;spin;");
 }
@@ -124,9 +109,6 @@ fn module_and_reader_unwind_real_programs_identically() {
 #[test]
 fn recording_to_dev_stdout_preserves_the_symlink() {
     let scratch = Scratch::new();
-    shell(
-        &scratch,
-        "sysprof-rs record -qo /dev/stdout -- true >capture; test -L /dev/stdout",
-    );
+    scratch.shell("sysprof-rs record -qo /dev/stdout -- true >capture; test -L /dev/stdout");
     assert_eq!(scratch.json()["target"], "true");
 }

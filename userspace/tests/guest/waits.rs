@@ -2,51 +2,32 @@
 
 use std::fs;
 
-use crate::record::{BACKENDS, shell};
+use crate::record::BACKENDS;
 use crate::support::gate::Gated;
 use crate::support::recording::CAPTURE;
-use crate::support::{Scratch, succeed};
+use crate::support::{Scratch, succeed, words};
 
-/// A scratch directory with `app` and the virtio disk mounted at `disk`.
-struct Disk(Scratch);
-
-impl Disk {
-    /// Formats the disk and creates `disk/file` with `pages` 4 kB pages.
-    fn new(pages: u32) -> Self {
-        let scratch = Scratch::new();
-        scratch.install("waits", "app");
-        shell(
-            &scratch,
-            "mkfs.ext2 -qF -b 4096 /dev/vda 64M; mkdir disk; mount /dev/vda disk",
-        );
-        fs::write(scratch.path("disk/file"), vec![1; pages as usize * 4096]).unwrap();
-        Self(scratch)
-    }
-
-    fn drop_page_cache(&self) {
-        shell(&self.0, "umount disk; mount /dev/vda disk");
-    }
-
-    /// Returns a regex for the leaf frame of a read from the file.
-    fn file(&self) -> String {
-        regex_lite::escape(&format!(";{};", self.0.path("disk/file").display())) + "$"
-    }
+/// Creates a scratch directory with `app`, and with the virtio disk formatted and mounted at
+/// `disk`. The file `disk/file` has `pages` 4 kB pages.
+fn with_disk(pages: usize) -> Scratch {
+    let scratch = Scratch::with_app("waits");
+    scratch.shell("mkfs.ext2 -qF -b 4096 /dev/vda 64M; mkdir disk; mount /dev/vda disk");
+    scratch.write("disk/file", vec![1; pages * 4096]);
+    scratch.with_cleanup("umount disk")
 }
 
-impl Drop for Disk {
-    fn drop(&mut self) {
-        let _ = self.0.command("umount").arg("disk").status();
-    }
+fn drop_page_cache(scratch: &Scratch) {
+    scratch.shell("umount disk; mount /dev/vda disk");
+}
+
+/// Returns a regex for the leaf frame of a read from `disk/file`.
+fn file_frame(scratch: &Scratch) -> String {
+    regex_lite::escape(&format!(";{};", scratch.path("disk/file").display())) + "$"
 }
 
 fn bytes_read_from_device() -> u64 {
     let counts = fs::read_to_string("/sys/block/vda/stat").unwrap();
-    512 * counts
-        .split_whitespace()
-        .nth(2)
-        .unwrap()
-        .parse::<u64>()
-        .unwrap()
+    512 * words(&counts)[2].parse::<u64>().unwrap()
 }
 
 fn bytes_of_file(scratch: &Scratch) -> u64 {
@@ -58,28 +39,23 @@ fn bytes_of_file(scratch: &Scratch) -> u64 {
 
 #[test]
 fn only_uncached_pages_yield_one_event_each_with_function_and_file() {
-    let disk = Disk::new(1024);
+    let scratch = with_disk(1024);
+    let file = file_frame(&scratch);
     for backend in BACKENDS {
-        disk.drop_page_cache();
+        drop_page_cache(&scratch);
         let record = || {
-            succeed(&mut disk.0.recorder(&[
-                "-b",
-                backend,
-                "-edisk",
-                "./app",
-                "touch",
-                "disk/file",
-            ]));
-            disk.0.stacks(&[])
+            let arguments = ["-b", backend, "-edisk", "./app", "touch", "disk/file"];
+            succeed(&mut scratch.recorder(&arguments));
+            scratch.stacks(&[])
         };
         let cold = record();
         assert_eq!(
-            cold.count(&format!(";main;touch{}", disk.file())),
+            cold.count(&format!(";main;touch{file}")),
             1024,
             "{backend}:\n{cold}"
         );
-        assert_eq!(bytes_of_file(&disk.0), 1024 * 4096);
-        record().assert_never(&disk.file());
+        assert_eq!(bytes_of_file(&scratch), 1024 * 4096);
+        record().assert_never(&file);
     }
 }
 
@@ -87,48 +63,39 @@ fn only_uncached_pages_yield_one_event_each_with_function_and_file() {
 fn only_the_module_reports_the_file_and_bytes_of_an_uncached_read() {
     // Since glibc 2.41, `pread` tail-calls the generic wrappers for cancellable system calls.
     const PREAD: &str = "([^;]*pread[^;]*|__syscall_cancel;[^;]*syscall_cancel)";
-    let disk = Disk::new(8192);
-    disk.drop_page_cache();
+    let scratch = with_disk(8192);
+    let file = file_frame(&scratch);
+    drop_page_cache(&scratch);
     let before = bytes_read_from_device();
-    succeed(&mut disk.0.recorder(&["-edisk", "./app", "read", "disk/file"]));
+    succeed(&mut scratch.recorder(&["-edisk", "./app", "read", "disk/file"]));
     let by_device = bytes_read_from_device() - before;
-    let stacks = disk.0.stacks(&[]);
-    let all = stacks.count(&disk.file());
+    let stacks = scratch.stacks(&[]);
+    let all = stacks.count(&file);
     assert!(
-        all > 0 && stacks.count(&format!(";main;read_all;{PREAD}{}", disk.file())) == all,
+        all > 0 && stacks.count(&format!(";main;read_all;{PREAD}{file}")) == all,
         "{stacks}"
     );
-    let counted = bytes_of_file(&disk.0);
+    let counted = bytes_of_file(&scratch);
     // The device's count also includes filesystem metadata.
     assert!(
         counted == 8192 * 4096 && counted <= by_device,
         "{counted} against {by_device}"
     );
-    succeed(
-        &mut disk
-            .0
-            .recorder(&["-b", "perf", "-edisk", "./app", "read", "disk/file"]),
+    succeed(&mut scratch.recorder(&["-b", "perf", "-edisk", "./app", "read", "disk/file"]));
+    assert!(
+        scratch
+            .run(&["report", CAPTURE])
+            .contains("need the module")
     );
-    assert!(disk.0.run(&["report", CAPTURE]).contains("need the module"));
 }
 
 #[test]
 fn preemption_is_distinguished_from_sleep() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     for backend in BACKENDS {
         let line = "./app spin & ./app spin; wait";
-        succeed(&mut scratch.recorder(&[
-            "-b",
-            backend,
-            "-eoff-cpu",
-            "taskset",
-            "-c",
-            "0",
-            "sh",
-            "-c",
-            line,
-        ]));
+        let mut recorder = scratch.recorder(&["-b", backend, "-eoff-cpu"]);
+        succeed(recorder.args(["taskset", "-c", "0", "sh", "-c", line]));
         let stacks = scratch.stacks(&[]);
         // An IRQ preempts the spinning thread; only a page fault can make it sleep.
         let interrupt = r";spin;(asm_sysvec|asm_common_interrupt|el0t_64_irq)";
@@ -138,8 +105,7 @@ fn preemption_is_distinguished_from_sleep() {
 
 #[test]
 fn a_burst_of_faults_is_delivered_or_counted() {
-    let scratch = Scratch::new();
-    scratch.install("waits", "app");
+    let scratch = Scratch::with_app("waits");
     for backend in BACKENDS {
         let mut app = Gated::hold(scratch.command("./app").args(["fresh", "10000"]));
         let mut reader = scratch.start_recording(&["-b", backend, "-p", &app.process.pid()]);

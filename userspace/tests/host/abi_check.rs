@@ -1,6 +1,6 @@
 //! Tests `abi-check` and `dump` without the module.
 
-use crate::support::Scratch;
+use crate::support::{Scratch, words};
 
 #[test]
 fn lists_a_group_with_its_rules() {
@@ -21,7 +21,7 @@ fn an_unknown_check_name_is_an_error() {
 #[test]
 fn a_missing_or_wrong_device_is_reported() {
     let scratch = Scratch::new();
-    std::fs::write(scratch.path("plain"), "").unwrap();
+    scratch.write("plain", "");
     for command in ["abi-check", "dump"] {
         let message = scratch.fail(&[command, "--device", "absent"]);
         assert!(message.contains("make insert-module"), "{message}");
@@ -32,13 +32,7 @@ fn a_missing_or_wrong_device_is_reported() {
 
 #[test]
 fn a_device_that_is_not_the_module_fails_checks() {
-    let arguments = [
-        "abi-check",
-        "--device",
-        "/dev/null",
-        "mmap.offset",
-        "ioctl.on_classic",
-    ];
+    let arguments = words("abi-check --device /dev/null mmap.offset ioctl.on_classic");
     let output = Scratch::new().sysprof(&arguments).output().unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert_eq!(output.status.code(), Some(1));

@@ -4,14 +4,7 @@ use std::fs;
 use std::time::SystemTime;
 
 use crate::support::recording::{CAPTURE, Running};
-use crate::support::{Scratch, succeed};
-
-pub fn spinning() -> (Scratch, Running) {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    let app = Running::ready(scratch.command("./app").arg("forever"));
-    (scratch, app)
-}
+use crate::support::{Scratch, succeed, words};
 
 fn now() -> String {
     format!(
@@ -22,13 +15,12 @@ fn now() -> String {
 
 #[test]
 fn report_diff_and_export_take_a_time_range_of_the_directory() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     let start = now();
     let script = "./app spin; date +@%s.%N >middle; ./app sort";
     let mut agent = scratch.agent("--every 0.1 -e page-faults -c 1 --");
     scratch.run_gated(agent.args(["sh", "-c", script]).env("FAULTS", "50"));
-    let middle = fs::read_to_string(scratch.path("middle")).unwrap();
+    let middle = scratch.read("middle");
     let middle = middle.trim();
     let before = scratch.stacks(&["--since", &start, "--until", middle]);
     let after = scratch.stacks(&["--since", middle]);
@@ -44,21 +36,20 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
     let ranges = ["diff", CAPTURE, "--before-since", &start, "--since", middle];
     let text = scratch.run(&ranges);
     assert!(text.contains("capture since 2"), "{text}");
-    let text = scratch.run(&[&ranges[..], &["-f", "json"]].concat());
-    let diff: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let diff = scratch.run_json(&[&ranges[..], &["-f", "json"]].concat());
     assert_eq!(diff["before"]["weight"], before.total());
     assert_eq!(diff["after"]["weight"], after.total());
     let mut functions = diff["functions"].as_array().unwrap().iter();
     let sort = functions.find(|it| it["name"] == "sort").unwrap();
     assert_eq!(sort["total"]["before"], 0.0);
-    assert_eq!(sort["significant"], true, "{text}");
+    assert_eq!(sort["significant"], true, "{diff}");
     let overlapping = ["--before-until", "now", "--since", middle];
     let message = scratch.fail(&[&["diff", CAPTURE], &overlapping[..]].concat());
     assert!(message.contains("overlap"), "{message}");
     for output in ["out.html", "out.folded"] {
         scratch.run(&["export", CAPTURE, "--until", middle, "-o", output]);
     }
-    let exported = fs::read_to_string(scratch.path("out.folded")).unwrap();
+    let exported = scratch.read("out.folded");
     assert!(exported.contains(";spin") && !exported.contains("qsort"));
     let message = scratch.fail(&["report", CAPTURE, "--until", "2d"]);
     assert!(message.contains("nothing was recorded before"), "{message}");
@@ -66,7 +57,7 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
 
 #[test]
 fn labels_group_and_filter_several_agents_directories() {
-    let (scratch, app) = spinning();
+    let (scratch, app) = Scratch::spinning("shapes");
     let mut totals = Vec::new();
     fs::create_dir(scratch.path("fleet")).unwrap();
     for zone in ["a", "b"] {
@@ -100,7 +91,7 @@ fn labels_group_and_filter_several_agents_directories() {
 
 #[test]
 fn the_directory_has_a_size_limit_and_a_lock() {
-    let (scratch, app) = spinning();
+    let (scratch, app) = Scratch::spinning("shapes");
     let arguments = format!("-p {} --every 0.05 --max-size 6k", app.pid());
     let mut agent = Running::start(&mut scratch.agent(&arguments));
     scratch.wait_for_more("removed_cuts_total{limit=\"size\"}", 3);
@@ -116,8 +107,7 @@ fn the_directory_has_a_size_limit_and_a_lock() {
 
 #[test]
 fn oversized_debug_info_falls_back_to_symbols_with_a_note() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-debug", "app");
+    let scratch = Scratch::with_app("shapes-debug");
     scratch
         .run_gated(&mut scratch.agent("--max-debug-info 1k -e page-faults -c 1 -- ./app inline"));
     let stacks = scratch.stacks(&[]);
@@ -132,8 +122,7 @@ fn oversized_debug_info_falls_back_to_symbols_with_a_note() {
 
 #[test]
 fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     succeed(&mut scratch.recorder(&["./app", "spin"]));
     fs::rename(scratch.path(CAPTURE), scratch.path("played")).unwrap();
     succeed(&mut scratch.agent("--replay played --replay-cpus 4 -d 0.5"));
@@ -152,7 +141,7 @@ fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
 #[test]
 fn bad_settings_are_rejected_early_without_echoing_passwords() {
     let scratch = Scratch::new();
-    fs::write(scratch.path("headers"), "\nBearer hunter2\n").unwrap();
+    scratch.write("headers", "\nBearer hunter2\n");
     for (arguments, cause) in [
         ("--label env", "KEY=VALUE"),
         ("--label __name__=x", "begins with a letter"),
@@ -174,7 +163,7 @@ fn bad_settings_are_rejected_early_without_echoing_passwords() {
         ),
     ] {
         let line = format!("agent --dir {CAPTURE} {arguments} -- true");
-        let message = scratch.fail(&line.split(' ').collect::<Vec<_>>());
+        let message = scratch.fail(&words(&line));
         assert!(
             message.contains(cause) && !message.contains("hunter2"),
             "{message}"

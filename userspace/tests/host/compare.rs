@@ -4,23 +4,14 @@ use crate::support::Scratch;
 
 #[test]
 fn each_backend_has_results_or_a_reason_and_command_output_is_hidden() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    let text = scratch.run(&[
-        "compare",
-        "-r2",
-        "-fjson",
-        "--",
-        "sh",
-        "-c",
-        "echo noise; ./app spin",
-    ]);
-    let result: serde_json::Value = serde_json::from_str(&text).unwrap();
+    let scratch = Scratch::with_app("shapes");
+    let line = "echo noise; ./app spin";
+    let result = scratch.run_json(&["compare", "-r2", "-fjson", "--", "sh", "-c", line]);
     let list = |name: &str| result[name].as_array().unwrap();
     assert_eq!(list("backends").len() + list("unavailable").len(), 2);
     let perf = list("backends").last().unwrap();
     assert_eq!(perf["backend"], "perf");
-    assert!(perf["whole_stacks"].as_f64() > Some(0.9), "{text}");
+    assert!(perf["whole_stacks"].as_f64() > Some(0.9), "{result}");
     assert_eq!(result["functions"][0]["name"], "spin");
 }
 

@@ -13,12 +13,6 @@ use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, stdout, succeed};
 
-fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("brief", "app");
-    scratch
-}
-
 /// Parses the capture's last info block, as specified in docs/capture.md.
 fn info(scratch: &Scratch) -> Value {
     let bytes = fs::read(scratch.path(CAPTURE)).unwrap();
@@ -41,7 +35,7 @@ fn usage(scratch: &Scratch, key: &str) -> u64 {
 
 #[test]
 fn accounting_covers_a_commands_cpu_time_threads_and_samples() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     // (mode, threads started, maximum running at once)
     for (mode, started, at_once) in [
         (&["halves"][..], 0, 1),
@@ -71,7 +65,7 @@ fn accounting_covers_a_commands_cpu_time_threads_and_samples() {
 
 #[test]
 fn a_command_that_exits_during_the_delay_has_no_accounting() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     succeed(&mut scratch.recorder(&["--delay", "3600", "./app", "threads", "200"]));
     assert_eq!(info(&scratch)["usage"], Value::Null);
     assert_eq!(scratch.json()["samples"], 0);
@@ -79,7 +73,7 @@ fn a_command_that_exits_during_the_delay_has_no_accounting() {
 
 #[test]
 fn there_is_no_coverage_without_a_clock_event() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     succeed(&mut scratch.recorder(&["-epage-faults", "./app", "threads", "200"]));
     assert!(scratch.json()["coverage"].is_null());
 }
@@ -132,7 +126,7 @@ impl OnDemand {
 
 #[test]
 fn attach_accounts_only_the_target_threads_and_cpus_from_the_start() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     let cpu = nix::sched::sched_getcpu().unwrap();
     let [cpu, other_cpu] = [cpu, usize::from(cpu == 0)].map(|it| it.to_string());
     let mut command = scratch.command("taskset");
@@ -158,7 +152,7 @@ fn attach_accounts_only_the_target_threads_and_cpus_from_the_start() {
 
 #[test]
 fn busy_children_of_an_idle_parent_are_reported_and_can_be_included() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     let mut app = OnDemand::start(scratch.command("./app").arg("parent"));
     let pid = app.0.pid();
     let worked = app.record(&scratch, &["-p", &pid]);
@@ -172,7 +166,7 @@ fn busy_children_of_an_idle_parent_are_reported_and_can_be_included() {
 
 #[test]
 fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     let line = format!("exec ./tool record -b perf -o {CAPTURE} ./app kernel");
     succeed(&mut crate::record::unprivileged(&scratch, &line));
     let paranoia = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();
@@ -186,7 +180,7 @@ fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
 
 #[test]
 fn an_mmap_storm_does_not_wake_the_reader_per_mapping() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("brief");
     let line = "count() { cat /proc/$PPID/task/*/status | awk '/^voluntary/ { n += $2 } END { print n }'; }
         before=$(count); began=$(date +%s%N)
         ./app maps 100000 >/dev/null
@@ -209,8 +203,7 @@ fn only_the_actual_cause_of_truncation_is_reported() {
         ("sparse", "not resident"),
         ("wide", "--stack-size"),
     ];
-    let scratch = Scratch::new();
-    scratch.install("far_stacks", "app");
+    let scratch = Scratch::with_app("far_stacks");
     for (mode, _) in causes {
         let app = Gated::hold(scratch.command("./app").arg(mode));
         let pid = app.process.pid();

@@ -2,24 +2,25 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::process::{Command, Stdio};
-use std::sync::mpsc::{self, Receiver};
 
 use nix::sys::signal::Signal;
 
-use crate::programs::SOURCES;
+use crate::mock_server::Server;
 use crate::support::recording::{CAPTURE, Running};
-use crate::support::{Scratch, TIMEOUT, stdout, succeed};
+use crate::support::{Scratch, stdout};
 
 const CACHED: &str = "cache/abcdef/debuginfo";
+/// Prefix of requests for the tests' build IDs. Other requests, such as for libc, get a 404.
+const TEST_FILES: &str = "/buildid/abcde";
 
 /// Builds and records the stripped program `app`, and puts its debug file under `served`.
 fn recorded() -> Scratch {
     let scratch = Scratch::new();
-    let script = r#"gcc -O1 -g -Wl,--build-id=0xabcdef "$0/shapes.c" -o app; mkdir -p served/buildid/abcdef
+    let script = r#"gcc -O1 -g -Wl,--build-id=0xabcdef "$SOURCES/shapes.c" -o app; mkdir -p served/buildid/abcdef
         objcopy --only-keep-debug app served/buildid/abcdef/debuginfo; strip app"#;
-    succeed(scratch.command("sh").args(["-ec", script, SOURCES]));
+    scratch.shell(script);
     scratch.record(&["--", "./app", "spin"]);
     scratch
 }
@@ -36,45 +37,17 @@ fn report(scratch: &Scratch, urls: &str) -> Command {
     with_servers(scratch.sysprof(&["report", CAPTURE]), scratch, urls)
 }
 
-/// Starts a mock server. Returns its URL and a channel of requests for the tests' build IDs, each
-/// with its connection. Other requests, such as for libc, get a 404.
-fn server() -> (String, Receiver<(String, TcpStream)>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    let (sender, requests) = mpsc::channel();
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            let request = request.join("\n");
-            if !request.contains("/buildid/abcde") {
-                let _ = stream.write_all(b"HTTP/1.0 404 Not Found\r\n\r\n");
-            } else if sender.send((request, stream)).is_err() {
-                return;
-            }
-        }
-    });
-    (url, requests)
-}
-
 /// Runs `command`, passes its single request to `answer`, and returns the command's stdout.
 fn exchange(
     command: &mut Command,
-    requests: &Receiver<(String, TcpStream)>,
+    server: &Server,
     answer: impl FnOnce(String, &mut TcpStream),
 ) -> String {
     let mut running = Running::start(command.stdout(Stdio::piped()));
-    let (request, mut stream) = next_request(requests);
-    answer(request, &mut stream);
-    drop(stream);
-    let mut output = String::new();
-    let mut pipe = running.0.stdout.take().unwrap();
-    pipe.read_to_string(&mut output).unwrap();
-    output
-}
-
-fn next_request(requests: &Receiver<(String, TcpStream)>) -> (String, TcpStream) {
-    requests.recv_timeout(TIMEOUT).expect("a request")
+    let mut request = server.next();
+    answer(request.head, &mut request.stream);
+    drop(request.stream);
+    std::io::read_to_string(running.0.stdout.take().unwrap()).unwrap()
 }
 
 /// Omits Content-Length, so the client can enforce a size limit only by counting bytes.
@@ -113,36 +86,30 @@ fn a_file_url_is_used_unless_ima_is_enforced_or_debuginfod_is_off() {
 #[test]
 fn limits_and_failures_are_reported_and_never_cached_as_a_miss() {
     let scratch = recorded();
-    let (url, requests) = server();
-    let mut command = report(&scratch, &url);
-    let output = exchange(
-        command.env("DEBUGINFOD_MAXSIZE", "1000"),
-        &requests,
-        |request, stream| {
-            assert!(request.contains("x-debuginfod-maxsize: 1000"), "{request}");
-            send_debug_file(&scratch, stream);
-        },
-    );
+    let server = Server::start(TEST_FILES);
+    let mut command = report(&scratch, &server.url);
+    command.env("DEBUGINFOD_MAXSIZE", "1000");
+    let output = exchange(&mut command, &server, |request, stream| {
+        assert!(request.contains("x-debuginfod-maxsize: 1000"), "{request}");
+        send_debug_file(&scratch, stream);
+    });
     assert!(
         output.contains("larger than DEBUGINFOD_MAXSIZE"),
         "{output}"
     );
-    let mut command = report(&scratch, &url);
-    let output = exchange(
-        command.env("DEBUGINFOD_MAXTIME", "2"),
-        &requests,
-        |_, stream| wait_for_hangup(stream),
-    );
+    let mut command = report(&scratch, &server.url);
+    command.env("DEBUGINFOD_MAXTIME", "2");
+    let output = exchange(&mut command, &server, |_, stream| wait_for_hangup(stream));
     assert!(
         output.contains("longer than DEBUGINFOD_MAXTIME"),
         "{output}"
     );
-    let output = exchange(&mut report(&scratch, &url), &requests, |_, stream| {
+    let output = exchange(&mut report(&scratch, &server.url), &server, |_, stream| {
         stream.write_all(b"HTTP/1.0 503 Busy\r\n\r\n").unwrap();
     });
     assert!(output.contains("HTTP 503"), "{output}");
     assert_eq!(scratch.path("cache/abcdef").read_dir().unwrap().count(), 0);
-    exchange(&mut report(&scratch, &url), &requests, |_, stream| {
+    exchange(&mut report(&scratch, &server.url), &server, |_, stream| {
         stream.write_all(b"HTTP/1.0 404 Not Found\r\n\r\n").unwrap();
     });
     assert_eq!(fs::metadata(scratch.path(CACHED)).unwrap().len(), 0);
@@ -151,16 +118,12 @@ fn limits_and_failures_are_reported_and_never_cached_as_a_miss() {
 #[test]
 fn headers_are_sent_and_are_on_no_command_line() {
     let scratch = recorded();
-    let (url, requests) = server();
+    let server = Server::start(TEST_FILES);
     let secret = format!("to\"k\\en{}", std::process::id());
-    fs::write(
-        scratch.path("headers"),
-        format!("\r\nX-Key: {secret}\r\n  \nX-More: 1"),
-    )
-    .unwrap();
-    let mut command = report(&scratch, &url);
+    scratch.write("headers", format!("\r\nX-Key: {secret}\r\n  \nX-More: 1"));
+    let mut command = report(&scratch, &server.url);
     command.env("DEBUGINFOD_HEADERS_FILE", "headers");
-    let output = exchange(&mut command, &requests, |request, stream| {
+    let output = exchange(&mut command, &server, |request, stream| {
         assert!(
             request.contains(&format!("\nx-key: {secret}\nx-more: 1")),
             "{request}"
@@ -184,18 +147,15 @@ fn headers_are_sent_and_are_on_no_command_line() {
 #[test]
 fn downloads_run_concurrently_show_progress_and_can_be_interrupted() {
     let scratch = recorded();
-    let script = r#"gcc -s -Wl,--build-id=0xabcde0 "$0/shapes.c" -o other"#;
-    succeed(scratch.command("sh").args(["-ec", script, SOURCES]));
-    let (url, requests) = server();
+    let script = r#"gcc -s -Wl,--build-id=0xabcde0 "$SOURCES/shapes.c" -o other"#;
+    scratch.shell(script);
+    let server = Server::start(TEST_FILES);
     let recorder = scratch.recorder(&["--", "sh", "-c", "./app spin; ./other spin"]);
-    let mut recorder = with_servers(recorder, &scratch, &url);
-    let mut running = Running::start(
-        recorder
-            .env("DEBUGINFOD_PROGRESS", "1")
-            .stderr(Stdio::piped()),
-    );
+    let mut recorder = with_servers(recorder, &scratch, &server.url);
+    recorder.env("DEBUGINFOD_PROGRESS", "1");
+    let mut running = Running::start(recorder.stderr(Stdio::piped()));
     // Neither request is answered, so the second arrives while the first is in flight.
-    let _open = [next_request(&requests), next_request(&requests)];
+    let _open = [server.next(), server.next()];
     let mut lines = BufReader::new(running.0.stderr.take().unwrap())
         .split(b'\r')
         .map(Result::unwrap);

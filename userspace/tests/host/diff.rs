@@ -1,9 +1,7 @@
 //! Tests `diff`, which compares profiles and separates changes from noise.
 
-use std::fs;
-
-use crate::support::Scratch;
 use crate::support::recording::CAPTURE;
+use crate::support::{Scratch, words};
 
 /// Writes three profiles. `again` is `before` plus noise. `slow` has twice the samples, with five
 /// percentage points moved from `paint` to `lex`.
@@ -15,7 +13,7 @@ fn runs() -> Scratch {
         ("slow", [5000, 6000, 9000]),
     ] {
         let text = format!("main;load;lex {lex}\nmain;load;alloc {alloc}\nmain;paint {paint}\n");
-        fs::write(scratch.path(name), text).unwrap();
+        scratch.write(name, text);
     }
     scratch
 }
@@ -44,7 +42,7 @@ fn the_flame_graph_shows_the_change() {
     let scratch = runs();
     let graph = |options: &[&str]| {
         scratch.run(&[&["diff", "before", "slow", "-o", "out.svg"], options].concat());
-        fs::read_to_string(scratch.path("out.svg")).unwrap()
+        scratch.read("out.svg")
     };
     let in_time = graph(&[]);
     for text in [
@@ -71,7 +69,7 @@ fn timed(scratch: &Scratch, name: &str, period_us: u64, [parse, paint]: [u64; 2]
         "doc::Reader<char, std::allocator<char> >::parse(char const*, bool)",
         parse,
     );
-    fs::write(scratch.path(name), parse + &samples("paint", paint)).unwrap();
+    scratch.write(name, parse + &samples("paint", paint));
 }
 
 #[test]
@@ -90,8 +88,7 @@ fn half_the_time_is_an_improvement_whatever_the_rates() {
     assert!(message.contains("CPU time rose by 88.2%"), "{message}");
     // `--fail-above` looks only at shares, and the share of `paint` rose.
     scratch.fail(&["diff", "old", "new", "--fail-above", "5"]);
-    let json = scratch.run(&["diff", "old", "new", "--format", "json"]);
-    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let json = scratch.run_json(&["diff", "old", "new", "--format", "json"]);
     assert_eq!(json["time"]["change"], -573_000.0);
 }
 
@@ -106,25 +103,10 @@ fn variance_between_runs_of_one_side_is_noise() {
         ("b2", 9200),
         ("b3", 11700),
     ] {
-        fs::write(
-            scratch.path(name),
-            format!("main;load {load}\nmain;sum 5000"),
-        )
-        .unwrap();
+        scratch.write(name, format!("main;load {load}\nmain;sum 5000"));
     }
     scratch.fail(&["diff", "a1", "b1", "--fail-slower", "2"]);
-    let text = scratch.run(&[
-        "diff",
-        "a1",
-        "a2",
-        "a3",
-        "--vs",
-        "b1",
-        "b2",
-        "b3",
-        "--fail-slower",
-        "2",
-    ]);
+    let text = scratch.run(&words("diff a1 a2 a3 --vs b1 b2 b3 --fail-slower 2"));
     assert!(
         text.contains("within noise") && text.contains("No function changed"),
         "{text}"
@@ -136,9 +118,8 @@ fn variance_between_runs_of_one_side_is_noise() {
 fn lost_samples_do_not_make_a_run_faster() {
     let scratch = Scratch::new();
     timed(&scratch, "old", 1000, [1000, 0]);
-    let lossy =
-        fs::read_to_string(scratch.path("old")).unwrap() + "app 7 PERF_RECORD_LOST lost 500\n";
-    fs::write(scratch.path("new"), lossy).unwrap();
+    let lossy = scratch.read("old") + "app 7 PERF_RECORD_LOST lost 500\n";
+    scratch.write("new", lossy);
     assert!(
         scratch
             .fail(&["diff", "old", "new", "--fail-slower", "5"])
@@ -149,21 +130,21 @@ fn lost_samples_do_not_make_a_run_faster() {
 #[test]
 fn a_root_frame_in_only_one_format_is_not_a_change() {
     let scratch = Scratch::new();
-    fs::write(scratch.path("short"), "main;work 1000").unwrap();
-    fs::write(scratch.path("long"), "app;main;work 1000").unwrap();
+    scratch.write("short", "main;work 1000");
+    scratch.write("long", "app;main;work 1000");
     scratch.run(&["diff", "short", "long", "--fail-above", "0"]);
     scratch.install("shapes", "app");
     scratch.record(&["--", "./app", "spin"]);
     let folded = scratch.run(&["report", CAPTURE, "--format", "folded"]);
-    fs::write(scratch.path("folded"), folded).unwrap();
+    scratch.write("folded", folded);
     scratch.run(&["diff", CAPTURE, "folded", "--fail-above", "0"]);
 }
 
 #[test]
 fn a_small_significant_change_is_not_called_noise() {
     let scratch = Scratch::new();
-    fs::write(scratch.path("old"), "main;a 500000\nmain;b 500000").unwrap();
-    fs::write(scratch.path("new"), "main;a 509000\nmain;b 491000").unwrap();
+    scratch.write("old", "main;a 500000\nmain;b 500000");
+    scratch.write("new", "main;a 509000\nmain;b 491000");
     let text = scratch.run(&["diff", "old", "new", "--shares"]);
     assert!(
         text.contains("Every change beyond noise is under 1 point"),
@@ -178,7 +159,7 @@ fn kernel_time_counts_even_if_it_cannot_be_sampled() {
     let script = "import os, sys, time\n\
         def until(seconds, work):\n  while time.process_time() < seconds: work()\n\
         until(0.3, lambda: sum(range(99999))); until(float(sys.argv[1]), lambda: os.urandom(1 << 20))";
-    fs::write(scratch.path("job.py"), script).unwrap();
+    scratch.write("job.py", script);
     let line =
         "for time in 0.3 1.5; do ./tool record -qo run$time /usr/bin/python3 job.py $time; done";
     crate::support::succeed(&mut crate::record::unprivileged(&scratch, line));

@@ -26,7 +26,7 @@ fn add_dpkg(scratch: &Scratch) {
 
 /// Runs the build `command` and returns the variables that it passed to Kbuild.
 fn variables(scratch: &Scratch, command: &mut Command) -> String {
-    fs::write(scratch.path("linux/Makefile"), ECHO_MAKEFILE).unwrap();
+    scratch.write("linux/Makefile", ECHO_MAKEFILE);
     let module = stdout(command.env_remove("CC").env_remove("LLVM"));
     fs::read_to_string(module.trim_end()).unwrap()
 }
@@ -57,7 +57,7 @@ fn ubuntus_metadata_package_is_suggested_then_found_despite_a_dangling_link() {
 #[test]
 fn arch_gets_a_package_name_and_fedora_build_steps() {
     let arch = without_metadata("7.3.1-1-lts", GOOD_CONFIG);
-    fs::write(arch.path("pkgbase"), "linux-lts\n").unwrap();
+    arch.write("pkgbase", "linux-lts\n");
     assert!(build_error(&arch).contains("pacman -S linux-lts-headers"));
 
     let message = build_error(&without_metadata("7.3.1-200.fc44.x86_64", GOOD_CONFIG));
@@ -73,8 +73,7 @@ fn arch_gets_a_package_name_and_fedora_build_steps() {
 #[test]
 fn missing_headers_are_reported_unless_the_kernel_is_too_old() {
     let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
-    fs::create_dir_all(scratch.path("modules/7.3.1-zen1")).unwrap();
-    fs::write(scratch.path("modules/7.3.1-zen1/pkgbase"), "linux-zen\n").unwrap();
+    scratch.write("modules/7.3.1-zen1/pkgbase", "linux-zen\n");
     for (release, advice) in [
         ("7.3.1-zen1", "pacman -S linux-zen-headers"),
         (
@@ -160,11 +159,7 @@ fn a_module_is_built_with_its_kernels_tools() {
             "LLVM= IAS= CC=gcc LD=ld.lld\n",
         ),
     ] {
-        fs::write(
-            scratch.path("linux/.config"),
-            format!("{GOOD_CONFIG}{config}"),
-        )
-        .unwrap();
+        scratch.write("linux/.config", format!("{GOOD_CONFIG}{config}"));
         let given = variables(&scratch, &mut make(&scratch, "module"));
         assert!(given.starts_with(expected), "{given}");
     }

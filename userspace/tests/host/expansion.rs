@@ -8,7 +8,7 @@ use flate2::write::GzEncoder;
 use prost::encoding::{bytes, uint64};
 use serde_json::Value;
 
-use crate::support::{BINARY, Scratch};
+use crate::support::Scratch;
 
 const MAX_MEGABYTES: u64 = 400;
 
@@ -18,11 +18,7 @@ fn capped(scratch: &Scratch, arguments: &str) -> Result<String, String> {
     let kilobytes = MAX_MEGABYTES << 10;
     let caps = format!("ulimit -d {kilobytes}; ulimit -f {kilobytes}; ulimit -t 60");
     let line = format!("{caps}; exec \"$0\" {arguments} >printed");
-    let output = scratch
-        .command("sh")
-        .args(["-ec", &line, BINARY])
-        .output()
-        .unwrap();
+    let output = scratch.sh(&line).output().unwrap();
     let messages = String::from_utf8(output.stderr).unwrap();
     match output.status.code() {
         Some(0) => Ok(messages),
@@ -36,7 +32,7 @@ fn with_input(content: impl AsRef<[u8]>) -> Scratch {
     let scratch = Scratch::new();
     let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
     encoder.write_all(content.as_ref()).unwrap();
-    fs::write(scratch.path("in"), encoder.finish().unwrap()).unwrap();
+    scratch.write("in", encoder.finish().unwrap());
     scratch
 }
 
@@ -51,8 +47,7 @@ fn assert_rejected(scratch: &Scratch, arguments: &str, limit: &str) {
 
 fn weight(scratch: &Scratch, file: &str) -> u64 {
     capped(scratch, &format!("report {file} -f json")).unwrap();
-    let report: Value =
-        serde_json::from_slice(&fs::read(scratch.path("printed")).unwrap()).unwrap();
+    let report: Value = serde_json::from_str(&scratch.read("printed")).unwrap();
     report["weight"].as_u64().unwrap()
 }
 
@@ -213,7 +208,7 @@ fn recursion_gives_bounded_flame_graphs_that_report_omissions() {
     assert!(warning.contains("--focus"), "{warning}");
     capped(&scratch, "diff in in -o diff.svg").unwrap();
     for file in ["out.svg", "diff.svg"] {
-        let graph = fs::read_to_string(scratch.path(file)).unwrap();
+        let graph = scratch.read(file);
         assert!(graph.len() < 10 << 20 && graph.contains("boxes of up to 0.02% are left out"));
         assert!(graph.contains("<title>main (5,000 samples, 100.00%)"));
     }

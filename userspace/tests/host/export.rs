@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::report::json;
 use crate::stacks::{self, COSTS, STACKS};
-use crate::support::{self, Scratch};
+use crate::support::{self, Scratch, words};
 
 const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
@@ -21,16 +21,8 @@ fn exported(name: &str) -> Scratch {
 /// Returns (function, self, total) from `pprof -top`, in `unit`.
 pub fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64, u64)> {
     let mut pprof = scratch.command("go");
-    pprof.args([
-        "tool",
-        "pprof",
-        "-top",
-        "-nodefraction=0",
-        "-unit",
-        unit,
-        file,
-    ]);
-    let table = support::stdout(&mut pprof);
+    pprof.args(words("tool pprof -top -nodefraction=0 -unit"));
+    let table = support::stdout(pprof.args([unit, file]));
     let row = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
         let number = |index: usize| words[index].trim_end_matches(unit).parse().unwrap();
@@ -73,25 +65,16 @@ fn gprof2dot_sees_the_same_shares() {
 #[test]
 fn libsysprof_sees_the_same_stacks() {
     let scratch = exported("out.syscap");
-    let flags =
-        support::stdout(
-            scratch
-                .command("pkg-config")
-                .args(["--cflags", "--libs", "sysprof-4"]),
-        );
-    let mut compile = scratch.command("cc");
-    compile.args([&format!("{HELPERS}/syscap.c"), "-o", "reader"]);
-    support::succeed(compile.args(flags.split_whitespace()));
-    let folded_by_libsysprof =
-        support::stdout(scratch.command(scratch.path("reader")).arg("out.syscap"));
-    fs::write(scratch.path("theirs"), folded_by_libsysprof).unwrap();
+    let compile = r#"cc "$1/syscap.c" -o reader $(pkg-config --cflags --libs sysprof-4)"#;
+    support::succeed(scratch.sh(compile).arg(HELPERS));
+    scratch.shell("./reader out.syscap >theirs");
     let folded = scratch.run(&["report", "theirs", "--format", "folded"]);
     assert_eq!(folded, STACKS.replace("_[i]", ""));
 }
 
 #[test]
 fn the_flame_graph_has_a_sample_count_and_a_legend() {
-    let graph = fs::read_to_string(exported("out.svg").path("out.svg")).unwrap();
+    let graph = exported("out.svg").read("out.svg");
     for text in [
         ">1000 samples, 0 samples lost.",
         "</tspan> user",
@@ -153,32 +136,15 @@ fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
 #[test]
 fn the_firefox_profiler_sees_the_same_totals() {
     let listed = firefox_functions(&exported("out.json.gz"), "out.json.gz");
-    stacks::assert_costs(listed["functions"].as_array().unwrap().iter().map(|row| {
-        let number = |key: &str| row[key].as_u64().unwrap();
-        (
-            row["name"].as_str().unwrap().into(),
-            number("selfSamples"),
-            number("totalSamples"),
-        )
-    }));
+    let keys = ["selfSamples", "totalSamples"];
+    stacks::assert_costs(stacks::parse_costs(&listed["functions"], keys));
 }
 
 #[test]
 #[ignore = "it needs root"]
 fn waits_are_exported_as_time() {
     let scratch = stacks::with_app();
-    scratch.run(&[
-        "record",
-        "-b",
-        "perf",
-        "-e",
-        "cpu,off-cpu",
-        "-o",
-        "in",
-        "--",
-        "./app",
-        "0.1",
-    ]);
+    scratch.run(&words("record -b perf -e cpu,off-cpu -o in -- ./app 0.1"));
     let nap_report = json(&scratch, &["in", "--function", "nap"]);
     assert_eq!(
         (&nap_report["event"], &nap_report["unit"]),
@@ -201,7 +167,7 @@ fn waits_are_exported_as_time() {
     let mut rows = listed["functions"].as_array().unwrap().iter();
     let milliseconds = rows.find(|row| row["name"] == "nap").unwrap()["totalSamples"].as_f64();
     assert_eq!((milliseconds.unwrap() * 1e3).round() as u64, napped);
-    let graph = fs::read_to_string(scratch.path("out.svg")).unwrap();
+    let graph = scratch.read("out.svg");
     assert!(graph.contains(&format!("nap ({},{:03} µs", napped / 1000, napped % 1000)));
 }
 

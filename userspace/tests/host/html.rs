@@ -5,15 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::export::tools;
 use crate::stacks::{self, STACKS};
-use crate::support::{self, BINARY, Scratch};
+use crate::support::{self, BINARY, stderr, words};
 
 const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/page");
-
-/// Runs `sysprof-rs` with space-separated arguments, asserts success and returns its stderr.
-fn messages(scratch: &Scratch, words: &str) -> String {
-    let words: Vec<&str> = words.split(' ').collect();
-    String::from_utf8(support::succeed(&mut scratch.sysprof(&words)).stderr).unwrap()
-}
 
 /// Generates random, highly recursive folded stacks, some ending in an off-CPU wait.
 fn recursive_stacks() -> String {
@@ -36,11 +30,11 @@ fn every_view_matches_report() {
     let flags = ["-O1", "-g", "-pthread", "-o", "indexer", &source];
     support::succeed(scratch.command("c++").args(flags));
     let after = STACKS.replace("paint 300", "paint 900");
-    fs::write(scratch.path("after.folded"), after).unwrap();
-    fs::write(scratch.path("one.folded"), "main 1\n").unwrap();
-    fs::write(scratch.path("tangle.folded"), recursive_stacks()).unwrap();
+    scratch.write("after.folded", after);
+    scratch.write("one.folded", "main 1\n");
+    scratch.write("tangle.folded", recursive_stacks());
 
-    let run = |words| messages(&scratch, words);
+    let run = |line| stderr(&mut scratch.sysprof(&words(line)));
     run("record -b perf -e wall -o wall.sysprof -- ./indexer 300");
     assert!(run("record -b perf -o recorded.html -- ./indexer 50").contains("in a browser"));
     assert!(run("export wall.sysprof --command-lines -o wall.html").contains("--no-source"));

@@ -6,25 +6,11 @@ use serde_json::Value;
 
 use crate::report::json;
 use crate::stacks::with_app;
-use crate::support::{self, BINARY, Scratch};
-
-/// Runs a shell command, with perf's build ID cache in the scratch directory.
-fn shell(scratch: &Scratch, line: &str) -> String {
-    let mut command = scratch.command("sh");
-    support::stdout(
-        command
-            .args(["-ec", line])
-            .env("HOME", scratch.path(""))
-            .env("S", BINARY),
-    )
-}
+use crate::support::{self, BINARY, Scratch, words};
 
 fn record(options: &str) -> Scratch {
     let scratch = with_app();
-    shell(
-        &scratch,
-        &format!("perf record -q -F 1000 {options} ./app >stream"),
-    );
+    scratch.shell(&format!("perf record -q -F 1000 {options} ./app >stream"));
     scratch
 }
 
@@ -40,10 +26,9 @@ fn cost(report: &Value, function: &str, key: &str) -> u64 {
 
 /// Checks the total sample count and the hot functions' counts against `perf report`.
 fn assert_matches_perf_report(scratch: &Scratch, file: &str) -> Value {
-    let from_perf = shell(
-        scratch,
-        &format!("perf report -i {file} -q --no-children -g none -F sample,sym"),
-    );
+    let from_perf = scratch.shell(&format!(
+        "perf report -i {file} -q --no-children -g none -F sample,sym"
+    ));
     let rows: Vec<(u64, &str)> = (from_perf.lines().map(str::split_whitespace))
         .filter_map(|mut words| Some((words.next()?.parse().ok()?, words.nth(1)?)))
         .collect();
@@ -71,7 +56,7 @@ fn callchains_match_perf_report() {
             cost(&report, "main", "total") > cost(&report, "hot", "self"),
             "{options}"
         );
-        let piped = shell(&scratch, &format!("cat {file} | $S report - --format json"));
+        let piped = scratch.shell(&format!("cat {file} | $0 report - --format json"));
         assert_eq!(serde_json::from_str::<Value>(&piped).unwrap(), report);
     }
 }
@@ -94,7 +79,7 @@ fn a_recording_without_stacks_gets_a_note() {
 #[test]
 fn the_first_event_is_shown_and_the_others_can_be_picked() {
     let scratch = record("-e cpu-clock:u -e page-faults/period=1/u -g");
-    let counted = shell(&scratch, "perf script -F event");
+    let counted = scratch.shell("perf script -F event");
     for (pick, event) in [
         (&[][..], "cpu-clock"),
         (&["-e", "page-faults"], "page-faults"),
@@ -114,8 +99,8 @@ fn a_rebuilt_program_is_symbolized_only_from_the_build_id_cache() {
     let scratch = record("-e cpu-clock:u -g");
     fs::remove_file(scratch.path("app")).unwrap();
     fs::copy(BINARY, scratch.path("app")).unwrap();
-    assert!(shell(&scratch, "$S report perf.data -n 1").contains(" hot "));
-    let text = shell(&scratch, "rm -r .debug; $S report perf.data");
+    assert!(scratch.shell("$0 report perf.data -n 1").contains(" hot "));
+    let text = scratch.shell("rm -r .debug; $0 report perf.data");
     assert!(
         text.contains("app, which has changed since it ran") && text.contains("app+0x"),
         "{text}"
@@ -145,7 +130,7 @@ fn perf_script_text_matches_its_perf_data() {
         "",
         "--header -F +pid --ns --show-mmap-events --show-task-events",
     ] {
-        shell(&scratch, &format!("perf script {options} >text"));
+        scratch.shell(&format!("perf script {options} >text"));
         let text = json(&scratch, &["text"]);
         for key in ["samples", "period_ns"] {
             assert_eq!(text[key], binary[key], "{key} with `{options}`");
@@ -162,23 +147,11 @@ fn perf_script_text_matches_its_perf_data() {
 #[test]
 fn annotation_of_an_inlined_loop_matches_perf_annotate() {
     let scratch = Scratch::new();
-    let source = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/tests/programs/inlined_loop.cpp"
-    );
-    support::succeed(
-        scratch
-            .command("c++")
-            .args(["-O2", "-g", "-o", "app", source]),
-    );
-    shell(
-        &scratch,
+    scratch.shell(r#"c++ -O2 -g -o app "$SOURCES/inlined_loop.cpp""#);
+    scratch.shell(
         "perf record -q -F 1000 -e cpu-clock:u --call-graph dwarf,1024 -o perf.data ./app 0.3",
     );
-    let from_perf = shell(
-        &scratch,
-        "perf annotate -i perf.data --stdio --no-source -n -d app",
-    );
+    let from_perf = scratch.shell("perf annotate -i perf.data --stdio --no-source -n -d app");
     // perf prints `   57 :   12f4:   mov %rdx,%rax` for each instruction of the hottest function.
     let counts = |line: &str| {
         let mut fields = line.split(':').map(str::trim);
@@ -190,20 +163,10 @@ fn annotation_of_an_inlined_loop_matches_perf_annotate() {
     from_perf.retain(|&(_, count)| count > 0);
 
     let annotate = |function: &str| {
-        let arguments = [
-            "report",
-            "perf.data",
-            "-f",
-            "annotate",
-            "--json",
-            "--function",
-            function,
-        ];
-        let report: Value = serde_json::from_str(&scratch.run(&arguments)).unwrap();
-        report["annotations"][0]["instructions"]
-            .as_array()
-            .unwrap()
-            .clone()
+        let line = format!("report perf.data -f annotate --json --function {function}");
+        let report = scratch.run_json(&words(&line));
+        let instructions = report["annotations"][0]["instructions"].as_array();
+        instructions.unwrap().clone()
     };
     let instructions = annotate("geo::digest");
     let count = |it: &Value| {
@@ -244,12 +207,8 @@ fn any_input_may_be_compressed_and_several_are_merged() {
     let plain = |file| scratch.run(&["report", file, "--format", "folded"]);
     for file in ["in.folded", "in.syscap", "in.pprof"] {
         let bytes = fs::read(scratch.path(file)).unwrap();
-        fs::write(
-            scratch.path("zstd"),
-            zstd::encode_all(&bytes[..], 1).unwrap(),
-        )
-        .unwrap();
-        shell(&scratch, &format!("gzip <{file} >gzip; xz -0 <{file} >xz"));
+        scratch.write("zstd", zstd::encode_all(&bytes[..], 1).unwrap());
+        scratch.shell(&format!("gzip <{file} >gzip; xz -0 <{file} >xz"));
         for packed in ["gzip", "zstd", "xz"] {
             assert_eq!(plain(packed), plain(file), "{file} in {packed}");
         }
@@ -257,11 +216,11 @@ fn any_input_may_be_compressed_and_several_are_merged() {
     let merged = json(&scratch, &["in.folded", "in.pprof", "xz"]);
     assert_eq!(merged["samples"], 3000);
 
-    shell(&scratch, "gzip <in.folded | head -c 60 >cut");
+    scratch.shell("gzip <in.folded | head -c 60 >cut");
     assert!(scratch.fail(&["report", "cut"]).contains("inside gzip"));
     let line = format!("#{}\n", "x".repeat(1 << 20));
     let frame = zstd::encode_all(line.as_bytes(), 1).unwrap();
-    fs::write(scratch.path("bomb"), frame.repeat(1000)).unwrap();
+    scratch.write("bomb", frame.repeat(1000));
     assert!(scratch.fail(&["report", "bomb"]).contains("times its size"));
 }
 
@@ -275,9 +234,9 @@ func spin() { for i := 0; i < 400000000; i++ { sum += i } }
 func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
 "#;
     let scratch = Scratch::new();
-    fs::write(scratch.path("main.go"), PROGRAM).unwrap();
+    scratch.write("main.go", PROGRAM);
     let output = support::succeed(scratch.command("go").args(["run", "main.go"]));
-    fs::write(scratch.path("cpu.pprof"), output.stdout).unwrap();
+    scratch.write("cpu.pprof", output.stdout);
     let imported = json(&scratch, &["cpu.pprof"]);
     assert_eq!(imported["period_ns"], 10_000_000);
     assert!(cost(&imported, "main.spin", "total") > 0);
@@ -297,8 +256,8 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
 #[test]
 fn a_program_without_build_id_is_not_symbolized_from_a_later_build() {
     let scratch = record("-e cpu-clock:u --no-buildid");
-    assert!(shell(&scratch, "$S report perf.data -n 1").contains(" hot "));
-    let text = shell(&scratch, "touch -d tomorrow app; $S report perf.data");
+    assert!(scratch.shell("$0 report perf.data -n 1").contains(" hot "));
+    let text = scratch.shell("touch -d tomorrow app; $0 report perf.data");
     assert!(
         text.contains("app, which has changed since it ran"),
         "{text}"
@@ -308,12 +267,8 @@ fn a_program_without_build_id_is_not_symbolized_from_a_later_build() {
 #[test]
 fn an_unsupported_format_is_identified_even_when_compressed() {
     let scratch = Scratch::new();
-    fs::write(
-        scratch.path("in"),
-        "version: 1\nevents: Ir\nfn=main\n16 20\n",
-    )
-    .unwrap();
-    shell(&scratch, "gzip -k in; echo Dear reader, >letter");
+    scratch.write("in", "version: 1\nevents: Ir\nfn=main\n16 20\n");
+    scratch.shell("gzip -k in; echo Dear reader, >letter");
     for (file, name) in [
         ("in", "callgrind"),
         ("in.gz", "callgrind"),

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use crate::support::{BINARY, Scratch, stdout, succeed};
+use crate::support::{BINARY, Scratch, stderr, stdout, succeed};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 pub const GOOD_CONFIG: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EVENTS=y\nCONFIG_RUST=y\n\
@@ -12,26 +12,20 @@ pub const GOOD_CONFIG: &str = "CONFIG_X86_64=y\nCONFIG_MODULES=y\nCONFIG_PERF_EV
 
 /// Writes a shell script. [`make`] puts `earlier/` first in `PATH` and `later/` last.
 pub fn write_script(scratch: &Scratch, name: &str, line: &str) {
-    let path = scratch.path(name);
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(&path, format!("#!/bin/sh\n{line}\n")).unwrap();
-    fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    scratch.write(name, format!("#!/bin/sh\n{line}\n"));
+    fs::set_permissions(scratch.path(name), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 /// Creates a checkout and mock kernel headers, whose Kbuild writes `$(RUSTC)` as the module.
 pub fn mock_kernel(release: &str, config: &str) -> Scratch {
     let scratch = Scratch::new();
-    let write = |name: &str, text: &str| {
-        fs::create_dir_all(scratch.path(name).parent().unwrap()).unwrap();
-        fs::write(scratch.path(name), text).unwrap();
-    };
-    write("linux/.config", config);
-    write(
+    scratch.write("linux/.config", config);
+    scratch.write(
         "linux/include/generated/utsrelease.h",
-        &format!("#define UTS_RELEASE \"{release}\"\n"),
+        format!("#define UTS_RELEASE \"{release}\"\n"),
     );
-    write("linux/rust/libkernel.rmeta", "");
-    write(
+    scratch.write("linux/rust/libkernel.rmeta", "");
+    scratch.write(
         "linux/Makefile",
         "modules:\n\techo $(RUSTC) >$(MO)/sysprof_module.ko\n",
     );
@@ -111,8 +105,7 @@ fn the_kernels_rustc_is_found_later_in_path() {
 #[test]
 fn an_untested_kernel_version_builds_with_a_warning() {
     for (release, is_tested) in [("7.2.0+x", true), ("7.3.1", true), ("7.30.1", false)] {
-        let output = succeed(&mut make(&mock_kernel(release, GOOD_CONFIG), "module"));
-        let message = String::from_utf8(output.stderr).unwrap();
+        let message = stderr(&mut make(&mock_kernel(release, GOOD_CONFIG), "module"));
         assert_eq!(
             message.contains("untested on Linux 7.30"),
             !is_tested,
@@ -191,8 +184,7 @@ fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
         "DKMS's own hook would fail"
     );
     let scratch = Scratch::new();
-    let tree = "mkdir -p usr/src/sysprof-rs-@VERSION@/dkms.conf lib/modules/7.4/build";
-    succeed(scratch.command("sh").args(["-c", tree]));
+    scratch.shell("mkdir -p usr/src/sysprof-rs-@VERSION@/dkms.conf lib/modules/7.4/build");
     let hook = fs::read_to_string(format!("{ROOT}/packaging/kernel-hook")).unwrap();
     let hook = hook.replace("/usr/", "usr/").replace("/lib/", "lib/");
     for (kernel, status, build, expected) in [
@@ -219,7 +211,7 @@ fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
 #[test]
 fn install_reports_skipping_the_module() {
     let scratch = mock_kernel("7.3.1", &GOOD_CONFIG.replace("CONFIG_RUST=y", ""));
-    let message = String::from_utf8(succeed(&mut make(&scratch, "install")).stderr).unwrap();
+    let message = stderr(&mut make(&scratch, "install"));
     assert!(
         message.contains("no CONFIG_RUST") && message.contains("without the module"),
         "{message}"

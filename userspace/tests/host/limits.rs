@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use object::{Object, ObjectSection};
 
-use crate::support::{BINARY, Scratch, succeed};
+use crate::support::{Scratch, succeed};
 
 const MAX_MEGABYTES: u64 = 600;
 /// CPU time, so that load on the machine does not matter.
@@ -17,12 +17,9 @@ const MAX_SECONDS: u32 = 30;
 /// Runs `sysprof-rs` under both limits, feeding it `head` and then `endless` (if not empty)
 /// repeated forever. Returns whether it succeeded, and its stderr.
 fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) -> (bool, String) {
-    let mut child = (scratch.command("sh"))
-        .args([
-            "-c",
-            &format!("ulimit -t {MAX_SECONDS}; exec \"$@\" 2>messages"),
-        ])
-        .args(["sh", BINARY])
+    let line = format!(r#"ulimit -t {MAX_SECONDS}; exec "$0" "$@" 2>messages"#);
+    let mut child = scratch
+        .sh(&line)
         .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
@@ -50,7 +47,7 @@ fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) ->
             None => thread::sleep(Duration::from_millis(5)),
         }
     };
-    let messages = fs::read_to_string(scratch.path("messages")).unwrap();
+    let messages = scratch.read("messages");
     assert!(matches!(status.code(), Some(0 | 1)), "{status}: {messages}");
     (status.success(), messages)
 }
@@ -113,18 +110,18 @@ impl Program {
         let program = Self(Scratch::new());
         let source = "#include <time.h>
             int main(void) { while (clock() < 200000) for (volatile int i = 0; i < 1e6; i++); }";
-        fs::write(program.0.path("app.c"), source).unwrap();
+        program.0.write("app.c", source);
         program.shell("gcc -g -Wl,--build-id=none app.c -o app");
         program
     }
 
     fn shell(&self, line: &str) -> Vec<u8> {
-        succeed(self.0.command("sh").args(["-ec", line])).stdout
+        succeed(&mut self.0.sh(line)).stdout
     }
 
     /// Writes with `dd`: another test's fork could inherit a write descriptor and cause ETXTBSY.
     fn patch(&self, offset: u64, bytes: &[u8]) {
-        fs::write(self.0.path("patch"), bytes).unwrap();
+        self.0.write("patch", bytes);
         let options = "bs=1M oflag=seek_bytes conv=notrunc";
         self.shell(&format!("dd if=patch of=app seek={offset} {options}"));
     }
@@ -203,11 +200,8 @@ fn a_program_may_have_mini_debug_info_that_unpacks_to_gigabytes() {
     // The headers are followed by one LZMA2 chunk, which resets the state and so can be repeated.
     let (headers, rest) = packed.split_at(24);
     let chunk = &rest[..7 + usize::from(u16::from_be_bytes([rest[3], rest[4]]))];
-    fs::write(
-        program.0.path("bomb"),
-        [headers, &chunk.repeat(4000)].concat(),
-    )
-    .unwrap();
+    let bomb = [headers, &chunk.repeat(4000)].concat();
+    program.0.write("bomb", bomb);
     program.shell("strip app; objcopy --add-section .gnu_debugdata=bomb app");
     program.assert_recorded();
 }
@@ -249,7 +243,7 @@ fn a_program_may_nest_a_million_inlined_calls() {
         .fill 1000000, 1, 3
     1:
     "#;
-    fs::write(program.0.path("nest.s"), dwarf).unwrap();
+    program.0.write("nest.s", dwarf);
     program.shell("gcc app.c nest.s -o app");
     program.assert_recorded();
 }

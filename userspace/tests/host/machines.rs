@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 
 use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{BINARY, Scratch, succeed};
+use crate::support::{BINARY, Scratch, failure, succeed};
 
 /// A command that takes exactly 1,000 page faults in [`TOUCH`]. At a period of 100, all its samples
 /// fit in the smallest ring, however late the reader drains it.
@@ -20,8 +20,7 @@ const FAULTS: [&str; 2] = ["-epage-faults", "-c100"];
 const CLOCK: (&str, &str) = ("FAKE_CLOCK", "100");
 
 fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("brief", "app");
+    let scratch = Scratch::with_app("brief");
     scratch.install("pager", "pager");
     scratch
 }
@@ -33,17 +32,15 @@ fn on_machine(
     files: &[(&str, &str)],
     arguments: &[&str],
 ) -> Command {
-    for (name, text) in files {
-        let path = scratch.path("root").join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, text).unwrap();
-    }
     let mut command = scratch.recorder(arguments);
+    scratch.fake_machine(&mut command, files);
+    command.envs(variables.iter().copied());
     command
-        .env("LD_PRELOAD", crate::program("machine.so"))
-        .env("FAKE_ROOT", scratch.path("root"))
-        .envs(variables.iter().copied());
-    command
+}
+
+/// Records with one of `machine.c`'s variables set, and no fake files.
+fn record_with(scratch: &Scratch, variable: (&str, &str), arguments: &[&str]) {
+    succeed(&mut on_machine(scratch, &[variable], &[], arguments));
 }
 
 /// Records [`PAGER`] with [`on_machine`] and returns the weight of [`TOUCH`].
@@ -64,12 +61,6 @@ fn assert_noted(scratch: &Scratch, part: &str) {
     assert!(notes.contains(part), "{notes}");
 }
 
-fn failure(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert_eq!(output.status.code(), Some(1), "{output:?}");
-    String::from_utf8(output.stderr).unwrap()
-}
-
 #[test]
 fn the_cpu_event_uses_the_clock_even_if_cycles_are_available() {
     let scratch = scratch();
@@ -84,12 +75,7 @@ fn cycles_are_weighted_by_their_period() {
     assert_eq!(fixed, 1000);
 
     let at_a_rate = ["-ecycles", "--unwind=fp", "./pager", "once", "100"];
-    succeed(&mut on_machine(
-        &scratch,
-        &[("FAKE_PERIOD", "7")],
-        &[],
-        &at_a_rate,
-    ));
+    record_with(&scratch, ("FAKE_PERIOD", "7"), &at_a_rate);
     assert_eq!(scratch.stacks(&[]).count(";touch;$"), 700);
     let report = scratch.json();
     let [samples, weight] = ["samples", "weight"].map(|key| report[key].as_u64().unwrap());
@@ -139,13 +125,8 @@ fn a_stray_mmap2_build_id_flag_keeps_symbols_and_callers() {
 #[test]
 fn the_rate_is_clamped_to_the_kernels_limit() {
     let scratch = scratch();
-    let limit = [("FAKE_MAX_RATE", "437")];
-    succeed(&mut on_machine(
-        &scratch,
-        &limit,
-        &[],
-        &["-ecpu,cycles", "./app", "halves"],
-    ));
+    let limit = ("FAKE_MAX_RATE", "437");
+    record_with(&scratch, limit, &["-ecpu,cycles", "./app", "halves"]);
     assert_noted(&scratch, "437 Hz and not 1000");
     assert!(scratch.json()["period_ns"].as_u64().unwrap() >= 1_000_000_000 / 437);
 }
@@ -156,8 +137,7 @@ fn multiplexing_is_reported_only_if_it_happened() {
     let arguments = ["-ecycles", "./app", "threads", "100"];
     succeed(&mut on_machine(&scratch, &[], &[], &arguments));
     assert!(!scratch.notes().contains("multiplexed"));
-    let multiplexed = [("FAKE_CROWDED", "1")];
-    succeed(&mut on_machine(&scratch, &multiplexed, &[], &arguments));
+    record_with(&scratch, ("FAKE_CROWDED", "1"), &arguments);
     assert_noted(&scratch, "cycles was multiplexed: it had a counter for 50%");
 }
 
@@ -184,12 +164,7 @@ fn hybrid_cpus_count_on_both_pmus_or_get_a_note() {
 #[test]
 fn drops_with_free_ring_space_are_not_counted_as_overruns() {
     let scratch = scratch();
-    succeed(&mut on_machine(
-        &scratch,
-        &[("FAKE_DROPS", "7")],
-        &[],
-        &["-C0", "true"],
-    ));
+    record_with(&scratch, ("FAKE_DROPS", "7"), &["-C0", "true"]);
     let report = scratch.json();
     assert_eq!(report["losses"]["overrun"], 0);
     assert_eq!(report["losses"]["dropped"], 7);
@@ -246,9 +221,7 @@ fn descriptor_exhaustion_is_reported() {
     let mut outcomes = Vec::new();
     for limit in (14..40).step_by(2) {
         let line = format!("ulimit -n {limit}; exec \"$0\" record -b perf -o {CAPTURE} \"$@\"");
-        let mut command = scratch.command("sh");
-        command.args(["-c", &line, BINARY]).args(FAULTS).args(PAGER);
-        let output = command.output().unwrap();
+        let output = scratch.sh(&line).args(FAULTS).args(PAGER).output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         let is_reported = message.contains("out of file descriptors");
         let is_complete = || scratch.stacks(&[]).count(TOUCH) == 1000;
@@ -267,7 +240,7 @@ fn descriptor_exhaustion_is_reported() {
         "ulimit -n 40; exec \"$0\" record -b perf -p {}",
         threads.process.pid()
     );
-    let message = failure(scratch.command("sh").args(["-c", &line, BINARY]));
+    let message = failure(&mut scratch.sh(&line));
     assert!(message.contains("out of file descriptors"), "{message}");
 }
 

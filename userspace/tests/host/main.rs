@@ -23,6 +23,7 @@ mod install;
 mod layers;
 mod limits;
 mod machines;
+mod mock_server;
 mod outputs;
 mod perf_script;
 mod programs;

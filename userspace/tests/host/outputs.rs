@@ -10,12 +10,6 @@ use nix::sys::stat::Mode;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, succeed};
 
-fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    scratch
-}
-
 fn make_fifo(scratch: &Scratch, name: &str) {
     nix::unistd::mkfifo(&scratch.path(name), Mode::S_IRWXU).unwrap();
 }
@@ -27,9 +21,9 @@ fn assert_has_spin(scratch: &Scratch, name: &str) {
 
 #[test]
 fn a_symlink_is_preserved_and_its_target_written() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     for (link, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
-        fs::write(scratch.path("target"), "old").unwrap();
+        scratch.write("target", "old");
         symlink("target", scratch.path(link)).unwrap();
         scratch.run(&[&["record", "-o", link], flags, &["--", "./app", "spin"]].concat());
         assert!(scratch.path(link).is_symlink());
@@ -40,7 +34,7 @@ fn a_symlink_is_preserved_and_its_target_written() {
 /// Uses a private symlink, since a bug would replace the real `/dev/stdout` system-wide.
 #[test]
 fn a_symlink_to_stdout_writes_to_the_redirected_file() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     symlink("/proc/self/fd/1", scratch.path("stdout")).unwrap();
     let record = ["record", "-o", "stdout", "--", "./app", "spin"];
     let export = ["export", CAPTURE, "--format", "folded", "-o", "stdout"];
@@ -54,20 +48,20 @@ fn a_symlink_to_stdout_writes_to_the_redirected_file() {
 
 #[test]
 fn a_named_pipe_gets_the_profile_in_every_mode() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     for (name, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
         make_fifo(&scratch, name);
         let path = scratch.path(name);
         let consumer = thread::spawn(|| fs::read(path).unwrap());
         scratch.run(&[&["record", "-o", name], flags, &["--", "./app", "spin"]].concat());
-        fs::write(scratch.path("read"), consumer.join().unwrap()).unwrap();
+        scratch.write("read", consumer.join().unwrap());
         assert_has_spin(&scratch, "read");
     }
 }
 
 #[test]
 fn output_to_a_closed_pipe_falls_back_to_a_file() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     make_fifo(&scratch, "pipe");
     let path = scratch.path("pipe");
     let consumer = thread::spawn(|| fs::read(path).unwrap());
@@ -91,7 +85,7 @@ fn output_to_a_closed_pipe_falls_back_to_a_file() {
 
 #[test]
 fn a_full_pipe_does_not_block_exit_on_sigterm() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     make_fifo(&scratch, "pipe");
     let mut options = File::options();
     options

@@ -1,9 +1,8 @@
 //! Tests parsing of real `perf script` output, with each optional field added or removed.
 
 use std::collections::BTreeMap;
-use std::fs;
 
-use crate::support::{self, Scratch};
+use crate::support::Scratch;
 
 /// A program whose function names look like hex addresses, and one of whose comms like a comment.
 const PROGRAM: &str = r##"
@@ -29,32 +28,20 @@ int main(void) {
 }
 "##;
 
-fn shell(scratch: &Scratch, line: &str) -> String {
-    let mut command = scratch.command("sh");
-    support::stdout(command.args(["-ec", line]).env("HOME", scratch.path("")))
-}
-
 fn record(options: &str) -> Scratch {
     let scratch = Scratch::new();
-    fs::write(scratch.path("app.c"), PROGRAM).unwrap();
-    shell(
-        &scratch,
-        "cc -O1 -g -fno-omit-frame-pointer -pthread app.c -o app",
-    );
+    scratch.write("app.c", PROGRAM);
+    scratch.shell("cc -O1 -g -fno-omit-frame-pointer -pthread app.c -o app");
     let fields = "-d -W -I --data-page-size --sample-cpu -k monotonic";
-    shell(
-        &scratch,
-        &format!("perf record -q -F 500 -e cpu-clock:u {fields} {options} -o perf.data ./app"),
-    );
+    scratch.shell(&format!(
+        "perf record -q -F 500 -e cpu-clock:u {fields} {options} -o perf.data ./app"
+    ));
     scratch
 }
 
 /// Returns the weight of each stack ending in `add` or `face`, and the rest summed as `other`.
 fn stacks(scratch: &Scratch, options: &str, has_comm: bool) -> BTreeMap<String, u64> {
-    shell(
-        scratch,
-        &format!("perf script -i perf.data {options} >text"),
-    );
+    scratch.shell(&format!("perf script -i perf.data {options} >text"));
     let mut stacks = BTreeMap::new();
     for line in scratch.run(&["report", "text", "-f", "folded"]).lines() {
         let (stack, weight) = line.rsplit_once(' ').unwrap();
@@ -129,10 +116,7 @@ fn missing_fields_are_rejected_with_advice() {
     for options in ["-g", ""] {
         let scratch = record(options);
         for fields in ["-tid", "-time,-event", "comm,ip,sym", "ip,sym", "comm,tid"] {
-            shell(
-                &scratch,
-                &format!("perf script -i perf.data -F {fields} >text"),
-            );
+            scratch.shell(&format!("perf script -i perf.data -F {fields} >text"));
             let message = scratch.fail(&["report", "text"]);
             assert!(
                 message.contains("`perf script`") && message.contains("-F "),

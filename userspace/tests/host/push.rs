@@ -2,79 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::Read;
+use std::net::TcpListener;
 use std::process::Stdio;
-use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use flate2::read::GzDecoder;
 use regex_lite::Regex;
 
-use crate::agent::spinning;
 use crate::export::pprof_top;
+use crate::mock_server::{Request, Server};
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, TIMEOUT, stdout, succeed};
+use crate::support::{Scratch, stdout, succeed, words};
 
 const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
-struct Request {
-    /// Request line and headers, lowercased.
-    head: String,
-    body: Vec<u8>,
-    stream: TcpStream,
-}
-
-impl Request {
-    fn read(stream: TcpStream) -> Option<Self> {
-        let mut input = BufReader::new(&stream);
-        let lines = input.by_ref().lines().map_while(Result::ok);
-        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let head = head.join("\n").to_lowercase();
-        let length = head
-            .lines()
-            .find_map(|it| it.strip_prefix("content-length: "))?;
-        let mut body = vec![0; length.parse().ok()?];
-        input.read_exact(&mut body).ok()?;
-        Some(Self { head, body, stream })
-    }
-
-    /// Responds with `status`, which may include further header lines. Returns the request body.
-    fn answer(mut self, status: &str, text: &str) -> Vec<u8> {
-        let length = text.len();
-        let _ = write!(
-            self.stream,
-            "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n{text}"
-        );
-        self.body
-    }
-
-    fn accept(self) -> Vec<u8> {
-        self.answer("200 OK", "")
-    }
-}
-
-struct Server {
-    url: String,
-    requests: Receiver<Request>,
-}
+/// Every upload has this header.
+const UPLOAD: &str = "content-length: ";
 
 impl Server {
-    fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        let (sender, requests) = mpsc::channel();
-        std::thread::spawn(move || {
-            let mut requests = listener.incoming().flatten().filter_map(Request::read);
-            requests.try_for_each(|request| sender.send(request).map_err(drop))
-        });
-        Self { url, requests }
-    }
-
-    fn next(&self) -> Request {
-        self.requests.recv_timeout(TIMEOUT).expect("a request")
-    }
-
     /// Accepts every request until the agent exits, and returns the bodies.
     fn serve(&self, agent: &mut Running) -> Vec<Vec<u8>> {
         let mut bodies = Vec::new();
@@ -111,8 +57,8 @@ fn unpack(body: &[u8]) -> String {
 
 #[test]
 fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
-    let (scratch, app) = spinning();
-    let server = Server::start();
+    let (scratch, app) = Scratch::spinning("shapes");
+    let server = Server::start(UPLOAD);
     let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
     let agent = Running::start(&mut scratch.agent(&arguments));
     let first = server.next();
@@ -134,7 +80,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
     wait_until(|| scratch.metric("queue_cuts") >= 3.0);
     drop(agent);
 
-    let silent = Server::start();
+    let silent = Server::start(UPLOAD);
     let arguments = format!(
         "-p {} --push otlp={} --push-timeout 0.1",
         app.pid(),
@@ -169,15 +115,11 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
 
 #[test]
 fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
-    let (scratch, app) = spinning();
-    let server = Server::start();
-    let write_token = |token| {
-        fs::write(
-            scratch.path("headers"),
-            format!("\r\nAuthorization: Bearer {token}\r\n"),
-        )
-    };
-    write_token("hunter2old").unwrap();
+    let (scratch, app) = Scratch::spinning("shapes");
+    let server = Server::start(UPLOAD);
+    let write_token =
+        |token| scratch.write("headers", format!("\r\nAuthorization: Bearer {token}\r\n"));
+    write_token("hunter2old");
     let arguments = format!(
         "-p {} --push otlp={}/ --push-headers headers",
         app.pid(),
@@ -195,7 +137,7 @@ fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
     ] {
         assert!(expired.head.contains(line), "{}", expired.head);
     }
-    write_token("hunter2new").unwrap();
+    write_token("hunter2new");
     let first = expired.answer("401 Unauthorized", "hunter2old has expired");
     let renewed = server.next();
     assert!(renewed.head.contains("bearer hunter2new"));
@@ -210,15 +152,8 @@ fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
     agent.signal(nix::sys::signal::Signal::SIGTERM);
     server.serve(&mut agent);
 
-    assert_eq!(
-        scratch
-            .path(CAPTURE)
-            .join("refused")
-            .read_dir()
-            .unwrap()
-            .count(),
-        2
-    );
+    let rejected = scratch.path(CAPTURE).join("refused");
+    assert_eq!(rejected.read_dir().unwrap().count(), 2);
     assert_eq!(scratch.metric("refused_cuts_total"), 2.0);
     assert_eq!(
         scratch.stacks(&[]).total() as f64,
@@ -236,12 +171,11 @@ fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
 #[test]
 #[ignore = "it needs root"]
 fn no_request_contains_command_line_arguments() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     let command = ["sh", "-c", "./app spin; true", "--password=hunter2"];
     succeed(scratch.agent("-e cpu,off-cpu --").args(command));
     assert!(scratch.json().to_string().contains("hunter2"));
-    let server = Server::start();
+    let server = Server::start(UPLOAD);
     for protocol in ["pyroscope", "otlp"] {
         fs::remove_file(scratch.path(CAPTURE).join(".agent")).unwrap();
         let bodies = server.drain(&scratch, protocol);
@@ -261,7 +195,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
     succeed(scratch.command("cp").args(["-r", dir, CAPTURE]));
     assert_eq!(scratch.stacks(&[]).total(), 13);
-    let bodies = Server::start().drain(&scratch, "otlp");
+    let bodies = Server::start(UPLOAD).drain(&scratch, "otlp");
     assert_eq!(bodies.len(), 1);
     assert!(unpack(&bodies[0]).contains("third"));
     assert_eq!(scratch.metric("folder_cuts"), 3.0);
@@ -270,8 +204,8 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
 
 #[test]
 fn queued_cuts_dropped_by_the_size_limit_are_counted() {
-    let (scratch, app) = spinning();
-    let server = Server::start();
+    let (scratch, app) = Scratch::spinning("shapes");
+    let server = Server::start(UPLOAD);
     let arguments = format!(
         "-p {} --every 0.05 --max-size 6k --push pyroscope={}",
         app.pid(),
@@ -305,9 +239,8 @@ fn unescape(text: &str) -> Vec<u8> {
 #[test]
 #[ignore = "it needs root"]
 fn protoc_and_pprof_read_the_request_to_pyroscope() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    let server = Server::start();
+    let scratch = Scratch::with_app("shapes");
+    let server = Server::start(UPLOAD);
     let arguments = format!(
         "--every 600 -e cpu,off-cpu --label k8s.zone=b --label service.name=shop --push pyroscope={} -- ./app shares",
         server.url
@@ -320,7 +253,7 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
             .starts_with("post /push.v1.pusherservice/push http/1.1")
     );
     assert!(request.head.contains("content-type: application/proto\n"));
-    fs::write(scratch.path("body"), request.accept()).unwrap();
+    scratch.write("body", request.accept());
     let mut protoc = scratch.command("protoc");
     protoc.args(["-I", HELPERS, "--decode", "PushRequest", "push.proto"]);
     let text = stdout(protoc.stdin(File::open(scratch.path("body")).unwrap()));
@@ -352,10 +285,9 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
         .unwrap()
         .captures(series)
         .unwrap();
-    fs::write(scratch.path("pushed.pprof"), unescape(&raw[1])).unwrap();
+    scratch.write("pushed.pprof", unescape(&raw[1]));
 
-    let report = scratch.run(&["report", CAPTURE, "-e", "cpu", "--json"]);
-    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    let report = scratch.run_json(&["report", CAPTURE, "-e", "cpu", "--json"]);
     let rows = pprof_top(&scratch, "pushed.pprof", "ns");
     let period = report["period_ns"].as_u64().unwrap();
     for name in ["most", "rest", "main"] {
@@ -371,15 +303,14 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
 
 #[test]
 fn certificates_are_verified_against_the_configured_cas() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
         -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-    succeed(scratch.command("openssl").args(request.split_whitespace()));
+    succeed(scratch.command("openssl").args(words(request)));
     let mut server = scratch.command("python3");
     server.args([&format!("{HELPERS}/sink.py"), "port", "cert.pem", "key.pem"]);
     let _server = Running::ready(server.stderr(Stdio::null()));
-    let port = fs::read_to_string(scratch.path("port")).unwrap();
+    let port = scratch.read("port");
     let arguments = format!("--every 600 --push otlp=https://127.0.0.1:{port} -- ./app spin");
     succeed(&mut scratch.agent(&arguments));
     assert!(
@@ -399,8 +330,7 @@ fn certificates_are_verified_against_the_configured_cas() {
 #[test]
 #[ignore = "it needs the Collector that `make test-servers` builds"]
 fn a_collector_receives_the_stacks_totals_and_labels() {
-    let scratch = Scratch::new();
-    scratch.install("shapes-debug", "app");
+    let scratch = Scratch::with_app("shapes-debug");
     let free = TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()
@@ -420,10 +350,7 @@ fn a_collector_receives_the_stacks_totals_and_labels() {
     let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
     let cgroup = &scratch.groups(&[CAPTURE, "--by", "cgroup"])[0].0;
     let mut received = BTreeMap::new();
-    for line in fs::read_to_string(scratch.path("received"))
-        .unwrap()
-        .lines()
-    {
+    for line in scratch.read("received").lines() {
         let sample: serde_json::Value = serde_json::from_str(line).unwrap();
         let labels = [
             ("env", "prod"),

@@ -10,19 +10,9 @@ use nix::sys::signal::Signal;
 use crate::support::gate::{Gated, wait_for_idle};
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::tmux::Terminal;
-use crate::support::{BINARY, Scratch, stdout, succeed};
+use crate::support::{BINARY, Scratch, stderr, stdout, succeed, words};
 
 const NOBODY: u32 = 65534;
-
-fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    scratch
-}
-
-fn stderr(command: &mut Command) -> String {
-    String::from_utf8(succeed(command).stderr).unwrap()
-}
 
 fn files(scratch: &Scratch) -> String {
     stdout(scratch.command("ls").arg("-A")).replace('\n', " ")
@@ -42,7 +32,7 @@ pub fn unprivileged(scratch: &Scratch, line: &str) -> Command {
 
 #[test]
 fn it_prints_the_backend_hottest_functions_and_next_steps() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     let text = stderr(&mut scratch.sysprof(&["record", "--", "./app", "spin"]));
     for part in [
         "recording with the ",
@@ -77,7 +67,7 @@ fn the_commands_exit_status_is_propagated() {
 #[test]
 fn a_failed_start_leaves_the_old_capture_and_nothing_else() {
     let scratch = Scratch::new();
-    fs::write(scratch.path(CAPTURE), "old").unwrap();
+    scratch.write(CAPTURE, "old");
     for (arguments, status, message) in [
         (&["--", "./absent"][..], 127, "cannot run ./absent"),
         (&["--", "./capture"], 126, "Permission denied"),
@@ -113,7 +103,7 @@ fn the_highest_rate_is_accepted_however_the_period_is_detuned() {
 
 #[test]
 fn sigterm_reaches_the_command_and_leaves_a_complete_file() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     let mut reader = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
     scratch.wait_for_sample(";spin;");
     reader.signal(Signal::SIGTERM);
@@ -123,7 +113,7 @@ fn sigterm_reaches_the_command_and_leaves_a_complete_file() {
 
 #[test]
 fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     let terminal = Terminal::run(
         &scratch,
         "$S record -b perf -o capture ./app forever; echo status $?",
@@ -137,8 +127,7 @@ fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
 
 #[test]
 fn after_sigkill_the_capture_opens_with_symbols_and_a_warning() {
-    let scratch = scratch();
-    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let (scratch, app) = Scratch::spinning("shapes");
     let reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     scratch.wait_for_sample(";spin;");
     drop(reader);
@@ -154,17 +143,12 @@ fn after_sigkill_the_capture_opens_with_symbols_and_a_warning() {
 
 #[test]
 fn running_out_of_space_fails_and_leaves_a_readable_capture() {
-    let scratch = scratch();
-    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let (scratch, app) = Scratch::spinning("shapes");
     let line = format!(
         "ulimit -f 16; exec \"$0\" record -b perf -o capture -p {}",
         app.pid()
     );
-    let output = scratch
-        .command("sh")
-        .args(["-c", &line, BINARY])
-        .output()
-        .unwrap();
+    let output = scratch.sh(&line).output().unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(
         String::from_utf8_lossy(&output.stderr).contains("cannot write capture: File too large")
@@ -179,7 +163,7 @@ fn running_out_of_space_fails_and_leaves_a_readable_capture() {
 
 #[test]
 fn a_duration_ends_a_command_and_a_delay_leaves_out_its_start() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     succeed(&mut scratch.recorder(&["-d", "0.2", "--", "./app", "forever"]));
     assert!(scratch.json()["duration_us"].as_u64() >= Some(200_000));
     succeed(&mut scratch.recorder(&["--delay", "1h", "--", "./app", "spin"]));
@@ -188,8 +172,7 @@ fn a_duration_ends_a_command_and_a_delay_leaves_out_its_start() {
 
 #[test]
 fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
-    let scratch = scratch();
-    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let (scratch, app) = Scratch::spinning("shapes");
     let stacks = scratch.record(&["-p", &app.pid(), "--", "./app", "dive", "1"]);
     stacks.assert_never(";dive;");
     fs::remove_file(scratch.path(CAPTURE)).unwrap();
@@ -201,7 +184,7 @@ fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
 
 #[test]
 fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     let line = "./app dive 1; sleep 0.6; exec ./app forever";
     let mut reader =
         Running::ready(&mut scratch.recorder(&["-q", "--last", "0.5", "--", "sh", "-c", line]));
@@ -233,32 +216,21 @@ fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
 
 #[test]
 fn the_extension_selects_the_format() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     scratch.run(&["record", "-o", "x.svg", "--", "./app", "spin"]);
-    let svg = fs::read_to_string(scratch.path("x.svg")).unwrap();
+    let svg = scratch.read("x.svg");
     assert!(svg.contains("<svg") && svg.contains("<title>spin"));
 }
 
 #[test]
 fn several_events_are_recorded_together_and_counted_exactly() {
-    let scratch = Scratch::new();
-    scratch.install("waits", "app");
+    let scratch = Scratch::with_app("waits");
     // Pin the program, since each CPU's counter counts towards the period separately.
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
-    let mut app = Gated::hold(
-        scratch
-            .command("taskset")
-            .args(["-c", &cpu, "./app", "fresh", "1000"]),
-    );
-    let flags = [
-        "-qecpu",
-        "-epage-faults",
-        "-c10",
-        "--stack-size=4k",
-        "-p",
-        &app.process.pid(),
-    ];
-    let mut reader = Running::start(&mut scratch.recorder(&flags));
+    let mut taskset = scratch.command("taskset");
+    let mut app = Gated::hold(taskset.args(["-c", &cpu, "./app", "fresh", "1000"]));
+    let flags = words("-qecpu -epage-faults -c10 --stack-size=4k -p");
+    let mut reader = Running::start(scratch.recorder(&flags).arg(app.process.pid()));
     wait_for_idle(&reader.pid());
     app.release(1);
     reader.end();
@@ -271,7 +243,7 @@ fn several_events_are_recorded_together_and_counted_exactly() {
 
 #[test]
 fn an_unprivileged_user_gets_complete_stacks_with_zero_memlock() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     let line = "ulimit -l 0; exec ./tool record -qo capture -e page-faults -c 1 ./app sort";
     scratch.run_gated(&mut unprivileged(&scratch, line));
     (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;sort;.*;order;spin;");
@@ -281,12 +253,8 @@ fn an_unprivileged_user_gets_complete_stacks_with_zero_memlock() {
 #[test]
 fn under_sudo_the_capture_belongs_to_the_caller() {
     let scratch = Scratch::new();
-    succeed(
-        scratch
-            .recorder(&["true"])
-            .env("SUDO_UID", "1234")
-            .env("SUDO_GID", "567"),
-    );
+    let caller = [("SUDO_UID", "1234"), ("SUDO_GID", "567")];
+    succeed(scratch.recorder(&["true"]).envs(caller));
     let file = scratch.path(CAPTURE).metadata().unwrap();
     let own_ids = (
         nix::unistd::geteuid().as_raw(),
@@ -301,7 +269,7 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
 
 #[test]
 fn more_programs_than_the_descriptor_limit_are_symbolized_in_every_mode() {
-    let scratch = scratch();
+    let scratch = Scratch::with_app("shapes");
     // Each copy is deleted after it runs, so its symbols can come only from an open descriptor.
     let programs = "for n in $(seq 150); do cp app app$n; ./app$n spin; rm app$n; done";
     for flags in [
@@ -311,12 +279,7 @@ fn more_programs_than_the_descriptor_limit_are_symbolized_in_every_mode() {
     ] {
         let record = "record -qb perf -e page-faults -c 1 --unwind fp";
         let line = format!("ulimit -n 128; exec \"$0\" {record} {flags} -- sh -c \"$1\"");
-        let mut shell = scratch.command("sh");
-        scratch.run_gated(
-            shell
-                .args(["-c", &line, BINARY, programs])
-                .env("FAULTS", "1"),
-        );
+        scratch.run_gated(scratch.sh(&line).arg(programs).env("FAULTS", "1"));
         fs::rename(
             scratch.path(flags.rsplit(' ').next().unwrap()),
             scratch.path(CAPTURE),

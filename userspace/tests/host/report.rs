@@ -6,11 +6,10 @@ use std::process::Stdio;
 use serde_json::Value;
 
 use crate::stacks::{self, STACKS};
-use crate::support::{self, Scratch};
+use crate::support::{self, Scratch, words};
 
 pub fn json(scratch: &Scratch, arguments: &[&str]) -> Value {
-    let text = scratch.run(&[&["report", "--format", "json"], arguments].concat());
-    serde_json::from_str(&text).unwrap()
+    scratch.run_json(&[&["report", "--format", "json"], arguments].concat())
 }
 
 #[test]
@@ -35,14 +34,7 @@ fn json_has_every_function() {
         (&report["samples"], &report["lost"]),
         (&1000.into(), &0.into())
     );
-    stacks::assert_costs(report["functions"].as_array().unwrap().iter().map(|row| {
-        let number = |key: &str| row[key].as_u64().unwrap();
-        (
-            row["name"].as_str().unwrap().into(),
-            number("self"),
-            number("total"),
-        )
-    }));
+    stacks::assert_costs(stacks::parse_costs(&report["functions"], ["self", "total"]));
 }
 
 #[test]
@@ -79,17 +71,13 @@ fn source_that_was_edited_after_the_build_is_not_shown() {
     let scratch = Scratch::new();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/three_to_one.c");
     let text = fs::read_to_string(source).unwrap();
-    fs::write(scratch.path("app.c"), &text).unwrap();
-    support::succeed(
-        scratch
-            .command("cc")
-            .args(["-O1", "-g", "-o", "app", "app.c"]),
-    );
+    scratch.write("app.c", &text);
+    scratch.shell("cc -O1 -g -o app app.c");
     scratch.run(&["record", "-b", "perf", "--", "./app", "0.1"]);
     // Without a file argument, `report` reads the capture just recorded.
     let report = |format| scratch.run(&["report", "--format", format, "--function", "hot"]);
     assert!(report("annotate").contains("void hot(void)"));
-    fs::write(scratch.path("app.c"), "// a new line\n".repeat(50) + &text).unwrap();
+    scratch.write("app.c", "// a new line\n".repeat(50) + &text);
     for text in ["lines", "annotate"].map(report) {
         assert!(
             text.contains("app.c has changed since app was built"),
@@ -100,11 +88,7 @@ fn source_that_was_edited_after_the_build_is_not_shown() {
             "{text}"
         );
     }
-    support::succeed(
-        scratch
-            .command("cc")
-            .args(["-O2", "-g", "-o", "app", "app.c"]),
-    );
+    scratch.shell("cc -O2 -g -o app app.c");
     assert!(report("annotate").contains("app has changed since it ran"));
 }
 
@@ -120,7 +104,7 @@ fn long_names_are_shortened_to_fit_and_stay_distinct() {
         find("int")
     );
     let scratch = Scratch::new();
-    fs::write(scratch.path("in"), stacks).unwrap();
+    scratch.write("in", stacks);
     for columns in [80, 120] {
         for format in ["tree", "flat", "callers"] {
             let mut command = scratch.sysprof(&["report", "in", "--format", format]);
@@ -158,16 +142,7 @@ fn long_names_are_shortened_to_fit_and_stay_distinct() {
 
 #[test]
 fn callers_go_to_any_depth() {
-    let arguments = [
-        "report",
-        "in.folded",
-        "-f",
-        "callers",
-        "--function",
-        "alloc",
-        "--depth",
-        "all",
-    ];
+    let arguments = words("report in.folded -f callers --function alloc --depth all");
     insta::assert_snapshot!(stacks::scratch().run(&arguments));
 }
 
@@ -180,7 +155,7 @@ fn a_wide_and_deep_profile_fits_two_screens() {
             .collect();
         format!("{} {}\n", frames.join(";"), 1 + n % 7)
     };
-    fs::write(scratch.path("in"), (0..2000).map(line).collect::<String>()).unwrap();
+    scratch.write("in", (0..2000).map(line).collect::<String>());
     assert!((20..=80).contains(&scratch.run(&["report", "in"]).lines().count()));
 }
 
@@ -242,8 +217,8 @@ fn endless_input_is_rejected_in_bounded_memory_and_time() {
 #[test]
 fn invalid_input_is_rejected_with_the_reason() {
     let scratch = stacks::scratch();
-    fs::write(scratch.path("empty"), "").unwrap();
-    fs::write(scratch.path("prose"), "Dear reader,\n").unwrap();
+    scratch.write("empty", "");
+    scratch.write("prose", "Dear reader,\n");
     for (arguments, reason) in [
         (&["missing"][..], "No such file"),
         (&["."], "directory"),

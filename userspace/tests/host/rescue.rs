@@ -5,11 +5,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 use crate::support::recording::CAPTURE;
-use crate::support::{Scratch, stdout};
+use crate::support::{Scratch, failure, stdout};
 
 fn scratch() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     for dir in ["out", "tmp"] {
         fs::create_dir(scratch.path(dir)).unwrap();
     }
@@ -26,9 +25,7 @@ fn record(scratch: &Scratch, output: &str, line: &str) -> Command {
 /// Asserts that `command` fails and saves to `expected` instead. Returns that file's folded stacks.
 #[track_caller]
 fn rescued(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
-    let output = command.output().unwrap();
-    let message = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(1), "{message}");
+    let message = failure(command);
     assert!(
         message.ends_with(&format!("{expected} instead\n")),
         "{message}"
@@ -85,7 +82,7 @@ fn a_full_disk_falls_back_to_tmpdir() {
 #[test]
 fn a_killed_export_leaves_no_temporary_file() {
     let scratch = Scratch::new();
-    fs::write(scratch.path("in"), "main 1\n").unwrap();
+    scratch.write("in", "main 1\n");
     for arguments in [
         &["export", "in", "-o", "out.svg"][..],
         &["diff", "in", "in", "-o", "out.svg"],
@@ -105,8 +102,8 @@ fn a_killed_export_leaves_no_temporary_file() {
 #[test]
 fn a_closed_standard_error_changes_no_status() {
     let scratch = Scratch::new();
-    fs::write(scratch.path("in"), "main 1\n").unwrap();
-    fs::write(scratch.path("more"), "main 2\n").unwrap();
+    scratch.write("in", "main 1\n");
+    scratch.write("more", "main 2\n");
     for (arguments, status) in [
         (&["report", "absent"][..], 1),
         (&["diff", "in", "more", "--fail-slower", "5"], 0),
@@ -123,10 +120,6 @@ fn a_closed_standard_error_changes_no_status() {
 fn a_pipe_that_is_closed_from_the_start_is_a_failure() {
     let scratch = scratch();
     let (_, closed) = std::io::pipe().unwrap();
-    let output = record(&scratch, "/proc/self/fd/1", "touch ran")
-        .stdout(closed)
-        .output()
-        .unwrap();
-    assert_eq!(output.status.code(), Some(1));
+    failure(record(&scratch, "/proc/self/fd/1", "touch ran").stdout(closed));
     assert!(!scratch.path("ran").exists());
 }

@@ -12,17 +12,12 @@ fn advised_command(scratch: &Scratch) -> Vec<String> {
     let notes = scratch.notes();
     let first = notes.lines().next().unwrap();
     let (_, rest) = first.split_once("run `").expect(&notes);
-    rest.split('`')
-        .next()
-        .unwrap()
-        .split(' ')
-        .map(String::from)
-        .collect()
+    let (command, _) = rest.split_once('`').unwrap();
+    command.split(' ').map(String::from).collect()
 }
 
 fn remove_map(scratch: &Scratch) -> bool {
-    let report = scratch.run(&["report", CAPTURE, "--by", "process", "--json"]);
-    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    let report = scratch.run_json(&["report", CAPTURE, "--by", "process", "--json"]);
     fs::remove_file(format!("/tmp/perf-{}.map", report["groups"][0]["pid"])).is_ok()
 }
 

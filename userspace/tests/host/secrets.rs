@@ -5,9 +5,8 @@ use std::io::Read;
 
 use base64::Engine;
 
-use crate::programs::SOURCES;
 use crate::support::recording::CAPTURE;
-use crate::support::{Scratch, succeed};
+use crate::support::{Scratch, succeed, words};
 
 const SECRET: &str = "hunter2";
 
@@ -34,8 +33,7 @@ fn contents(scratch: &Scratch, name: &str) -> String {
 
 #[test]
 fn exports_contain_arguments_only_on_request() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     let line = format!("./app spin --password={SECRET} src/lex.c {SECRET}; true");
     let command = ["--", "sh", "-c", &line, SECRET];
     succeed(&mut scratch.recorder(&command));
@@ -93,11 +91,11 @@ fn exports_contain_arguments_only_on_request() {
 fn html_embeds_source_only_for_a_local_capture_or_local_program() {
     const LINE: &str = "FUNCTION void spin";
     let scratch = Scratch::new();
-    let build = r#"cp "$0/shapes.c" "$0/work.h" .; gcc -O1 -g -pthread shapes.c -o app"#;
-    succeed(scratch.command("sh").args(["-ec", build, SOURCES]));
+    scratch.shell(r#"cp "$SOURCES/shapes.c" "$SOURCES/work.h" ."#);
+    scratch.shell("gcc -O1 -g -pthread shapes.c -o app");
     succeed(&mut scratch.recorder(&["--", "./app", "spin"]));
     let record = "record -q -g -e cpu-clock -o perf.data ./app spin";
-    succeed(scratch.command("perf").args(record.split(' ')));
+    succeed(scratch.command("perf").args(words(record)));
     scratch.run(&["export", CAPTURE, "-o", "theirs.pprof"]);
     let has_source = |input: &str| {
         scratch.run(&["export", input, "-o", "out.html"]);
@@ -106,20 +104,16 @@ fn html_embeds_source_only_for_a_local_capture_or_local_program() {
     assert!(has_source(CAPTURE) && has_source("perf.data") && has_source("theirs.pprof"));
 
     // Forge a profile whose program exists locally but whose source path is another file.
-    let path = scratch
-        .path("shapes.c")
-        .into_os_string()
-        .into_string()
-        .unwrap();
+    let path = scratch.path("shapes.c").display().to_string();
     let mut forged = unpacked(&fs::read(scratch.path("theirs.pprof")).unwrap()).unwrap();
     let at = forged
         .windows(path.len())
         .position(|it| it == path.as_bytes())
         .unwrap();
     forged[at + path.len() - 1] = b'x';
-    fs::write(scratch.path("forged.pprof"), forged).unwrap();
+    scratch.write("forged.pprof", forged);
     let private = format!("yes {SECRET} | head -n 999 >shapes.x; touch -r shapes.c shapes.x");
-    succeed(scratch.command("sh").args(["-c", &private]));
+    scratch.shell(&private);
     scratch.run(&["export", "forged.pprof", "-o", "out.html"]);
     assert!(!contents(&scratch, "out.html").contains(SECRET));
 

@@ -1,8 +1,6 @@
 //! Fixtures for the commands that read profiles: known folded stacks, and a program to record.
 
-use std::fs;
-
-use crate::support::{self, Scratch};
+use crate::support::Scratch;
 
 /// 1,000 samples in the output format of `report --format folded`.
 pub const STACKS: &str = r#"app;main;load;parse;lex 200
@@ -38,21 +36,27 @@ pub const COSTS: [(&str, u64, u64); 15] = [
 /// Creates a scratch directory with [`STACKS`] as `in.folded`, using a literal ESC character.
 pub fn scratch() -> Scratch {
     let scratch = Scratch::new();
-    fs::write(scratch.path("in.folded"), STACKS.replace(r"\x1b", "\x1b")).unwrap();
+    scratch.write("in.folded", STACKS.replace(r"\x1b", "\x1b"));
     scratch
 }
 
 /// Creates a scratch directory with `three_to_one.c` compiled as `app`.
 pub fn with_app() -> Scratch {
     let scratch = Scratch::new();
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/three_to_one.c");
-    let flags = ["-O1", "-g", "-fno-omit-frame-pointer", "-o", "app", source];
-    support::succeed(scratch.command("cc").args(flags));
+    scratch.shell(r#"cc -O1 -g -fno-omit-frame-pointer -o app "$SOURCES/three_to_one.c""#);
     scratch
 }
 
-pub fn assert_costs(costs: impl IntoIterator<Item = (String, u64, u64)>) {
-    let mut costs: Vec<_> = costs.into_iter().collect();
+/// Parses JSON rows into (function, self, total), given the keys of the two numbers.
+pub fn parse_costs(rows: &serde_json::Value, keys: [&str; 2]) -> Vec<(String, u64, u64)> {
+    let parse = |row: &serde_json::Value| {
+        let [own, total] = keys.map(|key| row[key].as_u64().unwrap());
+        (row["name"].as_str().unwrap().into(), own, total)
+    };
+    rows.as_array().unwrap().iter().map(parse).collect()
+}
+
+pub fn assert_costs(mut costs: Vec<(String, u64, u64)>) {
     costs.sort();
     assert_eq!(
         costs,

@@ -7,18 +7,15 @@ use crate::support::{Scratch, stdout, succeed};
 
 #[test]
 fn top_goes_on_counting_while_a_download_hangs() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
+    let scratch = Scratch::with_app("shapes");
     succeed(scratch.command("strip").arg("app"));
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut top = scratch.sysprof(&["top", "-bperf", "-n3", "-p", &app.pid()]);
-    top.env(
-        "DEBUGINFOD_URLS",
-        format!("http://{}", server.local_addr().unwrap()),
-    )
-    .env("DEBUGINFOD_CACHE_PATH", scratch.path("cache"))
-    .env("DEBUGINFOD_TIMEOUT", "3600");
+    let url = format!("http://{}", server.local_addr().unwrap());
+    top.env("DEBUGINFOD_URLS", url)
+        .env("DEBUGINFOD_CACHE_PATH", scratch.path("cache"))
+        .env("DEBUGINFOD_TIMEOUT", "3600");
     let text = stdout(&mut top);
     let last = text.split_terminator("\n\n").last().unwrap();
     let rate = last.split_whitespace().next().unwrap();

@@ -2,9 +2,8 @@
 
 use std::fs;
 
-use crate::programs::SOURCES;
 use crate::support::recording::{CAPTURE, Stacks};
-use crate::support::{BINARY, Scratch, TIMEOUT, succeed};
+use crate::support::{BINARY, Scratch, TIMEOUT, succeed, words};
 
 const INLINED: &str = r";main;outer;middle_\[i\];inner_\[i\];";
 const STRIP: &str = "objcopy --only-keep-debug app app.debug; strip app";
@@ -12,17 +11,9 @@ const STRIP: &str = "objcopy --only-keep-debug app app.debug; strip app";
 /// Runs `script` in a new scratch directory. In it, `build FLAG..` compiles `app` with `-g`.
 fn prepare(script: &str) -> Scratch {
     let scratch = Scratch::new();
-    shell(&scratch, script);
+    let build = r#"gcc -O2 -g "$@" -c "$SOURCES/shapes.c" -o app.o; gcc "$@" app.o -o app"#;
+    scratch.shell(&format!("build() {{ {build}; }}\n{script}"));
     scratch
-}
-
-fn shell(scratch: &Scratch, script: &str) {
-    let build = r#"build() { gcc -O2 -g "$@" -c "$0/shapes.c" -o app.o; gcc "$@" app.o -o app; }"#;
-    succeed(
-        scratch
-            .command("sh")
-            .args(["-ec", &format!("{build}\n{script}"), SOURCES]),
-    );
 }
 
 fn record(scratch: &Scratch) -> Stacks {
@@ -88,28 +79,17 @@ fn mini_debug_info_gives_symbols() {
 fn a_capture_is_resymbolized_from_a_debug_file_alone() {
     let scratch = prepare(&format!("build -Wl,--build-id=0x123456; {STRIP}"));
     assert_unsymbolized(&record(&scratch));
-    shell(
-        &scratch,
-        "rm app; mkdir -p d/.build-id/12; mv app.debug d/.build-id/12/3456.debug",
-    );
+    scratch.shell("rm app; mkdir -p d/.build-id/12; mv app.debug d/.build-id/12/3456.debug");
     scratch.stacks(&["--debug-dir", "d"]).assert_faults(INLINED);
-    let lines = scratch.run(&[
-        "report",
-        CAPTURE,
-        "--debug-dir",
-        "d",
-        "-f",
-        "lines",
-        "--function",
-        "spin",
-    ]);
+    let lines = scratch.run(&words(
+        "report capture --debug-dir d -f lines --function spin",
+    ));
     assert!(lines.contains("void spin(void) { WORK(); }"), "{lines}");
 }
 
 #[test]
 fn functions_that_the_linker_discarded_give_no_frames_and_no_lines() {
-    let scratch = Scratch::new();
-    scratch.install("discarded", "app");
+    let scratch = Scratch::with_app("discarded");
     let stacks = scratch.record(&["--", "./app", "spin"]);
     stacks.assert_never(";dead");
     stacks.assert_faults(";main;spin;");
@@ -121,15 +101,8 @@ fn functions_that_the_linker_discarded_give_no_frames_and_no_lines() {
 fn lines_below_min_percent_are_not_reported_missing() {
     let scratch = prepare("build");
     record(&scratch);
-    let lines = scratch.run(&[
-        "report",
-        CAPTURE,
-        "-flines",
-        "--focus=outer",
-        "--function=outer",
-        "--min-percent",
-        "90",
-    ]);
+    let line = "report capture -flines --focus=outer --function=outer --min-percent 90";
+    let lines = scratch.run(&words(line));
     assert!(
         lines.contains("outer") && !lines.contains("No source lines"),
         "{lines}"
@@ -155,7 +128,7 @@ fn debuginfod_is_queried_and_its_response_cached() {
     let mut command = scratch.command("timeout");
     command.arg(TIMEOUT.as_secs().to_string());
     succeed(command.args(["unshare", "-Urn", "sh", "-ec", script, BINARY]));
-    let report = |name| fs::read_to_string(scratch.path(name)).unwrap();
+    let report = |name| scratch.read(name);
     assert!(report("before").contains("did not answer"));
     assert!(report("after").contains("inner"));
 }
@@ -210,7 +183,7 @@ fn javascript_is_symbolized_and_unwound() {
         "--allow-natives-syntax",
     ];
     let stacks = scratch.record(&[&["node"], &flags[..], &["-e", script]].concat());
-    let pid = fs::read_to_string(scratch.path("pid")).unwrap();
+    let pid = scratch.read("pid");
     fs::remove_file(format!("/tmp/perf-{pid}.map")).unwrap();
     stacks.assert_faults(r"^node;_start;.*caller [^;]*_\[j\];[^;]*\*'?leaf [^;]*_\[j\];");
 }
@@ -218,7 +191,7 @@ fn javascript_is_symbolized_and_unwound() {
 #[test]
 fn icf_functions_list_all_symbols_and_cold_parts_join_their_function() {
     let scratch = prepare(
-        r#"gcc -O2 -g -ffunction-sections -fuse-ld=lld -Wl,--icf=all "$0/others/folded.c" -o app
+        r#"gcc -O2 -g -ffunction-sections -fuse-ld=lld -Wl,--icf=all "$SOURCES/others/folded.c" -o app
         nm app | grep -q insert_row.cold"#,
     );
     let stacks = scratch.record(&["./app"]);

@@ -1,32 +1,16 @@
 //! Tests `top` on a process that the test starts.
 
-use crate::support::Scratch;
-use crate::support::recording::Running;
 use crate::support::tmux::Terminal;
-
-fn spinning() -> (Scratch, Running) {
-    let scratch = Scratch::new();
-    scratch.install("shapes-debug", "app");
-    let app = Running::ready(scratch.command("./app").arg("forever"));
-    (scratch, app)
-}
+use crate::support::{Scratch, words};
 
 #[test]
 fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
-    let (scratch, app) = spinning();
+    let (scratch, app) = Scratch::spinning("shapes-debug");
     let pid = app.pid();
     let text = scratch.run(&["top", "-bperf", "-n2", "-d0.1", "-p", &pid]);
     assert_eq!(text.split_terminator("\n\n").count(), 2, "{text}");
-    let options = [
-        "-bperf",
-        "-ecpu",
-        "-etask-clock",
-        "--group",
-        "--user",
-        "-p",
-        &pid,
-    ];
-    let lines = scratch.top_table(&options, "spin");
+    let options = format!("-bperf -ecpu -etask-clock --group --user -p {pid}");
+    let lines = scratch.top_table(&words(&options), "spin");
     assert_eq!(lines[0][1], "samples/s,");
     assert_eq!(
         lines[1],
@@ -38,7 +22,7 @@ fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
 
 #[test]
 fn the_live_screen_shows_details_filters_pauses_saves_and_restores_the_terminal() {
-    let (scratch, app) = spinning();
+    let (scratch, app) = Scratch::spinning("shapes-debug");
     let terminal = Terminal::run(
         &scratch,
         &format!("$S top -b perf -p {}; echo status $?", app.pid()),

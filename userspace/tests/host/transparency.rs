@@ -5,9 +5,8 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
-use crate::programs::SOURCES;
 use crate::support::recording::{Running, wait_until};
-use crate::support::{BINARY, Scratch, stdout, succeed};
+use crate::support::{Scratch, stdout, succeed, words};
 
 const PROFILERS: [&str; 2] = ["record -q -b perf --", "agent -q -b perf --dir cuts --"];
 
@@ -43,13 +42,7 @@ fn profiling_preserves_arguments_environment_signals_and_status() {
         for caller in ["", "trap '' PIPE HUP USR1 INT;"] {
             let run = |profiler: &str| {
                 let line = format!("{caller} exec {profiler} \"$@\"");
-                let mut shell = scratch.command("sh");
-                let output = shell
-                    .args(["-c", &line, BINARY])
-                    .args(probe)
-                    .arg("a b")
-                    .output();
-                let output = output.unwrap();
+                let output = scratch.sh(&line).args(probe).arg("a b").output().unwrap();
                 let text = [output.stdout, output.stderr].concat();
                 (output.status.code(), String::from_utf8(text).unwrap())
             };
@@ -72,21 +65,20 @@ fn the_command_gets_the_callers_limits_and_descriptors() {
         "ulimit -n; nice; ls -A; for n in 0 1 2 3 4 5; do test -e /proc/$$/fd/$n; echo $?; done";
     let run = |profiler: &str| {
         let line = format!("ulimit -Sn 200; exec {profiler} sh -c \"$1\" <&-");
-        stdout(scratch.command("sh").args(["-c", &line, BINARY, probe]))
+        stdout(scratch.sh(&line).arg(probe))
     };
     assert_eq!(run(""), run("\"$0\" record -b perf -o out.html --"));
 }
 
 #[test]
 fn a_signal_to_the_profiler_or_its_group_reaches_the_command_once() {
-    let scratch = Scratch::new();
-    scratch.install("signalled", "app");
+    let scratch = Scratch::with_app("signalled");
     for (profiler, mode) in [
         (PROFILERS[0], ""),
         (PROFILERS[0], "alone"),
         (PROFILERS[1], ""),
     ] {
-        let mut command = scratch.sysprof(&profiler.split(' ').collect::<Vec<_>>());
+        let mut command = scratch.sysprof(&words(profiler));
         command.args(["./app", mode]).process_group(0);
         let mut running = Running::ready(&mut command);
         let mut lines = BufReader::new(running.0.stdout.take().unwrap()).lines();
@@ -127,9 +119,7 @@ fn a_signal_to_the_profiler_or_its_group_reaches_the_command_once() {
 
 #[test]
 fn sigusr1_does_not_end_a_recording() {
-    let scratch = Scratch::new();
-    scratch.install("shapes", "app");
-    let app = Running::ready(scratch.command("./app").arg("forever"));
+    let (scratch, app) = Scratch::spinning("shapes");
     let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     wait_until(|| scratch.path("capture").exists());
     recorder.signal(nix::sys::signal::Signal::SIGUSR1);
@@ -157,9 +147,9 @@ fn a_server_that_embeds_a_jvm_and_handles_sigquit_survives_attach() {
     let scratch = Scratch::new();
     scratch.install_script("App.java");
     let build = r#"javac App.java; jdk=$(dirname "$(readlink -f "$(command -v javac)")")/..
-        cc -O1 "$0/others/jvm_server.c" -I"$jdk/include" -I"$jdk/include/linux" \
+        cc -O1 "$SOURCES/others/jvm_server.c" -I"$jdk/include" -I"$jdk/include/linux" \
             -L"$jdk/lib/server" -Wl,-rpath,"$jdk/lib/server" -ljvm -o server"#;
-    succeed(scratch.command("sh").args(["-ec", build, SOURCES]));
+    scratch.shell(build);
     let mut command = scratch.command("./server");
     let mut server = Running::ready(command.env("WORK", "600").stderr(Stdio::null()));
     let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &server.pid()]));

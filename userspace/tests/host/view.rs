@@ -1,7 +1,5 @@
 //! Tests `view` in a real terminal. The snapshot tests of its screens are in `src/ui/view`.
 
-use std::fs;
-
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use regex_lite::Regex;
@@ -21,13 +19,7 @@ fn a_profile_is_searched_zoomed_and_saved() {
     terminal.wait_for("▏lex");
     terminal.press(&["w", "out.folded", "Enter"]);
     assert!(!terminal.wait_for("Saved out.folded").contains("▏read"));
-    assert_eq!(
-        fs::read_to_string(scratch.path("out.folded"))
-            .unwrap()
-            .lines()
-            .count(),
-        3
-    );
+    assert_eq!(scratch.read("out.folded").lines().count(), 3);
 }
 
 #[test]
@@ -44,7 +36,7 @@ fn the_terminal_is_restored_however_it_ends() {
         let terminal = Terminal::run(&scratch, &command);
         terminal.wait_for("Descendants");
         assert!(!terminal.is_restored());
-        let pid = fs::read_to_string(scratch.path("pid")).unwrap();
+        let pid = scratch.read("pid");
         kill(Pid::from_raw(pid.trim().parse().unwrap()), signal).unwrap();
         terminal.press(&[key]);
         terminal.wait_for("exit-2");

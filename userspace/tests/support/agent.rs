@@ -33,7 +33,7 @@ impl Scratch {
     }
 
     pub fn log(&self) -> String {
-        fs::read_to_string(self.path(LOG)).unwrap()
+        self.read(LOG)
     }
 
     /// Returns the paths of the cuts, oldest first, excluding those that the server rejected.
@@ -62,17 +62,11 @@ impl Scratch {
 
     /// Returns the group names and weights from `report --by`, heaviest first.
     pub fn groups(&self, arguments: &[&str]) -> Vec<(String, u64)> {
-        let text = self.run(&[&["report", "--json"], arguments].concat());
-        let report: serde_json::Value = serde_json::from_str(&text).unwrap();
+        let report = self.run_json(&[&["report", "--json"], arguments].concat());
+        let group =
+            |it: &serde_json::Value| Some((it["name"].as_str()?.into(), it["weight"].as_u64()?));
         let groups = report["groups"].as_array().unwrap().iter();
-        groups
-            .map(|it| {
-                (
-                    it["name"].as_str().unwrap().into(),
-                    it["weight"].as_u64().unwrap(),
-                )
-            })
-            .collect()
+        groups.map(|it| group(it).unwrap()).collect()
     }
 }
 

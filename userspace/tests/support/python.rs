@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::recording::Stacks;
-use super::{Scratch, stdout, succeed};
+use super::{SOURCES, Scratch, stdout, succeed};
 
 pub struct Python {
     pub path: String,
@@ -28,8 +28,7 @@ pub fn pythons() -> Vec<Python> {
 impl Scratch {
     /// Copies a file from `tests/programs/runtimes` into this directory.
     pub fn install_script(&self, name: &str) {
-        let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/runtimes");
-        std::fs::copy(format!("{dir}/{name}"), self.path(name)).unwrap();
+        std::fs::copy(format!("{SOURCES}/runtimes/{name}"), self.path(name)).unwrap();
     }
 }
 

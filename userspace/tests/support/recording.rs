@@ -56,6 +56,29 @@ impl std::fmt::Display for Stacks {
 }
 
 impl Scratch {
+    /// Creates a scratch directory with a test program installed as `app`.
+    pub fn with_app(program: &str) -> Self {
+        let scratch = Self::new();
+        scratch.install(program, "app");
+        scratch
+    }
+
+    /// Installs a build of `shapes.c` as `app`, and starts it spinning forever in `spin`.
+    pub fn spinning(program: &str) -> (Self, Running) {
+        let scratch = Self::with_app(program);
+        let app = Running::ready(scratch.command("./app").arg("forever"));
+        (scratch, app)
+    }
+
+    /// Preloads `programs/machine.c` into `command`, and fakes `files` (path, contents) for it.
+    pub fn fake_machine(&self, command: &mut Command, files: &[(&str, &str)]) {
+        for (name, text) in files {
+            self.write(&format!("root/{name}"), text);
+        }
+        command.env("LD_PRELOAD", crate::program("machine.so"));
+        command.env("FAKE_ROOT", self.path("root"));
+    }
+
     /// Copies a test program into this directory as `name`.
     pub fn install(&self, program: &str, name: impl AsRef<std::ffi::OsStr>) {
         // Use `cp`: another test's fork could inherit a write descriptor and cause ETXTBSY.
@@ -83,7 +106,7 @@ impl Scratch {
     }
 
     pub fn json(&self) -> serde_json::Value {
-        serde_json::from_str(&self.run(&["report", CAPTURE, "--format", "json"])).unwrap()
+        self.run_json(&["report", CAPTURE, "--format", "json"])
     }
 
     /// Returns the report's advice and notes, one per line.
@@ -170,10 +193,18 @@ pub fn wait_until(condition: impl FnMut() -> bool) {
 }
 
 #[track_caller]
-pub fn poll_until(interval: Duration, mut condition: impl FnMut() -> bool) {
+pub fn poll_until(interval: Duration, condition: impl FnMut() -> bool) {
+    assert!(try_poll_until(interval, condition), "timed out");
+}
+
+/// Returns whether `condition` became true within [`TIMEOUT`].
+pub fn try_poll_until(interval: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + TIMEOUT;
     while !condition() {
-        assert!(Instant::now() < deadline, "timed out");
+        if Instant::now() >= deadline {
+            return false;
+        }
         std::thread::sleep(interval);
     }
+    true
 }

@@ -1,9 +1,10 @@
 //! Drives a shell in an 80x24 terminal on a private tmux server.
 
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::{BINARY, Scratch, TIMEOUT};
+use super::recording::try_poll_until;
+use super::{BINARY, Scratch};
 
 pub struct Terminal<'a>(&'a Scratch);
 
@@ -12,12 +13,8 @@ impl<'a> Terminal<'a> {
     pub fn run(scratch: &'a Scratch, command: &str) -> Self {
         let terminal = Self(scratch);
         let mut start = terminal.tmux(&["-f/dev/null", "new-session", "-d", "-x80", "-y24", "sh"]);
-        super::succeed(
-            start
-                .env("S", BINARY)
-                .env("PS1", "$ ")
-                .env_remove("NO_COLOR"),
-        );
+        start.env("S", BINARY).env("PS1", "$ ");
+        super::succeed(start.env_remove("NO_COLOR"));
         terminal.press(&[command, "Enter"]);
         terminal
     }
@@ -43,18 +40,13 @@ impl<'a> Terminal<'a> {
 
     /// Waits until the screen shows `text`, and returns its contents.
     pub fn wait_for(&self, text: &str) -> String {
-        let deadline = Instant::now() + TIMEOUT;
-        loop {
-            let screen = super::stdout(&mut self.tmux(&["capture-pane", "-p"]));
-            if screen.contains(text) {
-                return screen;
-            }
-            assert!(
-                Instant::now() < deadline,
-                "`{text}` never showed on:\n{screen}"
-            );
-            std::thread::sleep(Duration::from_millis(50));
-        }
+        let mut screen = String::new();
+        let is_shown = try_poll_until(Duration::from_millis(50), || {
+            screen = super::stdout(&mut self.tmux(&["capture-pane", "-p"]));
+            screen.contains(text)
+        });
+        assert!(is_shown, "`{text}` never showed on:\n{screen}");
+        screen
     }
 
     /// Returns whether the alternate screen is off and the cursor is visible.
