@@ -1,4 +1,5 @@
-//! Runs `abi-check` against the real module. `scripts/test-faults` shows that the checks can fail.
+//! Runs `abi-check` against the kernel module. `scripts/test-faults` injects bugs into the module
+//! to show that the checks can fail.
 
 use std::fs;
 

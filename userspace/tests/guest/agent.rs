@@ -5,7 +5,8 @@ use std::fs;
 
 use crate::kernel::load_module;
 use crate::record::BACKENDS;
-use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::agent::AGENT_DIR;
+use crate::support::recording::{Running, wait_until};
 use crate::support::{BINARY, Scratch, words};
 
 const UNIT: &str = include_str!("../../../packaging/sysprof-rs-agent.service");
@@ -39,27 +40,27 @@ fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
     ]);
     let options = "agent -q -b module -F50 --max-debug-info=1k --every 0.3";
     command.args(words(options));
-    let mut agent = Running::start(command.args(["--dir", CAPTURE]));
+    let mut agent = Running::start(command.args(["--dir", AGENT_DIR]));
     let wait_for = |filter: &[&str], pattern: &str| {
         wait_until(|| scratch.stacks(filter).count(pattern) > 0);
     };
-    scratch.wait_for_more("cuts_total", 1);
+    scratch.wait_for_captures(1);
     wait_for(&["--unit", "web"], ";spin;");
     scratch.shell(&format!("echo {} >{container}/cgroup.procs", app.pid()));
     wait_for(&["--container", &id[..12]], ";spin;");
     wait_for(&[], r"(syscall|el0_svc)\w*_\[k\]");
-    agent.end();
+    agent.terminate();
 
     let in_unit = scratch.stacks(&["--unit", "web"]);
     let in_container = scratch.stacks(&["--container", &id[..12]]);
     for stacks in [&in_unit, &in_container] {
-        stacks.assert_all(";spin;", "^app;_start;.*;main;spin;");
+        stacks.assert_all_match(";spin;", "^app;_start;.*;main;spin;");
     }
     assert_eq!(
         in_unit.total() + in_container.total(),
         scratch.stacks(&["-p", &app.pid()]).total()
     );
-    let groups = |key| scratch.groups(&[CAPTURE, "--by", key]);
+    let groups = |key| scratch.groups(&[AGENT_DIR, "--by", key]);
     assert!(groups("unit").contains(&("web.service".into(), in_unit.total())));
     assert!(groups("container").contains(&(id, in_container.total())));
 }
@@ -70,29 +71,29 @@ fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
     for backend in BACKENDS {
         let scratch = Scratch::with_app("shapes");
         scratch.shell(&format!(
-            "mkdir {CAPTURE}; mount -t tmpfs -o size=4m none {CAPTURE}"
+            "mkdir {AGENT_DIR}; mount -t tmpfs -o size=4m none {AGENT_DIR}"
         ));
-        let scratch = scratch.with_cleanup(&format!("umount {CAPTURE}; echo 1 >{CPU}"));
+        let scratch = scratch.with_cleanup(&format!("umount {AGENT_DIR}; echo 1 >{CPU}"));
         let app = Running::ready(scratch.command("./app").arg("forever"));
         let mut agent = Running::start(&mut scratch.agent(&format!(
             "-b {backend} -F 50 --max-age 1h --max-debug-info 1k"
         )));
-        scratch.wait_for_more("cuts_total", 1);
-        let first = scratch.cuts().remove(0);
+        scratch.wait_for_captures(1);
+        let first = scratch.agent_captures().remove(0);
         let survives = |line: &str, logged: &str| {
             scratch.shell(line);
             wait_until(|| scratch.log().contains(logged));
         };
         survives(
-            &format!("cat /dev/zero >{CAPTURE}/ballast || true"),
+            &format!("cat /dev/zero >{AGENT_DIR}/ballast || true"),
             "samples is lost",
         );
         assert!(scratch.log().contains("No space left"), "{}", scratch.log());
-        fs::remove_file(scratch.path(CAPTURE).join("ballast")).unwrap();
+        fs::remove_file(scratch.path(AGENT_DIR).join("ballast")).unwrap();
         {
             let _restore_clock = Scratch::new().with_cleanup("date -s '-2 days' >/dev/null");
             survives("date -s '+2 days'", "The clock was stepped by +172");
-            scratch.wait_for_more("cuts_total", 1);
+            scratch.wait_for_captures(1);
         }
         survives(&format!("echo 0 >{CPU}"), "CPU 1 went offline");
         survives(&format!("echo 1 >{CPU}"), "CPU 1 came online");
@@ -101,7 +102,7 @@ fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
             app.pid()
         ));
         app.wait_for_cpu_time(0.8);
-        agent.end();
+        agent.terminate();
 
         assert!(first.exists() && scratch.metric("unwritten_cuts_total") > 0.0);
         assert_eq!(
@@ -111,6 +112,6 @@ fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
         let tomorrow = scratch.shell("date -d tomorrow +@%s");
         assert!(scratch.stacks(&["--since", tomorrow.trim()]).total() > 0);
         let last = scratch.stacks(&words(&format!("-C 1 -p app --since {since} --until now")));
-        last.assert_all(";spin;", "^app;_start;.*;main;spin;");
+        last.assert_all_match(";spin;", "^app;_start;.*;main;spin;");
     }
 }

@@ -1,4 +1,5 @@
-//! Tests C and Rust clients of the classic (sysprof 1.x) ABI and of the released extended ABI.
+//! Tests C and Rust clients of the kernel module's classic (sysprof 1.x) ABI, and of its extended
+//! ABI as released in 0.1.0. A trace is one sampled stack in the module's ring.
 
 use std::path::Path;
 
@@ -6,26 +7,26 @@ use crate::kernel::{load_module, program};
 use crate::support::{BINARY, Scratch, stdout, with_32_bit};
 
 #[test]
-fn a_c_reader_gets_correct_traces_in_both_word_sizes() {
+fn a_c_client_gets_correct_traces_in_both_word_sizes() {
     load_module();
     let scratch = Scratch::new();
-    for (reader, bits) in with_32_bit(("classic", 64), ("classic-32", 32)) {
+    for (client, bits) in with_32_bit(("classic", 64), ("classic-32", 32)) {
         for profiled in with_32_bit("classic", "classic-32") {
-            let output = stdout(scratch.command(program(reader)).arg(program(profiled)));
+            let output = stdout(scratch.command(program(client)).arg(program(profiled)));
             assert_eq!(
                 output,
-                format!("300 right traces, read by a {bits}-bit program\n")
+                format!("300 correct traces, read by a {bits}-bit program\n")
             );
         }
     }
 }
 
 #[test]
-fn a_c_reader_that_was_built_from_the_released_header_still_works() {
+fn a_c_client_that_was_built_from_the_released_header_still_works() {
     load_module();
-    for reader in with_32_bit("released", "released-32") {
-        let output = stdout(&mut Scratch::new().command(program(reader)));
-        assert_eq!(output, "20 right traces\n");
+    for client in with_32_bit("released", "released-32") {
+        let output = stdout(&mut Scratch::new().command(program(client)));
+        assert_eq!(output, "20 correct traces\n");
     }
 }
 

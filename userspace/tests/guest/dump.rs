@@ -1,4 +1,5 @@
-//! Tests `dump`, which prints raw traces from the module's ring.
+//! Tests `dump`, which prints the raw traces (sampled stacks) in the kernel module's ring. Without
+//! options it uses the classic (sysprof 1.x) interface.
 
 use crate::kernel::load_module;
 use crate::support::Scratch;

@@ -26,10 +26,10 @@ fn with_tracer() -> Scratch {
 fn disturbances(scratch: &Scratch, arguments: &[&str]) -> [bool; 2] {
     const TRACE: &str = "tracing/instances/isolation/trace";
     scratch.write(TRACE, "");
-    // Pin the reader to CPU 0: on CPU 1 it would read that CPU's counters without an IPI.
-    let mut reader = scratch.command("taskset");
-    reader.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d0.7"]);
-    succeed(reader.args(arguments));
+    // Pin the recorder to CPU 0: on CPU 1 it would read that CPU's counters without an IPI.
+    let mut recorder = scratch.command("taskset");
+    recorder.args(["1", BINARY, "record", "-o", CAPTURE, "-F100", "-d0.7"]);
+    succeed(recorder.args(arguments));
     let trace = scratch.read(TRACE);
     DISTURBANCES.map(|name| trace.contains(name))
 }
@@ -59,18 +59,19 @@ fn mmaps_on_an_unsampled_cpu_are_seen_after_hotplug() {
     let scratch = Scratch::with_app("shapes");
     for backend in BACKENDS {
         let _ = fs::remove_file(scratch.path(CAPTURE));
-        let mut reader = Running::start(&mut scratch.recorder(&["-q", "-b", backend, "-a", "-C0"]));
+        let mut recorder =
+            Running::start(&mut scratch.recorder(&["-q", "-b", backend, "-a", "-C0"]));
         wait_until(|| scratch.path(CAPTURE).exists());
-        // Stop the reader so that it never sees the CPU offline.
-        reader.stop();
+        // Stop the recorder so that it never sees the CPU offline.
+        recorder.suspend();
         scratch.shell("cd /sys/devices/system/cpu/cpu1; echo 0 >online; echo 1 >online");
-        reader.signal(Signal::SIGCONT);
+        recorder.signal(Signal::SIGCONT);
         let app = spin_on_cpu_1(&scratch);
         scratch.shell(&format!("taskset -p 1 {}", app.pid()));
         scratch.wait_for_sample(";spin;");
-        reader.signal(Signal::SIGINT);
-        assert!(reader.0.wait().unwrap().success());
+        recorder.signal(Signal::SIGINT);
+        assert!(recorder.0.wait().unwrap().success());
         let stacks = scratch.stacks(&[]);
-        stacks.assert_all(";spin;", "^app;_start;.*;main;spin;");
+        stacks.assert_all_match(";spin;", "^app;_start;.*;main;spin;");
     }
 }

@@ -1,4 +1,4 @@
-//! Loads the module and locates the test programs, both prepared by `scripts/test-guest`.
+//! Loads the kernel module and locates the test programs. `scripts/test-guest` builds both.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

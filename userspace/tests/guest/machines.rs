@@ -12,21 +12,22 @@ use nix::sys::signal::Signal;
 use regex_lite::Regex;
 
 use crate::record::BACKENDS;
+use crate::support::agent::AGENT_DIR;
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{BINARY, Scratch, succeed};
 
-/// Matches the stack of `pager`'s page faults.
-const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
+/// Matches the stack of `faulter`'s page faults.
+const TOUCH: &str = "^faulter;_start;.*;main;touch_all;touch;$";
 const JOIN_CGROUP: &str = "echo $$ >tree/group/cgroup.procs";
 const CPU_1: &str = "/sys/devices/system/cpu/cpu1";
 
 fn scratch() -> Scratch {
     let scratch = Scratch::new();
-    scratch.install("pager", "pager");
+    scratch.install("faulter", "faulter");
     scratch
 }
 
-/// Creates a scratch directory with `pager` and the cgroup `tree/group` (memory controller on).
+/// Creates a scratch directory with `faulter` and the cgroup `tree/group` (memory controller on).
 fn with_cgroup() -> Scratch {
     let scratch = scratch();
     scratch.shell(
@@ -36,20 +37,20 @@ fn with_cgroup() -> Scratch {
     scratch.with_cleanup("rmdir tree/group; umount tree")
 }
 
-/// A `pager serve` process, which sleeps between requests.
-struct Pager(Running);
+/// A `faulter serve` process, which sleeps between requests.
+struct Faulter(Running);
 
-impl Pager {
+impl Faulter {
     fn start(scratch: &Scratch, arguments: &[&str]) -> Self {
-        let mut command = scratch.command("./pager");
+        let mut command = scratch.command("./faulter");
         command.arg("serve").args(arguments).stdin(Stdio::piped());
-        let pager = Self(Running::ready(&mut command));
-        pager.wait_until_blocked();
-        pager
+        let faulter = Self(Running::ready(&mut command));
+        faulter.wait_until_blocked();
+        faulter
     }
 
     fn wait_until_blocked(&self) {
-        wait_until(|| waits_in(&self.0, "pager", "pipe"));
+        wait_until(|| is_blocked_in(&self.0, "faulter", "pipe"));
     }
 
     fn send(&mut self, request: u8) {
@@ -73,7 +74,7 @@ impl Pager {
 }
 
 /// Returns whether a thread with comm `thread` has a wchan containing `function`.
-fn waits_in(process: &Running, thread: &str, function: &str) -> bool {
+fn is_blocked_in(process: &Running, thread: &str, function: &str) -> bool {
     let mut tasks = fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap();
     tasks.any(|task| {
         let task = task.unwrap().path();
@@ -90,24 +91,24 @@ fn recorder_after(scratch: &Scratch, prelude: &str, options: &str) -> Command {
 
 /// Starts the recorder and waits until it is sampling.
 fn start(recorder: &mut Command) -> Running {
-    let reader = Running::start(recorder);
-    wait_until(|| is_polling(&reader));
-    reader
+    let recorder = Running::start(recorder);
+    wait_until(|| is_polling(&recorder));
+    recorder
 }
 
-fn is_polling(reader: &Running) -> bool {
-    waits_in(reader, "sysprof-drain", "poll")
+fn is_polling(recorder: &Running) -> bool {
+    is_blocked_in(recorder, "sysprof-drain", "poll")
 }
 
-fn pause(reader: &Running) {
-    reader.signal(Signal::SIGSTOP);
-    wait_until(|| waits_in(reader, "sysprof-drain", "signal"));
+fn pause(recorder: &Running) {
+    recorder.signal(Signal::SIGSTOP);
+    wait_until(|| is_blocked_in(recorder, "sysprof-drain", "signal"));
 }
 
 fn ring_bytes(recorder: &mut Command) -> u64 {
-    let mut reader = start(recorder);
-    let maps = fs::read_to_string(format!("/proc/{}/maps", reader.pid())).unwrap();
-    reader.end();
+    let mut recorder = start(recorder);
+    let maps = fs::read_to_string(format!("/proc/{}/maps", recorder.pid())).unwrap();
+    recorder.terminate();
     let is_ring = |line: &&str| line.contains("perf_event") || line.contains("sysprof-trace");
     let size = |line: &str| {
         let mut ends = line.split(['-', ' ']);
@@ -121,10 +122,10 @@ fn ring_bytes(recorder: &mut Command) -> u64 {
 fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
     const LIMIT: u64 = 24 << 20;
     let scratch = &with_cgroup();
-    let pager = Pager::start(scratch, &["1"]);
+    let faulter = Faulter::start(scratch, &["1"]);
     scratch.write("tree/group/memory.max", LIMIT.to_string());
     for (backend, stack) in [("module", "--stack-size 256k --unwind copy"), ("perf", "")] {
-        let options = format!("-b {backend} {stack} -C 0,1 -p {}", pager.0.pid());
+        let options = format!("-b {backend} {stack} -C 0,1 -p {}", faulter.0.pid());
         let wanted = ring_bytes(&mut recorder_after(scratch, ":", &options));
         assert!(wanted > LIMIT, "{backend}: {wanted}");
         let in_cgroup = ring_bytes(&mut recorder_after(scratch, JOIN_CGROUP, &options));
@@ -138,25 +139,26 @@ fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
     }
 }
 
-/// Two rings under a tight limit simulate hundreds of rings under the unit's `MemoryMax`.
+/// Two rings under a tight limit simulate hundreds of rings under the `MemoryMax` of the agent's
+/// systemd unit.
 #[test]
 fn full_rings_larger_than_the_cgroup_limit_are_drained() {
     let scratch = &with_cgroup();
-    let mut pager = Pager::start(scratch, &["300", "300"]);
+    let mut faulter = Faulter::start(scratch, &["300", "300"]);
     scratch.shell("echo 24M >tree/group/memory.max");
     for backend in [
         "-b module --stack-size 256k --unwind copy",
         "-b perf --stack-size 64k",
     ] {
-        let options = format!("{backend} -e page-faults -c 1 -p {}", pager.0.pid());
-        let mut reader = start(&mut recorder_after(scratch, JOIN_CGROUP, &options));
-        pause(&reader);
+        let options = format!("{backend} -e page-faults -c 1 -p {}", faulter.0.pid());
+        let mut recorder = start(&mut recorder_after(scratch, JOIN_CGROUP, &options));
+        pause(&recorder);
         for cpu in [0, 1] {
-            pager.move_to_cpu(scratch, cpu);
-            pager.touch();
+            faulter.move_to_cpu(scratch, cpu);
+            faulter.touch();
         }
-        reader.signal(Signal::SIGCONT);
-        reader.end();
+        recorder.signal(Signal::SIGCONT);
+        recorder.terminate();
         let report = scratch.json();
         assert_eq!(report["losses"]["dropped"], 0, "{backend}");
         let lost = report["lost"].as_u64().unwrap();
@@ -166,7 +168,8 @@ fn full_rings_larger_than_the_cgroup_limit_are_drained() {
     }
 }
 
-/// Asserts that the reported coverage equals the sampled time (including losses) over `cpu_ns`.
+/// Asserts that the reported coverage (the share of the target's CPU time that samples represent)
+/// equals the sampled time, including losses, divided by `cpu_ns`.
 #[track_caller]
 fn assert_coverage(scratch: &Scratch, cpu_ns: u64) {
     let report = scratch.json();
@@ -183,22 +186,22 @@ fn a_recreated_cgroup_is_followed() {
     let scratch = &with_cgroup();
     for backend in BACKENDS {
         let options = format!("-b {backend} -e cpu,page-faults -F 100 -c 1 --cgroup tree/group");
-        let mut reader = start(&mut recorder_after(scratch, ":", &options));
+        let mut recorder = start(&mut recorder_after(scratch, ":", &options));
         scratch.shell("rmdir tree/group; mkdir tree/group");
-        // The reader opens the new cgroup directory and moves its counters before polling again.
+        // The recorder opens the new cgroup directory and moves its counters before polling again.
         let id = |path| fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
         let group = id(scratch.path("tree/group"));
         wait_until(|| {
-            let mut files = fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
+            let mut files = fs::read_dir(format!("/proc/{}/fd", recorder.pid())).unwrap();
             files.any(|file| id(file.unwrap().path()) == group)
         });
-        wait_until(|| is_polling(&reader));
+        wait_until(|| is_polling(&recorder));
 
-        let mut pager = Pager::start(scratch, &["50"]);
-        pager.join_cgroup(scratch);
-        pager.touch();
-        pager.send(b's');
-        reader.end();
+        let mut faulter = Faulter::start(scratch, &["50"]);
+        faulter.join_cgroup(scratch);
+        faulter.touch();
+        faulter.send(b's');
+        recorder.terminate();
         let faults = scratch.stacks(&["-e", "page-faults"]);
         assert_eq!([faults.count(TOUCH), faults.total()], [50; 2], "{backend}");
         assert!(scratch.notes().contains("recreated"), "{backend}");
@@ -224,47 +227,49 @@ fn system_wide_recording_reports_coverage() {
     for backend in BACKENDS {
         let mut recorder = recorder_after(&scratch, ":", &format!("-b {backend} -F 100 -a"));
         scratch.fake_machine(&mut recorder, &files);
-        let mut reader = start(&mut recorder);
-        Pager::start(&scratch, &["1"]).send(b's');
+        let mut recorder = start(&mut recorder);
+        Faulter::start(&scratch, &["1"]).send(b's');
         fs::rename(scratch.path("root/later"), scratch.path("root/proc/stat")).unwrap();
-        reader.end();
+        recorder.terminate();
         assert_coverage(&scratch, 1000 * 1_000_000_000);
     }
 }
 
-/// Runs `hotplug` while the recorder (set up by `prelude`) is stopped, so it never sees CPU 1
-/// offline. Slows the ensuing `/proc` rescan until more samples arrive than a ring holds.
+/// Runs the script `hotplug` while the recorder (set up by `prelude`) is suspended, so that the
+/// recorder never sees CPU 1 offline. The recorder then rescans `/proc`. The test slows that rescan
+/// until more samples have arrived than a ring holds, and asserts that none is lost.
 fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
     const PROCESSES: u64 = 12;
     let scratch = &with_cgroup();
-    // The module re-arms an onlined CPU asynchronously, and the test cannot observe when.
+    // The kernel module restarts sampling on an onlined CPU asynchronously, and the test cannot
+    // observe when. So that backend's page faults are taken on CPU 0.
     for (backend, cpu) in [("module", 0), ("perf", 1)] {
-        let mut pager = Pager::start(scratch, &["32"]);
-        pager.join_cgroup(scratch);
+        let mut faulter = Faulter::start(scratch, &["32"]);
+        faulter.join_cgroup(scratch);
         let options = format!("-b {backend} -e page-faults -c 1 --cgroup tree/group");
         let inner = recorder_after(scratch, prelude, &options);
         let mut recorder = scratch.command("unshare");
         recorder.args(["-m", "sh"]).args(inner.get_args());
         scratch.fake_machine(&mut recorder, &[]);
-        let mut reader = start(recorder.env("FAKE_SLOW_PROC", backend));
-        pause(&reader);
+        let mut recorder = start(recorder.env("FAKE_SLOW_PROC", backend));
+        pause(&recorder);
         scratch.shell(&format!("cd {CPU_1}; {hotplug}"));
-        pager.move_to_cpu(scratch, cpu);
+        faulter.move_to_cpu(scratch, cpu);
         let listener = UnixListener::bind(scratch.path(backend)).unwrap();
         listener.set_nonblocking(true).unwrap();
-        reader.signal(Signal::SIGCONT);
+        recorder.signal(Signal::SIGCONT);
         for _ in 0..PROCESSES {
             let mut reading = None;
             wait_until(|| {
                 reading = listener.accept().ok();
                 reading.is_some()
             });
-            pager.touch();
+            faulter.touch();
             // Longer than one step of the rescan.
             std::thread::sleep(Duration::from_millis(3));
         }
         drop(listener);
-        reader.end();
+        recorder.terminate();
         let stacks = scratch.stacks(&[]);
         let counts = [stacks.count(TOUCH), stacks.total()];
         assert_eq!(counts, [PROCESSES * 32; 2], "{backend}:\n{stacks}");
@@ -280,7 +285,8 @@ fn cpu_hotplug_is_followed_without_sysfs_or_overruns() {
     );
 }
 
-/// At that point the kernel has detached the CPU's counters, and it sends no uevent.
+/// When the offlining fails at this step, the kernel has already detached the CPU's counters, and
+/// it sends no uevent.
 #[test]
 fn an_aborted_cpu_offline_is_followed() {
     assert_hotplug_is_followed(
@@ -321,33 +327,34 @@ fn the_agent_sends_an_idle_cpu_no_ipis() {
         scratch.shell("mkdir tracing; mount -t tracefs none tracing");
         fs::create_dir(scratch.path(IPI_TRACER)).unwrap();
         let mut agent = scratch.command("taskset");
-        agent.args(["1", BINARY, "agent", "--dir", CAPTURE, "--every", "0.5"]);
+        agent.args(["1", BINARY, "agent", "--dir", AGENT_DIR, "--every", "0.5"]);
         let mut agent = Running::start(agent.args(["-b", backend]).stderr(Stdio::null()));
-        scratch.wait_for_more("cuts_total", 1);
+        scratch.wait_for_captures(1);
         trace_ipis_from(scratch, &agent);
         // The agent's least frequent periodic task, CPU time accounting, runs once a second.
         std::thread::sleep(Duration::from_secs(1));
-        scratch.wait_for_more("cuts_total", 2);
+        scratch.wait_for_captures(2);
         assert_eq!(traced_ipis(scratch), [""; 0], "{backend}");
         // Positive control: stopping the counters does send IPIs.
-        agent.end();
+        agent.terminate();
         assert_ne!(traced_ipis(scratch), [""; 0], "{backend}");
     }
 }
 
-/// Only a timer samples softirqs on both backends, so this waits for a minimum sample count.
+/// Softirqs cannot be sampled by page faults, only by a timer, so this test waits for a minimum
+/// sample count.
 #[test]
 fn softirqs_on_an_idle_cpu_are_shown_but_idle_time_is_not() {
     for backend in BACKENDS {
-        let scratch = Scratch::with_app("brief");
+        let scratch = Scratch::with_app("hard_to_sample");
         let _app = Running::start(scratch.command("./app").arg("deferred").env("WORK", "600"));
         let mut agent = Running::start(&mut scratch.agent(&format!("-b {backend} --every 1")));
         wait_until(|| {
-            scratch.wait_for_more("cuts_total", 1);
+            scratch.wait_for_captures(1);
             let stacks = scratch.stacks(&[]);
             stacks.count(r"^swapper;.*;handle_softirqs_\[k\];") >= 5
         });
-        agent.end();
+        agent.terminate();
         let stacks = scratch.stacks(&[]);
         let work = r"^swapper;.*(softirq|sysvec|common_interrupt)";
         assert_eq!(
@@ -362,7 +369,7 @@ fn softirqs_on_an_idle_cpu_are_shown_but_idle_time_is_not() {
 #[test]
 fn user_namespace_root_respects_the_memlock_limit() {
     let scratch = scratch();
-    let options = "-b perf -e page-faults -c 100 ./pager once 1000";
+    let options = "-b perf -e page-faults -c 100 ./faulter once 1000";
     let recorder = recorder_after(&scratch, "ulimit -l 0", options);
     let mut unshare = scratch.command("unshare");
     succeed(unshare.args(["-Ur", "sh"]).args(recorder.get_args()));

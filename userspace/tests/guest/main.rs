@@ -1,10 +1,11 @@
-//! Tests that need the module or a whole machine. `scripts/test-guest` runs them serially in QEMU.
+//! Tests that need the kernel module or a whole machine. `scripts/test-guest` runs them serially in
+//! the guest (the QEMU test VM).
 
 #[path = "../support/mod.rs"]
 mod support;
 
-#[path = "../either/mod.rs"]
-mod either;
+#[path = "../both_backends/mod.rs"]
+mod both_backends;
 
 mod abi_check;
 mod agent;
@@ -25,5 +26,5 @@ mod waits;
 
 use kernel::program;
 
-/// Backend for the `either` tests. `record` loads the module itself.
+/// Backend for the `both_backends` tests. `record` loads the module itself.
 const BACKEND: &str = "module";

@@ -1,6 +1,6 @@
 /*
- * LD_PRELOAD shim that simulates other module versions. MODULE=released rejects configurations that release
- * 0.1.0 does not support; any other value disables the in-kernel unwinder.
+ * LD_PRELOAD shim that simulates other versions of the kernel module. MODULE=released rejects configurations
+ * that release 0.1.0 does not support; any other value disables the in-kernel unwinder.
  */
 #include <errno.h>
 #include <stdlib.h>

@@ -1,10 +1,10 @@
-//! Tests the module's unwinding of Python interpreter frames.
+//! Tests the kernel module's unwinding of Python interpreter frames.
 
 use std::fs;
 
-use crate::support::gate::{EXACT, FAULTS, Gated};
 use crate::support::python::{check_chains, pythons};
 use crate::support::recording::{CAPTURE, Running, Stacks};
+use crate::support::sync::{EVERY_FAULT, FAULTS, SyncedApp};
 use crate::support::{BINARY, Scratch};
 
 const SPIN: &str = r"spin \(shapes\.py\)_\[p\]";
@@ -24,19 +24,24 @@ fn short_calls_yield_no_impossible_stacks() {
     }
 }
 
-/// Runs the reader on the script's CPU at real-time priority: the faults of a fork are not gated,
-/// and a lost sample could carry the only copy of a function's name.
+/// Runs the recorder on the script's CPU at real-time priority, so that no sample is lost. The page
+/// faults of a fork do not wait for the recorder, and a lost sample could carry the only copy of a
+/// function's name.
 fn record_shapes(scratch: &Scratch, python: &str) -> Stacks {
     let mut command = scratch.command("taskset");
     command.args(["1", python, "-S", "shapes.py"]);
-    let mut script = Gated::hold(&mut command);
+    let mut script = SyncedApp::start_blocked(&mut command);
     let mut command = scratch.command("taskset");
     command.args([
         "1", "chrt", "-f", "1", BINARY, "record", "-qo", CAPTURE, "-bmodule",
     ]);
-    let mut reader = Running::start(command.args(EXACT).args(["-p", &script.process.pid()]));
-    script.serve(&reader.pid());
-    reader.end();
+    let mut recorder = Running::start(
+        command
+            .args(EVERY_FAULT)
+            .args(["-p", &script.process.pid()]),
+    );
+    script.resume_to_end(&recorder.pid());
+    recorder.terminate();
     scratch.stacks(&["--focus", "vfs_readv"])
 }
 
@@ -59,16 +64,16 @@ fn each_kind_of_frame_has_its_callers() {
             "reuse;call_odd;made_odd",
             "reuse;call_evn;made_evn",
         ] {
-            // The arm64 guest has no hardware access flag: see the limits in docs/stacks.md.
+            // The arm64 test VM has no hardware access flag: see the limits in docs/stacks.md.
             if calls == "in_child" && cfg!(target_arch = "aarch64") {
                 continue;
             }
-            stacks.assert_faults(&format!("^<module>;main;{calls};spin;"));
+            stacks.assert_fault_samples(&format!("^<module>;main;{calls};spin;"));
         }
-        stacks.assert_faults(r"_bootstrap_inner;(Thread\.)?run;in_thread;spin;");
-        all.assert_faults(&format!(r"^[^;]*;\[truncated\];.*descend.*{SPIN}.*"));
+        stacks.assert_fault_samples(r"_bootstrap_inner;(Thread\.)?run;in_thread;spin;");
+        all.assert_fault_samples(&format!(r"^[^;]*;\[truncated\];.*descend.*{SPIN}.*"));
         // `sorted` is written in C, so it has an eval loop frame on each side.
-        all.assert_faults(
+        all.assert_fault_samples(
             r";_start;.*;main \(shapes.py\)_\[p\];[^(]+;_PyEval_EvalFrameDefault;key \(.*",
         );
 
@@ -96,7 +101,7 @@ fn waits_and_disk_reads_have_python_frames() {
                  head -c 1M /dev/zero >disk/file && umount disk && mount /dev/vda disk && \
                  exec \"$0\" record -qb module -e disk,off-cpu -o capture -- /usr/bin/python3 -S reader.py";
     let arguments = ["--mount", "sh", "-c", shell, BINARY];
-    scratch.run_gated(scratch.command("unshare").args(arguments));
+    scratch.run_synced(scratch.command("unshare").args(arguments));
     let waits = scratch.stacks(&["-e", "off-cpu"]);
     let napping = r"nap \(reader\.py\)_\[p\];.*\[sleeping\]";
     assert!(waits.count(napping) > 0, "{waits}");
@@ -117,19 +122,19 @@ fn a_renamed_interpreter_in_a_container_has_python_frames() {
                  PYTHONHOME=/usr exec own/app -S shapes.py";
     let mut command = scratch.command("unshare");
     command.args(["--mount", "--pid", "--kill-child", "sh", "-c", shell]);
-    let mut script = Gated::hold(command.env("FAULTS", "100"));
-    script.release(1);
+    let mut script = SyncedApp::start_blocked(command.env("FAULTS", "100"));
+    script.resume(1);
     let mut record = |arguments: &[&str]| {
-        let mut reader = scratch.start_recording(arguments);
-        script.release_paced(FAULTS, &reader);
-        reader.end();
+        let mut recorder = scratch.start_recording(arguments);
+        script.resume_when_idle(FAULTS, &recorder);
+        recorder.terminate();
         scratch.stacks(&[])
     };
     for target in [&["-p", "app"][..], &["-a"]] {
-        record(target).assert_faults(&format!("^app;.*{SPIN};.*{IN_READV}"));
+        record(target).assert_fault_samples(&format!("^app;.*{SPIN};.*{IN_READV}"));
     }
     let stacks = record(&["--runtimes", "off", "-p", "app"]);
-    stacks.assert_faults(&format!(";_PyEval_.*{IN_READV}"));
+    stacks.assert_fault_samples(&format!(";_PyEval_.*{IN_READV}"));
     stacks.assert_never(r"_\[p\]");
     assert!(scratch.notes().contains("--runtimes off"));
 }
@@ -137,15 +142,15 @@ fn a_renamed_interpreter_in_a_container_has_python_frames() {
 #[test]
 fn symbols_survive_killing_the_script_and_the_recorder() {
     let scratch = with_shapes();
-    let mut script = Gated::hold(
+    let mut script = SyncedApp::start_blocked(
         scratch
             .command("/usr/bin/python3")
             .args(["-S", "shapes.py"]),
     );
-    let reader = scratch.start_recording(&["-p", &script.process.pid()]);
-    script.release_paced(2, &reader);
+    let recorder = scratch.start_recording(&["-p", &script.process.pid()]);
+    script.resume_when_idle(2, &recorder);
     scratch.wait_for_sample(IN_READV);
-    drop((reader, script));
+    drop((recorder, script));
     fs::remove_file(scratch.path("shapes.py")).unwrap();
     (scratch.stacks(&[])).assert_count(&format!("{SPIN};.*{IN_READV}"), 1);
 }

@@ -1,4 +1,4 @@
-//! Tests of `record` that need the module, system-wide access or changed sysctls.
+//! Tests of `record` that need the kernel module, system-wide access or changed sysctls.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -40,11 +40,11 @@ fn system_wide_kernel_frames_have_their_user_callers() {
     let expected = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_.*");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-a", "./app", "kernel"]));
-        (scratch.stacks(&[])).assert_all(r"sys_mincore_\[k\]", &expected("call_kernel;"));
+        (scratch.stacks(&[])).assert_all_match(r"sys_mincore_\[k\]", &expected("call_kernel;"));
     }
     for (unwind, caller) in [("auto", "call_kernel;"), ("fp", "")] {
         let stacks = scratch.record(&["--unwind", unwind, "-a", "./app", "kernel"]);
-        stacks.assert_faults(&expected(caller));
+        stacks.assert_fault_samples(&expected(caller));
     }
 }
 
@@ -66,7 +66,7 @@ fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
     assert!(as_nobody(&["-eoff-cpu", "true"]).contains("kernel.perf_event_paranoid=1"));
     scratch.shell("rmmod sysprof-module");
     assert!(as_nobody(&["-bmodule", "true"]).contains("the module is not loaded"));
-    // Like the classic module, /dev/null supports no ioctls.
+    // Like the device of sysprof 1.x's module, /dev/null supports no ioctls.
     let line =
         "ln -s null /dev/sysprof-trace; ./tool record -bmodule true 2>&1 || rm /dev/sysprof-trace";
     assert!(scratch.shell(line).contains("ABI is too old"));
@@ -80,27 +80,29 @@ fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
 #[test]
 fn delivered_and_lost_add_up_to_what_the_module_produced() {
     let (scratch, app) = Scratch::spinning("shapes");
-    let mut reader = Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
+    let mut recorder =
+        Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
     wait_until(|| scratch.path(CAPTURE).exists());
-    // The reader holds a second descriptor for the session, for uploading unwind tables.
+    // The recorder has the device open on two descriptors (one uploads unwind tables), so count
+    // only the first.
     let produced = || -> u64 {
         let line = format!(
             "cat /proc/{}/fdinfo/* 2>/dev/null | sed -n 's/^sysprof-produced://p' | head -1",
-            reader.pid()
+            recorder.pid()
         );
         scratch.shell(&line).trim().parse().unwrap()
     };
-    reader.stop();
+    recorder.suspend();
     let before = produced();
     wait_until(|| produced() > before + 600);
-    app.stop();
+    app.suspend();
     wait_until(|| {
         fs::read_to_string(format!("/proc/{}/wchan", app.pid())).unwrap() == "do_signal_stop"
     });
     let produced = produced();
-    reader.signal(Signal::SIGINT);
-    reader.signal(Signal::SIGCONT);
-    assert!(reader.0.wait().unwrap().success());
+    recorder.signal(Signal::SIGINT);
+    recorder.signal(Signal::SIGCONT);
+    assert!(recorder.0.wait().unwrap().success());
     let report = scratch.json();
     let [samples, lost] = ["samples", "lost"].map(|key| report[key].as_u64().unwrap());
     assert!(lost > 0);
@@ -120,7 +122,7 @@ fn a_cgroup_or_cpu_restricts_system_wide_recording() {
     for backend in BACKENDS {
         for target in [["--cgroup", "tree/group"], ["-aC", "0"]] {
             let stacks = scratch.record(&["-b", backend, target[0], target[1], "sh", "-c", line]);
-            stacks.assert_faults("^app;_start;.*;main;spin;");
+            stacks.assert_fault_samples("^app;_start;.*;main;spin;");
             stacks.assert_never("^outsider;");
         }
     }
@@ -129,10 +131,12 @@ fn a_cgroup_or_cpu_restricts_system_wide_recording() {
 
 #[test]
 fn an_exited_container_keeps_its_elf_and_jit_symbols() {
-    let scratch = Scratch::with_app("lives");
-    let inside = "mount -t tmpfs none /tmp; cp app /tmp/app; /tmp/app generate";
+    let scratch = Scratch::with_app("lifetimes");
+    let inside = "mount -t tmpfs none /tmp; cp app /tmp/app; /tmp/app jit";
     let stacks = scratch.record(&["unshare", "--mount", "--pid", "--fork", "sh", "-c", inside]);
-    stacks.assert_faults(r"^app;_start;.*;main;generate;JS:made:here a\.js:1 or outdated_\[j\];");
+    stacks.assert_fault_samples(
+        r"^app;_start;.*;main;run_jit_code;JS:made:here a\.js:1 or outdated_\[j\];",
+    );
 }
 
 #[test]
@@ -140,7 +144,7 @@ fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
     let scratch = Scratch::with_app("shapes");
     let _hidden = Sysctl::new("kptr_restrict", "2");
     let stacks = scratch.record(&["./app", "kernel"]);
-    stacks.assert_faults(r";mincore;\[kernel\]_\[k\];");
+    stacks.assert_fault_samples(r";mincore;\[kernel\]_\[k\];");
     stacks.assert_never(r"_\[k\];.*_\[k\];");
     assert!(
         scratch
@@ -173,7 +177,9 @@ fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
     assert!(message.contains("No space left"), "{message}");
     let rescued = succeed(&mut scratch.sysprof(&["report", "capture.1.sysprof"]));
     assert!(message.contains("capture.1.sysprof") && rescued.stderr.is_empty());
-    scratch.stacks(&[]).assert_all(";spin;", ";main;spin;");
+    scratch
+        .stacks(&[])
+        .assert_all_match(";spin;", ";main;spin;");
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! Tests how `record` configures a module session, and its fallback for unsupported features.
+//! Tests how `record` configures a session (one open of the kernel module's device), and how it
+//! falls back if the module does not support a feature.
 
 use crate::support::recording::Running;
 use crate::support::{Scratch, succeed};
@@ -8,15 +9,15 @@ use crate::support::{Scratch, succeed};
 fn threads_shorter_than_a_period_are_sampled() {
     let scratch = Scratch::with_app("short_and_long");
     let mut recorder = scratch.recorder(&["-q", "-F", "10", "./app", "0.002"]);
-    let mut reader = Running::start(recorder.env("WORK", "inf"));
+    let mut recorder = Running::start(recorder.env("WORK", "inf"));
     scratch.wait_for_sample(";in_short_threads;");
-    reader.signal(nix::sys::signal::Signal::SIGTERM);
-    reader.0.wait().unwrap();
+    recorder.signal(nix::sys::signal::Signal::SIGTERM);
+    recorder.0.wait().unwrap();
 }
 
 #[test]
-fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies() {
-    let scratch = Scratch::with_app("shapes-bare");
+fn record_falls_back_to_perf_or_stack_copies_if_the_module_is_older() {
+    let scratch = Scratch::with_app("shapes-nofp");
     let dir = env!("CARGO_MANIFEST_DIR");
     let mut compiler = scratch.command("cc");
     compiler.args(["-shared", "-fPIC", "-o", "older_module.so"]);
@@ -25,8 +26,8 @@ fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies
     for (module, backend) in [("released", "perf"), ("without-unwinder", "module")] {
         let mut command = scratch.fault_recorder(&["-b", "auto", "./app", "spin"]);
         command.env("LD_PRELOAD", scratch.path("older_module.so"));
-        scratch.run_gated(command.env("MODULE", module));
-        (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;spin;");
+        scratch.run_synced(command.env("MODULE", module));
+        (scratch.stacks(&[])).assert_fault_samples("^app;_start;.*;main;spin;");
         assert_eq!(scratch.json()["backend"], backend);
     }
     for backend in ["auto", "module"] {
@@ -36,7 +37,7 @@ fn an_older_module_gives_way_to_perf_and_one_without_an_unwinder_to_stack_copies
         assert_eq!(output.status.success(), backend == "auto");
         assert!(String::from_utf8_lossy(&output.stderr).contains("should be reloaded"));
     }
-    // An event that the current module rejects is not blamed on its age.
+    // If an up-to-date module rejects an event, the error is reported as such.
     let period = (1u64 << 49).to_string();
     let error = scratch.fail(&["record", "-bmodule", "-epage-faults", "-c", &period, "true"]);
     assert!(error.contains("Invalid argument"), "{error}");

@@ -2,14 +2,14 @@
 
 use regex_lite::Regex;
 
-use crate::support::gate::{FAULTS, Gated};
 use crate::support::recording::{CAPTURE, wait_until};
+use crate::support::sync::{FAULTS, SyncedApp};
 use crate::support::{Scratch, succeed};
 
 #[test]
 fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
-    let scratch = Scratch::with_app("far_stacks");
-    let wide = "^app;_start;.*;main;(wide;){32}spin;$";
+    let scratch = Scratch::with_app("large_stacks");
+    let huge = "^app;_start;.*;main;(huge;){32}spin;$";
     let signal = "^app;_start;.*;main;interrupted;.*;handler;spin;$";
     let truncated = concat!(
         r"^app;\[truncated\].*;spin;$|",
@@ -17,11 +17,12 @@ fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
         // On arm64, libc has frame records, so the frame-pointer chain reaches a little further.
         r"^app;interrupted;raise;libc\.so[^;]+;__kernel_rt_sigreturn;handler;spin;$",
     );
-    for (mode, complete) in [("wide", wide), ("signal", signal)] {
-        let app = Gated::hold(scratch.command("./app").arg(mode));
+    for (mode, complete) in [("huge", huge), ("signal", signal)] {
+        let app = SyncedApp::start_blocked(scratch.command("./app").arg(mode));
         let pid = app.process.pid();
         let stacks = scratch.attach(app, &["-p", &pid]);
-        // A truncated stack uploads only its own frames' tables; the next may miss an outer one.
+        // A truncated stack causes only the tables for its own frames to be uploaded, so the next
+        // stack may still be truncated at an outer frame.
         let n_truncated = stacks.count(truncated);
         assert!((1..=2).contains(&n_truncated), "{stacks}");
         stacks.assert_count(complete, FAULTS - n_truncated);
@@ -30,22 +31,24 @@ fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
 
 #[test]
 fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
-    let scratch = Scratch::with_app("far_stacks");
+    let scratch = Scratch::with_app("large_stacks");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
-    // Samples taken before the upload are completed from the outer half of the stack dump.
-    (scratch.stacks(&[])).assert_all(";nap;", "^app;_start;.*;main;wide_naps;nap;");
+    // Samples taken before the upload are completed from the outer half of the stack copy.
+    (scratch.stacks(&[])).assert_all_match(";nap;", "^app;_start;.*;main;huge_frame_naps;nap;");
 }
 
 #[test]
 fn stack_copying_can_be_forced_and_the_method_is_reported() {
-    let scratch = Scratch::with_app("shapes-bare");
+    let scratch = Scratch::with_app("shapes-nofp");
     // Only the first of the ten samples is taken before its tables are uploaded.
     for (unwind, in_kernel) in [("auto", 0.9), ("copy", 0.0)] {
-        let mut app = Gated::hold(scratch.command("./app").arg("sort").env("FAULTS", "11"));
-        let mut reader = scratch.start_recording(&["--unwind", unwind, "-p", &app.process.pid()]);
-        app.release_paced(FAULTS, &reader);
-        reader.end();
-        (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;sort;.*;order;spin;");
+        let mut app =
+            SyncedApp::start_blocked(scratch.command("./app").arg("sort").env("FAULTS", "11"));
+        let mut recorder = scratch.start_recording(&["--unwind", unwind, "-p", &app.process.pid()]);
+        app.resume_when_idle(FAULTS, &recorder);
+        recorder.terminate();
+        (scratch.stacks(&[]))
+            .assert_fault_samples("^app;_start;.*;main;sort;.*;compare_ints;spin;");
         assert_eq!(scratch.json()["unwound_in_kernel"], in_kernel);
         let is_reported = scratch
             .run(&["report", CAPTURE])
@@ -57,14 +60,14 @@ fn stack_copying_can_be_forced_and_the_method_is_reported() {
 #[test]
 fn a_program_rewritten_in_place_never_uses_its_stale_table() {
     let scratch = Scratch::new();
-    scratch.install("shapes", "framed");
-    scratch.install("shapes-bare", "bare");
+    scratch.install("shapes", "fp");
+    scratch.install("shapes-nofp", "nofp");
     // Keep the inode, size and mtime, but change the code.
-    scratch.shell("truncate -s 1M framed bare; cp framed app");
-    let line = "for build in framed bare framed bare; do \
-        cat $build >app; touch -d 2020-01-01 app; ./app dive 5; done";
+    scratch.shell("truncate -s 1M fp nofp; cp fp app");
+    let line = "for build in fp nofp fp nofp; do \
+        cat $build >app; touch -d 2020-01-01 app; ./app recurse 5; done";
     let stacks = scratch.record(&["sh", "-c", line]);
-    stacks.assert_count("^app;_start;.*;main;(dive;){5}spin;$", 2 * FAULTS);
+    stacks.assert_count("^app;_start;.*;main;(recurse;){5}spin;$", 2 * FAULTS);
     // The overwritten program loses its symbols but keeps its frames.
     let unsymbolized = Regex::new(r"^app;app[^;]+;([^;]*libc[^;]+;)+(app\+[^;]+;){7}$").unwrap();
     let is_spin =
@@ -74,18 +77,18 @@ fn a_program_rewritten_in_place_never_uses_its_stale_table() {
 
 #[test]
 fn a_filesystem_can_be_unmounted_soon_after_its_last_program_has_ended() {
-    let scratch = Scratch::with_app("shapes-bare");
+    let scratch = Scratch::with_app("shapes-nofp");
     scratch.shell("mkdir mounted; mount -t tmpfs none mounted; cp app mounted");
-    let mut reader = scratch.start_recording(&["-a"]);
-    Gated::start(scratch.command("mounted/app").arg("spin")).serve(&reader.pid());
+    let mut recorder = scratch.start_recording(&["-a"]);
+    SyncedApp::start(scratch.command("mounted/app").arg("spin")).resume_to_end(&recorder.pid());
     let mut umount = scratch.sh("umount mounted");
     wait_until(|| umount.output().unwrap().status.success());
-    reader.end();
-    (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;spin;");
+    recorder.terminate();
+    (scratch.stacks(&[])).assert_fault_samples("^app;_start;.*;main;spin;");
 }
 
 #[test]
-fn module_and_reader_unwind_real_programs_identically() {
+fn kernel_and_user_space_unwind_real_programs_identically() {
     let scratch = Scratch::new();
     let python = "import json, re\nfor n in range(5): \
         re.findall(r'\\d+', json.dumps(sorted(({'a': str(i * 7919 % 1009)} for i in range(2000)), key=str)))";

@@ -3,8 +3,8 @@
 use std::fs;
 
 use crate::record::BACKENDS;
-use crate::support::gate::Gated;
 use crate::support::recording::CAPTURE;
+use crate::support::sync::SyncedApp;
 use crate::support::{Scratch, succeed, words};
 
 /// Creates a scratch directory with `app`, and with the virtio disk formatted and mounted at
@@ -99,7 +99,7 @@ fn preemption_is_distinguished_from_sleep() {
         let stacks = scratch.stacks(&[]);
         // An IRQ preempts the spinning thread; only a page fault can make it sleep.
         let interrupt = r";spin;(asm_sysvec|asm_common_interrupt|el0t_64_irq)";
-        stacks.assert_all(interrupt, &format!(r";main{interrupt}.*;\[preempted\];$"));
+        stacks.assert_all_match(interrupt, &format!(r";main{interrupt}.*;\[preempted\];$"));
     }
 }
 
@@ -107,10 +107,10 @@ fn preemption_is_distinguished_from_sleep() {
 fn a_burst_of_faults_is_delivered_or_counted() {
     let scratch = Scratch::with_app("waits");
     for backend in BACKENDS {
-        let mut app = Gated::hold(scratch.command("./app").args(["fresh", "10000"]));
-        let mut reader = scratch.start_recording(&["-b", backend, "-p", &app.process.pid()]);
-        app.release(1);
-        reader.end();
+        let mut app = SyncedApp::start_blocked(scratch.command("./app").args(["fresh", "10000"]));
+        let mut recorder = scratch.start_recording(&["-b", backend, "-p", &app.process.pid()]);
+        app.resume(1);
+        recorder.terminate();
         let report = scratch.json();
         let [samples, lost] = ["samples", "lost"].map(|key| report[key].as_u64().unwrap());
         assert_eq!(samples + lost, 10_000, "{backend}");

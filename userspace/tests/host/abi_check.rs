@@ -1,4 +1,4 @@
-//! Tests `abi-check` and `dump` without the module.
+//! Tests `abi-check` and `dump` without the kernel module.
 
 use crate::support::{Scratch, words};
 

@@ -1,8 +1,10 @@
-//! Tests the agent's directory of cuts (per-interval profiles) and the commands that read it.
+//! Tests the agent's directory of captures (one per interval, called "cuts" in metric names) and
+//! the commands that read it.
 
 use std::fs;
 use std::time::SystemTime;
 
+use crate::support::agent::AGENT_DIR;
 use crate::support::recording::{CAPTURE, Running};
 use crate::support::{Scratch, succeed, words};
 
@@ -19,7 +21,7 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
     let start = now();
     let script = "./app spin; date +@%s.%N >middle; ./app sort";
     let mut agent = scratch.agent("--every 0.1 -e page-faults -c 1 --");
-    scratch.run_gated(agent.args(["sh", "-c", script]).env("FAULTS", "50"));
+    scratch.run_synced(agent.args(["sh", "-c", script]).env("FAULTS", "50"));
     let middle = scratch.read("middle");
     let middle = middle.trim();
     let before = scratch.stacks(&["--since", &start, "--until", middle]);
@@ -33,7 +35,14 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
         scratch.stacks(&["--since", "-1h"]).total()
     );
 
-    let ranges = ["diff", CAPTURE, "--before-since", &start, "--since", middle];
+    let ranges = [
+        "diff",
+        AGENT_DIR,
+        "--before-since",
+        &start,
+        "--since",
+        middle,
+    ];
     let text = scratch.run(&ranges);
     assert!(text.contains("capture since 2"), "{text}");
     let diff = scratch.run_json(&[&ranges[..], &["-f", "json"]].concat());
@@ -44,14 +53,14 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
     assert_eq!(sort["total"]["before"], 0.0);
     assert_eq!(sort["significant"], true, "{diff}");
     let overlapping = ["--before-until", "now", "--since", middle];
-    let message = scratch.fail(&[&["diff", CAPTURE], &overlapping[..]].concat());
+    let message = scratch.fail(&[&["diff", AGENT_DIR], &overlapping[..]].concat());
     assert!(message.contains("overlap"), "{message}");
     for output in ["out.html", "out.folded"] {
-        scratch.run(&["export", CAPTURE, "--until", middle, "-o", output]);
+        scratch.run(&["export", AGENT_DIR, "--until", middle, "-o", output]);
     }
     let exported = scratch.read("out.folded");
     assert!(exported.contains(";spin") && !exported.contains("qsort"));
-    let message = scratch.fail(&["report", CAPTURE, "--until", "2d"]);
+    let message = scratch.fail(&["report", AGENT_DIR, "--until", "2d"]);
     assert!(message.contains("nothing was recorded before"), "{message}");
 }
 
@@ -63,14 +72,15 @@ fn labels_group_and_filter_several_agents_directories() {
     for zone in ["a", "b"] {
         let arguments = format!("-p {} --label env=prod --label zone={zone}", app.pid());
         let mut agent = Running::start(&mut scratch.agent(&arguments));
-        scratch.wait_for_more("samples_total", 10);
-        agent.end();
+        scratch.wait_for_increase("samples_total", 10);
+        agent.terminate();
         totals.push((zone.to_string(), scratch.stacks(&[]).total()));
-        fs::rename(scratch.path(CAPTURE), scratch.path("fleet").join(zone)).unwrap();
+        fs::rename(scratch.path(AGENT_DIR), scratch.path("fleet").join(zone)).unwrap();
     }
     let mut zones = scratch.groups(&["fleet", "--by", "label=zone"]);
     zones.sort();
-    // Each agent's period is detuned by up to 2.5%, and merging rescales to the shorter one.
+    // Each agent shifts its sampling period by up to 2.5%, and merging rescales the weights to the
+    // shorter period.
     for ((zone, merged), (name, own)) in zones.iter().zip(&totals) {
         let scaled = *own..=own * 106 / 100 + 1;
         assert!(
@@ -94,11 +104,11 @@ fn the_directory_has_a_size_limit_and_a_lock() {
     let (scratch, app) = Scratch::spinning("shapes");
     let arguments = format!("-p {} --every 0.05 --max-size 6k", app.pid());
     let mut agent = Running::start(&mut scratch.agent(&arguments));
-    scratch.wait_for_more("removed_cuts_total{limit=\"size\"}", 3);
+    scratch.wait_for_increase("removed_cuts_total{limit=\"size\"}", 3);
     assert!(!scratch.agent(&arguments).status().unwrap().success());
     assert!(scratch.log().contains("another agent is using"));
-    agent.end();
-    let bytes: u64 = (scratch.cuts().iter())
+    agent.terminate();
+    let bytes: u64 = (scratch.agent_captures().iter())
         .map(|it| it.metadata().unwrap().len())
         .sum();
     assert!((1..=6 << 10).contains(&bytes), "{bytes}");
@@ -109,9 +119,9 @@ fn the_directory_has_a_size_limit_and_a_lock() {
 fn oversized_debug_info_falls_back_to_symbols_with_a_note() {
     let scratch = Scratch::with_app("shapes-debug");
     scratch
-        .run_gated(&mut scratch.agent("--max-debug-info 1k -e page-faults -c 1 -- ./app inline"));
+        .run_synced(&mut scratch.agent("--max-debug-info 1k -e page-faults -c 1 -- ./app inline"));
     let stacks = scratch.stacks(&[]);
-    stacks.assert_faults(";main;outer;");
+    stacks.assert_fault_samples(";main;outer;");
     stacks.assert_never(r"_\[i\]");
     assert!(
         scratch.notes().contains("app has no lines"),
@@ -128,9 +138,9 @@ fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
     succeed(&mut scratch.agent("--replay played --replay-cpus 4 -d 0.5"));
     scratch
         .stacks(&[])
-        .assert_all(";spin;", "^replay;_start;.*;main;spin;");
+        .assert_all_match(";spin;", "^replay;_start;.*;main;spin;");
     let seconds = scratch.json()["duration_us"].as_f64().unwrap() / 1e6;
-    let cpus = scratch.groups(&[CAPTURE, "--by", "cpu"]);
+    let cpus = scratch.groups(&[AGENT_DIR, "--by", "cpu"]);
     let is_at_rate = |(_, samples): &(String, u64)| (*samples as f64 - 500.0 * seconds).abs() < 2.0;
     assert!(
         cpus.len() == 4 && cpus.iter().all(is_at_rate),
@@ -162,12 +172,12 @@ fn bad_settings_are_rejected_early_without_echoing_passwords() {
             "line 2 of headers",
         ),
     ] {
-        let line = format!("agent --dir {CAPTURE} {arguments} -- true");
+        let line = format!("agent --dir {AGENT_DIR} {arguments} -- true");
         let message = scratch.fail(&words(&line));
         assert!(
             message.contains(cause) && !message.contains("hunter2"),
             "{message}"
         );
-        assert!(!scratch.path(CAPTURE).exists());
+        assert!(!scratch.path(AGENT_DIR).exists());
     }
 }

@@ -35,5 +35,5 @@ fn it_counts_only_while_started_and_reset_discards_older_samples() {
     let stacks = scratch.stacks(&[]);
     assert_eq!(stacks.count("^new;"), collector.sample_count());
     stacks.assert_never("^old;");
-    stacks.assert_all(";spin;", ";main;spin;");
+    stacks.assert_all_match(";spin;", ";main;spin;");
 }

@@ -9,8 +9,8 @@ use std::time::Instant;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::sync::SyncedApp;
 use crate::support::{Scratch, stdout, succeed};
 
 /// Parses the capture's last info block, as specified in docs/capture.md.
@@ -35,7 +35,7 @@ fn usage(scratch: &Scratch, key: &str) -> u64 {
 
 #[test]
 fn accounting_covers_a_commands_cpu_time_threads_and_samples() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     // (mode, threads started, maximum running at once)
     for (mode, started, at_once) in [
         (&["halves"][..], 0, 1),
@@ -65,7 +65,7 @@ fn accounting_covers_a_commands_cpu_time_threads_and_samples() {
 
 #[test]
 fn a_command_that_exits_during_the_delay_has_no_accounting() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     succeed(&mut scratch.recorder(&["--delay", "3600", "./app", "threads", "200"]));
     assert_eq!(info(&scratch)["usage"], Value::Null);
     assert_eq!(scratch.json()["samples"], 0);
@@ -73,12 +73,12 @@ fn a_command_that_exits_during_the_delay_has_no_accounting() {
 
 #[test]
 fn there_is_no_coverage_without_a_clock_event() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     succeed(&mut scratch.recorder(&["-epage-faults", "./app", "threads", "200"]));
     assert!(scratch.json()["coverage"].is_null());
 }
 
-/// A `brief.c` process that burns CPU time only on request.
+/// A `hard_to_sample.c` process that burns CPU time only on request.
 struct OnDemand(Running);
 
 impl OnDemand {
@@ -126,7 +126,7 @@ impl OnDemand {
 
 #[test]
 fn attach_accounts_only_the_target_threads_and_cpus_from_the_start() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     let cpu = nix::sched::sched_getcpu().unwrap();
     let [cpu, other_cpu] = [cpu, usize::from(cpu == 0)].map(|it| it.to_string());
     let mut command = scratch.command("taskset");
@@ -152,7 +152,7 @@ fn attach_accounts_only_the_target_threads_and_cpus_from_the_start() {
 
 #[test]
 fn busy_children_of_an_idle_parent_are_reported_and_can_be_included() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     let mut app = OnDemand::start(scratch.command("./app").arg("parent"));
     let pid = app.0.pid();
     let worked = app.record(&scratch, &["-p", &pid]);
@@ -160,13 +160,13 @@ fn busy_children_of_an_idle_parent_are_reported_and_can_be_included() {
     assert!(scratch.notes().contains("add --children"));
     let worked = app.record(&scratch, &["-p", &pid, "--children"]);
     assert!(usage(&scratch, "cpu_ns") >= worked);
-    assert!(scratch.stacks(&[]).count(";steadily;") > 0);
+    assert!(scratch.stacks(&[]).count(";spin_steadily;") > 0);
     assert!(!scratch.notes().contains("--children"));
 }
 
 #[test]
 fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     let line = format!("exec ./tool record -b perf -o {CAPTURE} ./app kernel");
     succeed(&mut crate::record::unprivileged(&scratch, &line));
     let paranoia = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();
@@ -180,7 +180,7 @@ fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
 
 #[test]
 fn an_mmap_storm_does_not_wake_the_reader_per_mapping() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     let line = "count() { cat /proc/$PPID/task/*/status | awk '/^voluntary/ { n += $2 } END { print n }'; }
         before=$(count); began=$(date +%s%N)
         ./app maps 100000 >/dev/null
@@ -188,8 +188,8 @@ fn an_mmap_storm_does_not_wake_the_reader_per_mapping() {
     let printed = stdout(&mut scratch.recorder(&["sh", "-c", line]));
     let numbers = printed.split_whitespace().map(|it| it.parse().unwrap());
     let [wake_ups, milliseconds]: [u64; 2] = numbers.collect::<Vec<_>>().try_into().unwrap();
-    // The drain thread wakes every 2 ms, once more after an empty drain, and per quarter ring. The
-    // pipeline thread wakes every 128 mappings.
+    // The thread that drains the rings wakes every 2 ms, once more after finding them empty, and
+    // whenever a quarter of a ring has filled. The pipeline thread wakes every 128 mappings.
     assert!(
         wake_ups < 2000 + 2 * milliseconds,
         "{wake_ups} in {milliseconds} ms"
@@ -201,11 +201,11 @@ fn only_the_actual_cause_of_truncation_is_reported() {
     let causes = [
         ("signal", "sigaltstack"),
         ("sparse", "not resident"),
-        ("wide", "--stack-size"),
+        ("huge", "--stack-size"),
     ];
-    let scratch = Scratch::with_app("far_stacks");
+    let scratch = Scratch::with_app("large_stacks");
     for (mode, _) in causes {
-        let app = Gated::hold(scratch.command("./app").arg(mode));
+        let app = SyncedApp::start_blocked(scratch.command("./app").arg(mode));
         let pid = app.process.pid();
         scratch.attach(app, &["-p", &pid]);
         let notes = scratch.notes();

@@ -1,4 +1,4 @@
-//! Tests the module's build against mock kernel header packages of several distributions.
+//! Tests the kernel module's build against mock header packages of several distributions.
 
 use std::fs;
 use std::os::unix::fs::symlink;

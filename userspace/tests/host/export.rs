@@ -52,12 +52,12 @@ fn gprof2dot_sees_the_same_shares() {
     gprof2dot.arg(tools().join("gprof2dot.py"));
     let graph = support::stdout(gprof2dot.args(["-f", "sysprof", "-n0", "-e0", "out.xml"]));
     // gprof2dot draws only functions with self time.
-    let drawn = COSTS.iter().filter(|(_, own, _)| *own > 0);
+    let drawn = COSTS.iter().filter(|(_, self_weight, _)| *self_weight > 0);
     assert_eq!(graph.matches("label=").count(), drawn.clone().count());
-    for &(name, own, total) in drawn {
+    for &(name, self_weight, total) in drawn {
         let name = name.replace('\\', r"\\").replace('"', r#"\""#);
-        let [own, total] = [own, total].map(|count| count as f64 / 10.0);
-        let label = format!(r#"label="{name}\n{total:.2}%\n({own:.2}%)""#);
+        let [self_weight, total] = [self_weight, total].map(|count| count as f64 / 10.0);
+        let label = format!(r#"label="{name}\n{total:.2}%\n({self_weight:.2}%)""#);
         assert!(graph.contains(&label), "{label} is not in {graph}");
     }
 }
@@ -65,10 +65,10 @@ fn gprof2dot_sees_the_same_shares() {
 #[test]
 fn libsysprof_sees_the_same_stacks() {
     let scratch = exported("out.syscap");
-    let compile = r#"cc "$1/syscap.c" -o reader $(pkg-config --cflags --libs sysprof-4)"#;
+    let compile = r#"cc "$1/syscap.c" -o syscap $(pkg-config --cflags --libs sysprof-4)"#;
     support::succeed(scratch.sh(compile).arg(HELPERS));
-    scratch.shell("./reader out.syscap >theirs");
-    let folded = scratch.run(&["report", "theirs", "--format", "folded"]);
+    scratch.shell("./syscap out.syscap >printed");
+    let folded = scratch.run(&["report", "printed", "--format", "folded"]);
     assert_eq!(folded, STACKS.replace("_[i]", ""));
 }
 

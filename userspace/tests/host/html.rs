@@ -1,4 +1,4 @@
-//! Tests the HTML report. `page/checks.mjs` drives it in Chromium and compares it with `report`.
+//! Tests the HTML report. `browser/checks.mjs` drives it in Chromium and compares it with `report`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -7,7 +7,7 @@ use crate::export::tools;
 use crate::stacks::{self, STACKS};
 use crate::support::{self, BINARY, stderr, words};
 
-const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/page");
+const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/browser");
 
 /// Generates random, highly recursive folded stacks, some ending in an off-CPU wait.
 fn recursive_stacks() -> String {

@@ -216,8 +216,8 @@ fn any_input_may_be_compressed_and_several_are_merged() {
     let merged = json(&scratch, &["in.folded", "in.pprof", "xz"]);
     assert_eq!(merged["samples"], 3000);
 
-    scratch.shell("gzip <in.folded | head -c 60 >cut");
-    assert!(scratch.fail(&["report", "cut"]).contains("inside gzip"));
+    scratch.shell("gzip <in.folded | head -c 60 >short");
+    assert!(scratch.fail(&["report", "short"]).contains("inside gzip"));
     let line = format!("#{}\n", "x".repeat(1 << 20));
     let frame = zstd::encode_all(line.as_bytes(), 1).unwrap();
     scratch.write("bomb", frame.repeat(1000));
@@ -244,10 +244,10 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
         imported["whole_stacks"].as_f64().unwrap() > 0.9,
         "{imported:#}"
     );
-    for (name, own, total) in crate::export::pprof_top(&scratch, "cpu.pprof", "ms") {
+    for (name, self_weight, total) in crate::export::pprof_top(&scratch, "cpu.pprof", "ms") {
         let name = name.trim_end_matches(" (inline)");
         assert_eq!(
-            [own, total],
+            [self_weight, total],
             ["self", "total"].map(|key| 10 * cost(&imported, name, key))
         );
     }

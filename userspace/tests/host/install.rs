@@ -1,4 +1,4 @@
-//! Tests `make install`, and the module build's diagnostics for unsupported kernels.
+//! Tests `make install`, and the diagnostics of the kernel module's build for unsupported kernels.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -7,21 +7,22 @@ use std::process::{Command, Stdio};
 
 use nix::sys::signal::Signal;
 
-use crate::support::gate::Gated;
 use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::sync::SyncedApp;
 use crate::support::{BINARY, Scratch, failure, succeed};
 
 /// A command that takes exactly 1,000 page faults in [`TOUCH`]. At a period of 100, all its samples
-/// fit in the smallest ring, however late the reader drains it.
-const PAGER: [&str; 3] = ["./pager", "once", "1000"];
-const TOUCH: &str = "^pager;_start;.*;main;touch_all;touch;$";
+/// fit in the smallest ring, however late the recorder drains it.
+const FAULTER: [&str; 3] = ["./faulter", "once", "1000"];
+/// Matches the stack of `faulter`'s page faults.
+const TOUCH: &str = "^faulter;_start;.*;main;touch_all;touch;$";
 const FAULTS: [&str; 2] = ["-epage-faults", "-c100"];
-/// Fakes the CPU clock so that [`PAGER`] yields ten `cpu` samples.
+/// Fakes the CPU clock so that [`FAULTER`] yields ten `cpu` samples.
 const CLOCK: (&str, &str) = ("FAKE_CLOCK", "100");
 
 fn scratch() -> Scratch {
-    let scratch = Scratch::with_app("brief");
-    scratch.install("pager", "pager");
+    let scratch = Scratch::with_app("hard_to_sample");
+    scratch.install("faulter", "faulter");
     scratch
 }
 
@@ -43,14 +44,14 @@ fn record_with(scratch: &Scratch, variable: (&str, &str), arguments: &[&str]) {
     succeed(&mut on_machine(scratch, &[variable], &[], arguments));
 }
 
-/// Records [`PAGER`] with [`on_machine`] and returns the weight of [`TOUCH`].
+/// Records [`FAULTER`] with [`on_machine`] and returns the weight of [`TOUCH`].
 fn weight_on_machine(
     scratch: &Scratch,
     variables: &[(&str, &str)],
     files: &[(&str, &str)],
     options: &[&str],
 ) -> u64 {
-    let arguments = [options, &PAGER].concat();
+    let arguments = [options, &FAULTER].concat();
     succeed(&mut on_machine(scratch, variables, files, &arguments));
     scratch.stacks(&[]).count(TOUCH)
 }
@@ -74,7 +75,7 @@ fn cycles_are_weighted_by_their_period() {
     let fixed = weight_on_machine(&scratch, &[], &[], &["-ecycles", "-c100"]);
     assert_eq!(fixed, 1000);
 
-    let at_a_rate = ["-ecycles", "--unwind=fp", "./pager", "once", "100"];
+    let at_a_rate = ["-ecycles", "--unwind=fp", "./faulter", "once", "100"];
     record_with(&scratch, ("FAKE_PERIOD", "7"), &at_a_rate);
     assert_eq!(scratch.stacks(&[]).count(";touch;$"), 700);
     let report = scratch.json();
@@ -137,7 +138,7 @@ fn multiplexing_is_reported_only_if_it_happened() {
     let arguments = ["-ecycles", "./app", "threads", "100"];
     succeed(&mut on_machine(&scratch, &[], &[], &arguments));
     assert!(!scratch.notes().contains("multiplexed"));
-    record_with(&scratch, ("FAKE_CROWDED", "1"), &arguments);
+    record_with(&scratch, ("FAKE_MULTIPLEX", "1"), &arguments);
     assert_noted(&scratch, "cycles was multiplexed: it had a counter for 50%");
 }
 
@@ -151,7 +152,8 @@ fn hybrid_cpus_count_on_both_pmus_or_get_a_note() {
         ("sys/bus/event_source/devices/cpu_atom/type", "10\n"),
     ];
     let options = ["-ecycles", "-c100", "taskset", "-c", "1"];
-    let record = |little| weight_on_machine(&scratch, &[("FAKE_LITTLE", little)], &files, &options);
+    // CPU 1 counts cycles only with the given PMU type.
+    let record = |pmu| weight_on_machine(&scratch, &[("FAKE_CPU1_PMU", pmu)], &files, &options);
     assert_eq!(record("10"), 1000);
     assert!(!scratch.notes().contains("cannot count"));
     assert_eq!(record("99"), 0);
@@ -175,16 +177,16 @@ fn drops_with_free_ring_space_are_not_counted_as_overruns() {
 #[test]
 fn a_cpus_drops_are_read_after_a_thousand_samples() {
     let scratch = scratch();
-    let mut pager = scratch.command("./pager");
-    let pager = Running::ready(pager.args(["serve", "1000"]).stdin(Stdio::piped()));
-    let mut agent = scratch.agent(&format!("-F 1000 --unwind fp -p {}", pager.pid()));
+    let mut faulter = scratch.command("./faulter");
+    let faulter = Running::ready(faulter.args(["serve", "1000"]).stdin(Stdio::piped()));
+    let mut agent = scratch.agent(&format!("-F 1000 --unwind fp -p {}", faulter.pid()));
     agent.env("LD_PRELOAD", crate::program("machine.so"));
     let mut agent = Running::start(agent.envs([("FAKE_CLOCK", "1"), ("FAKE_DROPS", "7")]));
-    scratch.wait_for_more("cuts_total", 1);
-    pager.0.stdin.as_ref().unwrap().write_all(b"t").unwrap();
+    scratch.wait_for_captures(1);
+    faulter.0.stdin.as_ref().unwrap().write_all(b"t").unwrap();
     wait_until(|| scratch.metric("lost_samples_total") != 0.0);
     assert_eq!(scratch.metric("lost_samples_total"), 7.0);
-    agent.end();
+    agent.terminate();
 }
 
 #[test]
@@ -208,7 +210,7 @@ fn a_time_namespace_changes_nothing() {
         let mut command = scratch.command("unshare");
         command.args(["-UrT", offset, "--fork", BINARY]);
         command.args(["record", "-b", "perf", "-o", CAPTURE]);
-        succeed(command.args(FAULTS).args(PAGER));
+        succeed(command.args(FAULTS).args(FAULTER));
         assert_eq!(scratch.stacks(&[]).count(TOUCH), 1000);
         let early = scratch.stacks(&["--time", "0..0.000001"]);
         assert_eq!(early.total(), 0, "{early}");
@@ -221,7 +223,12 @@ fn descriptor_exhaustion_is_reported() {
     let mut outcomes = Vec::new();
     for limit in (14..40).step_by(2) {
         let line = format!("ulimit -n {limit}; exec \"$0\" record -b perf -o {CAPTURE} \"$@\"");
-        let output = scratch.sh(&line).args(FAULTS).args(PAGER).output().unwrap();
+        let output = scratch
+            .sh(&line)
+            .args(FAULTS)
+            .args(FAULTER)
+            .output()
+            .unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
         let is_reported = message.contains("out of file descriptors");
         let is_complete = || scratch.stacks(&[]).count(TOUCH) == 1000;
@@ -233,9 +240,9 @@ fn descriptor_exhaustion_is_reported() {
     }
     assert!(outcomes[0], "{outcomes:?}");
 
-    scratch.install("lives", "threads");
+    scratch.install("lifetimes", "threads");
     let mut threads = scratch.command("./threads");
-    let threads = Gated::hold(threads.args(["threads", "20"]));
+    let threads = SyncedApp::start_blocked(threads.args(["threads", "20"]));
     let line = format!(
         "ulimit -n 40; exec \"$0\" record -b perf -p {}",
         threads.process.pid()
@@ -248,29 +255,30 @@ fn descriptor_exhaustion_is_reported() {
 fn a_process_whose_exit_record_was_lost_is_released() {
     let scratch = scratch();
     let mut app = Running::ready(scratch.command("./app").arg("vanish").stdin(Stdio::piped()));
-    let mut reader = Running::start(&mut scratch.recorder(&["-q", "--children", "-p", &app.pid()]));
-    // The reader keeps a perf map's directory open while it tracks the process's JIT code.
-    let has_dir_open = |reader: &Running| {
-        let files = fs::read_dir(format!("/proc/{}/fd", reader.pid())).unwrap();
+    let mut recorder =
+        Running::start(&mut scratch.recorder(&["-q", "--children", "-p", &app.pid()]));
+    // The recorder keeps a perf map's directory open while it tracks the process's JIT code.
+    let has_dir_open = |recorder: &Running| {
+        let files = fs::read_dir(format!("/proc/{}/fd", recorder.pid())).unwrap();
         let mut paths = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok());
         paths.any(|path| path.as_os_str() == "/tmp")
     };
-    wait_until(|| scratch.path(CAPTURE).exists() && has_dir_open(&reader));
-    reader.signal(Signal::SIGSTOP);
+    wait_until(|| scratch.path(CAPTURE).exists() && has_dir_open(&recorder));
+    recorder.signal(Signal::SIGSTOP);
     drop(app.0.stdin.take());
     let mut output = std::io::BufReader::new(app.0.stdout.as_mut().unwrap());
     output.read_line(&mut String::new()).unwrap();
-    reader.signal(Signal::SIGCONT);
-    wait_until(|| !has_dir_open(&reader));
-    reader.signal(Signal::SIGINT);
-    assert!(reader.0.wait().unwrap().success());
+    recorder.signal(Signal::SIGCONT);
+    wait_until(|| !has_dir_open(&recorder));
+    recorder.signal(Signal::SIGINT);
+    assert!(recorder.0.wait().unwrap().success());
     assert!(scratch.json()["losses"]["side_band"].as_u64() > Some(0));
 }
 
 #[test]
 fn the_error_under_seccomp_does_not_blame_the_sysctl() {
     let scratch = Scratch::new();
-    let filtered = || scratch.command(crate::program("filtered"));
+    let filtered = || scratch.command(crate::program("deny_perf"));
     let message = failure(filtered().args([BINARY, "record", "-b", "perf", "true"]));
     let doctor = filtered().args([BINARY, "doctor"]).output().unwrap();
     for text in [message, String::from_utf8(doctor.stdout).unwrap()] {

@@ -1,11 +1,11 @@
-//! Command-line tests that run on the host, without the module. Those needing root are
+//! Command-line tests that run on the host, without the kernel module. Tests that need root are
 //! `#[ignore]`d.
 
 #[path = "../support/mod.rs"]
 mod support;
 
-#[path = "../either/mod.rs"]
-mod either;
+#[path = "../both_backends/mod.rs"]
+mod both_backends;
 
 mod abi_check;
 mod agent;

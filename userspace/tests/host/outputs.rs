@@ -67,20 +67,21 @@ fn output_to_a_closed_pipe_falls_back_to_a_file() {
     let consumer = thread::spawn(|| fs::read(path).unwrap());
     let arguments = ["record", "-qo", "pipe", "--last", "1h", "./app", "forever"];
     let mut recorder = Running::ready(&mut scratch.sysprof(&arguments));
+    // With `--last`, SIGUSR1 requests a snapshot of the samples so far.
     recorder.signal(Signal::SIGUSR1);
     assert!(consumer.join().unwrap().starts_with(b"SYSPROF"));
     // The pipe's read end is closed from here on.
-    let mut dumps = 0;
+    let mut snapshots = 0;
     wait_until(|| {
         recorder.signal(Signal::SIGUSR1);
-        dumps += 1;
-        let name = format!("profile.{dumps}.sysprof");
+        snapshots += 1;
+        let name = format!("profile.{snapshots}.sysprof");
         wait_until(|| scratch.path(&name).exists());
         scratch.run(&["report", &name]).contains("spin")
     });
     recorder.signal(Signal::SIGTERM);
     recorder.0.wait().unwrap();
-    assert_has_spin(&scratch, &format!("profile.{}.sysprof", dumps + 1));
+    assert_has_spin(&scratch, &format!("profile.{}.sysprof", snapshots + 1));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use crate::support::{SOURCES, succeed};
 
-/// Backend for the `either` tests.
+/// Backend for the `both_backends` tests.
 pub const BACKEND: &str = "perf";
 
 pub fn program(name: &str) -> PathBuf {

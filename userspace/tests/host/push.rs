@@ -1,4 +1,5 @@
-//! Tests the agent's uploads of cuts (per-interval profiles) to mock servers on loopback.
+//! Tests the agent's uploads to mock servers on loopback. The agent writes and uploads one capture
+//! per interval, which its metric names call a "cut".
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -12,7 +13,8 @@ use regex_lite::Regex;
 
 use crate::export::pprof_top;
 use crate::mock_server::{Request, Server};
-use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::agent::AGENT_DIR;
+use crate::support::recording::{Running, wait_until};
 use crate::support::{Scratch, stdout, succeed, words};
 
 const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
@@ -31,9 +33,9 @@ impl Server {
         bodies
     }
 
-    /// Runs an agent that only pushes the queued cuts, and returns the request bodies.
+    /// Runs an agent that only pushes the queued captures, and returns the request bodies.
     fn drain(&self, scratch: &Scratch, protocol: &str) -> Vec<Vec<u8>> {
-        let _ = fs::remove_file(scratch.path(CAPTURE).join("metrics.prom"));
+        let _ = fs::remove_file(scratch.path(AGENT_DIR).join("metrics.prom"));
         let arguments = format!("--every 600 --push {protocol}={} -- cat", self.url);
         let _agent = Running::start(scratch.agent(&arguments).stdin(Stdio::piped()));
         let mut bodies = Vec::new();
@@ -92,8 +94,8 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
 
     arrived.extend(server.drain(&scratch, "otlp"));
     assert_eq!(arrived[1], stalled.body);
-    // Without its state file, the agent pushes every cut again.
-    fs::remove_file(scratch.path(CAPTURE).join(".agent")).unwrap();
+    // Without its state file, the agent pushes every capture again.
+    fs::remove_file(scratch.path(AGENT_DIR).join(".agent")).unwrap();
     let written = server.drain(&scratch, "otlp");
     let log = scratch.log();
     assert!(
@@ -152,7 +154,8 @@ fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
     agent.signal(nix::sys::signal::Signal::SIGTERM);
     server.serve(&mut agent);
 
-    let rejected = scratch.path(CAPTURE).join("refused");
+    // The directory and the metric for rejected captures are named "refused".
+    let rejected = scratch.path(AGENT_DIR).join("refused");
     assert_eq!(rejected.read_dir().unwrap().count(), 2);
     assert_eq!(scratch.metric("refused_cuts_total"), 2.0);
     assert_eq!(
@@ -164,7 +167,7 @@ fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
         log.contains("HTTP 413: over the limit") && log.contains("check the credentials"),
         "{log}"
     );
-    let report = scratch.run(&["report", CAPTURE, "--json", "--by", "process"]);
+    let report = scratch.run(&["report", AGENT_DIR, "--json", "--by", "process"]);
     assert!(!(log + &report).contains("hunter2"));
 }
 
@@ -177,7 +180,7 @@ fn no_request_contains_command_line_arguments() {
     assert!(scratch.json().to_string().contains("hunter2"));
     let server = Server::start(UPLOAD);
     for protocol in ["pyroscope", "otlp"] {
-        fs::remove_file(scratch.path(CAPTURE).join(".agent")).unwrap();
+        fs::remove_file(scratch.path(AGENT_DIR).join(".agent")).unwrap();
         let bodies = server.drain(&scratch, protocol);
         let text: String = bodies.iter().map(|body| unpack(body)).collect();
         assert!(text.contains("main") && text.contains("off_cpu"), "{text}");
@@ -188,16 +191,17 @@ fn no_request_contains_command_line_arguments() {
     }
 }
 
-/// The fixture has three cuts: one pushed, one rejected and one queued.
+/// The fixture has three captures: one pushed, one rejected and one queued.
 #[test]
 fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
     let scratch = Scratch::new();
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
-    succeed(scratch.command("cp").args(["-r", dir, CAPTURE]));
+    succeed(scratch.command("cp").args(["-r", dir, AGENT_DIR]));
     assert_eq!(scratch.stacks(&[]).total(), 13);
     let bodies = Server::start(UPLOAD).drain(&scratch, "otlp");
     assert_eq!(bodies.len(), 1);
     assert!(unpack(&bodies[0]).contains("third"));
+    // This metric counts the captures in the directory.
     assert_eq!(scratch.metric("folder_cuts"), 3.0);
     assert!(!scratch.log().contains("warning"), "{}", scratch.log());
 }
@@ -213,14 +217,17 @@ fn queued_cuts_dropped_by_the_size_limit_are_counted() {
     );
     let mut agent = Running::start(&mut scratch.agent(&arguments));
     server.next().answer("429 Later\r\nRetry-After: 600", "");
-    scratch.wait_for_more("dropped_cuts_total{limit=\"size\"}", 3);
-    agent.end();
+    scratch.wait_for_increase("dropped_cuts_total{limit=\"size\"}", 3);
+    agent.terminate();
     let dropped = scratch.metric("dropped_cuts_total{limit=\"size\"}");
     assert_eq!(
         scratch.log().matches("before it was pushed").count() as f64,
         dropped
     );
-    assert_eq!(scratch.metric("queue_cuts"), scratch.cuts().len() as f64);
+    assert_eq!(
+        scratch.metric("queue_cuts"),
+        scratch.agent_captures().len() as f64
+    );
 }
 
 /// Decodes a C-escaped string from protoc's output.
@@ -287,7 +294,7 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
         .unwrap();
     scratch.write("pushed.pprof", unescape(&raw[1]));
 
-    let report = scratch.run_json(&["report", CAPTURE, "-e", "cpu", "--json"]);
+    let report = scratch.run_json(&["report", AGENT_DIR, "-e", "cpu", "--json"]);
     let rows = pprof_top(&scratch, "pushed.pprof", "ns");
     let period = report["period_ns"].as_u64().unwrap();
     for name in ["most", "rest", "main"] {
@@ -339,7 +346,7 @@ fn a_collector_receives_the_stacks_totals_and_labels() {
     let _collector = Running::ready(collector.args([&free.to_string(), "received"]));
     let arguments =
         format!("-e cpu,off-cpu --label env=prod --label note=café --push otlp=http://{free} --");
-    let script = "./app inline; ./app kernel; ./app dive 50; sleep 0.3";
+    let script = "./app inline; ./app kernel; ./app recurse 50; sleep 0.3";
     succeed(scratch.agent(&arguments).args(["sh", "-c", script]));
     assert!(
         scratch.metric("pushed_cuts_total") >= 3.0 && scratch.metric("queue_cuts") == 0.0,
@@ -348,7 +355,7 @@ fn a_collector_receives_the_stacks_totals_and_labels() {
     );
 
     let host = nix::unistd::gethostname().unwrap().into_string().unwrap();
-    let cgroup = &scratch.groups(&[CAPTURE, "--by", "cgroup"])[0].0;
+    let cgroup = &scratch.groups(&[AGENT_DIR, "--by", "cgroup"])[0].0;
     let mut received = BTreeMap::new();
     for line in scratch.read("received").lines() {
         let sample: serde_json::Value = serde_json::from_str(line).unwrap();
@@ -387,8 +394,8 @@ fn a_collector_receives_the_stacks_totals_and_labels() {
     }
     assert_eq!(received, written);
     println!(
-        "{} stacks of {} cuts are the same",
+        "{} stacks of {} captures are the same",
         written.len(),
-        scratch.cuts().len()
+        scratch.agent_captures().len()
     );
 }

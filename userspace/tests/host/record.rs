@@ -7,8 +7,8 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::gate::{Gated, wait_for_idle};
 use crate::support::recording::{CAPTURE, Running, wait_until};
+use crate::support::sync::{SyncedApp, wait_for_idle};
 use crate::support::tmux::Terminal;
 use crate::support::{BINARY, Scratch, stderr, stdout, succeed, words};
 
@@ -104,10 +104,10 @@ fn the_highest_rate_is_accepted_however_the_period_is_detuned() {
 #[test]
 fn sigterm_reaches_the_command_and_leaves_a_complete_file() {
     let scratch = Scratch::with_app("shapes");
-    let mut reader = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
+    let mut recorder = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
     scratch.wait_for_sample(";spin;");
-    reader.signal(Signal::SIGTERM);
-    assert_eq!(reader.0.wait().unwrap().code(), Some(128 + 15));
+    recorder.signal(Signal::SIGTERM);
+    assert_eq!(recorder.0.wait().unwrap().code(), Some(128 + 15));
     assert_eq!(stderr(&mut scratch.sysprof(&["report", CAPTURE])), "");
 }
 
@@ -128,12 +128,12 @@ fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
 #[test]
 fn after_sigkill_the_capture_opens_with_symbols_and_a_warning() {
     let (scratch, app) = Scratch::spinning("shapes");
-    let reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
+    let recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     scratch.wait_for_sample(";spin;");
-    drop(reader);
+    drop(recorder);
     scratch
         .stacks(&[])
-        .assert_all(";spin;", "^app;_start;.*;main;spin;");
+        .assert_all_match(";spin;", "^app;_start;.*;main;spin;");
     let warning = stderr(&mut scratch.sysprof(&["report", CAPTURE]));
     assert!(
         warning.contains("warning: The capture is truncated"),
@@ -153,7 +153,9 @@ fn running_out_of_space_fails_and_leaves_a_readable_capture() {
     assert!(
         String::from_utf8_lossy(&output.stderr).contains("cannot write capture: File too large")
     );
-    scratch.stacks(&[]).assert_all(";spin;", ";main;spin;");
+    scratch
+        .stacks(&[])
+        .assert_all_match(";spin;", ";main;spin;");
     assert!(
         scratch
             .fail(&["record", "-o", "/dev/full", "true"])
@@ -173,44 +175,48 @@ fn a_duration_ends_a_command_and_a_delay_leaves_out_its_start() {
 #[test]
 fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
     let (scratch, app) = Scratch::spinning("shapes");
-    let stacks = scratch.record(&["-p", &app.pid(), "--", "./app", "dive", "1"]);
-    stacks.assert_never(";dive;");
+    let stacks = scratch.record(&["-p", &app.pid(), "--", "./app", "recurse", "1"]);
+    stacks.assert_never(";recurse;");
     fs::remove_file(scratch.path(CAPTURE)).unwrap();
-    let mut reader = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
+    let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     wait_until(|| scratch.path(CAPTURE).exists());
     app.signal(Signal::SIGKILL);
-    assert!(reader.0.wait().unwrap().success());
+    assert!(recorder.0.wait().unwrap().success());
 }
 
 #[test]
 fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
     let scratch = Scratch::with_app("shapes");
-    let line = "./app dive 1; sleep 0.6; exec ./app forever";
-    let mut reader =
+    let line = "./app recurse 1; sleep 0.6; exec ./app forever";
+    let mut recorder =
         Running::ready(&mut scratch.recorder(&["-q", "--last", "0.5", "--", "sh", "-c", line]));
     assert!(!scratch.path(CAPTURE).exists());
-    let name = |dump: u32| match dump {
+    let name = |snapshot: u32| match snapshot {
         0 => CAPTURE.into(),
-        _ => format!("{CAPTURE}.{dump}.sysprof"),
+        _ => format!("{CAPTURE}.{snapshot}.sysprof"),
     };
-    // Dump until the window contains the second program; by then the first has aged out.
-    let mut dumps = 0;
+    // SIGUSR1 requests a snapshot of the last 0.5 s. Repeat until a snapshot contains the second
+    // program; by then the first has aged out.
+    let mut snapshots = 0;
     wait_until(|| {
-        reader.signal(Signal::SIGUSR1);
-        wait_until(|| scratch.path(name(dumps)).exists());
-        dumps += 1;
+        recorder.signal(Signal::SIGUSR1);
+        wait_until(|| scratch.path(name(snapshots)).exists());
+        snapshots += 1;
         scratch
-            .run(&["report", &name(dumps - 1), "-ffolded"])
+            .run(&["report", &name(snapshots - 1), "-ffolded"])
             .contains(";main;spin")
     });
-    reader.signal(Signal::SIGTERM);
-    reader.0.wait().unwrap();
-    assert!((0..=dumps).all(|dump| scratch.path(name(dump)).exists()));
-    assert_eq!(files(&scratch).matches(CAPTURE).count() as u32, dumps + 1);
-    fs::rename(scratch.path(name(dumps - 1)), scratch.path(CAPTURE)).unwrap();
+    recorder.signal(Signal::SIGTERM);
+    recorder.0.wait().unwrap();
+    assert!((0..=snapshots).all(|snapshot| scratch.path(name(snapshot)).exists()));
+    assert_eq!(
+        files(&scratch).matches(CAPTURE).count() as u32,
+        snapshots + 1
+    );
+    fs::rename(scratch.path(name(snapshots - 1)), scratch.path(CAPTURE)).unwrap();
     let stacks = scratch.stacks(&[]);
-    stacks.assert_all(";spin;", ";main;spin;");
-    stacks.assert_never(";dive;");
+    stacks.assert_all_match(";spin;", ";main;spin;");
+    stacks.assert_never(";recurse;");
     assert_eq!(scratch.json()["duration_us"], 500_000);
 }
 
@@ -228,12 +234,12 @@ fn several_events_are_recorded_together_and_counted_exactly() {
     // Pin the program, since each CPU's counter counts towards the period separately.
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
     let mut taskset = scratch.command("taskset");
-    let mut app = Gated::hold(taskset.args(["-c", &cpu, "./app", "fresh", "1000"]));
+    let mut app = SyncedApp::start_blocked(taskset.args(["-c", &cpu, "./app", "fresh", "1000"]));
     let flags = words("-qecpu -epage-faults -c10 --stack-size=4k -p");
-    let mut reader = Running::start(scratch.recorder(&flags).arg(app.process.pid()));
-    wait_for_idle(&reader.pid());
-    app.release(1);
-    reader.end();
+    let mut recorder = Running::start(scratch.recorder(&flags).arg(app.process.pid()));
+    wait_for_idle(&recorder.pid());
+    app.resume(1);
+    recorder.terminate();
     (scratch.stacks(&["-e", "page-faults"])).assert_count(";main;touch;$", 1000);
     assert_eq!(
         scratch.json()["events"],
@@ -245,8 +251,8 @@ fn several_events_are_recorded_together_and_counted_exactly() {
 fn an_unprivileged_user_gets_complete_stacks_with_zero_memlock() {
     let scratch = Scratch::with_app("shapes");
     let line = "ulimit -l 0; exec ./tool record -qo capture -e page-faults -c 1 ./app sort";
-    scratch.run_gated(&mut unprivileged(&scratch, line));
-    (scratch.stacks(&[])).assert_faults("^app;_start;.*;main;sort;.*;order;spin;");
+    scratch.run_synced(&mut unprivileged(&scratch, line));
+    (scratch.stacks(&[])).assert_fault_samples("^app;_start;.*;main;sort;.*;compare_ints;spin;");
     assert_eq!(scratch.json()["backend"], "perf");
 }
 
@@ -279,7 +285,7 @@ fn more_programs_than_the_descriptor_limit_are_symbolized_in_every_mode() {
     ] {
         let record = "record -qb perf -e page-faults -c 1 --unwind fp";
         let line = format!("ulimit -n 128; exec \"$0\" {record} {flags} -- sh -c \"$1\"");
-        scratch.run_gated(scratch.sh(&line).arg(programs).env("FAULTS", "1"));
+        scratch.run_synced(scratch.sh(&line).arg(programs).env("FAULTS", "1"));
         fs::rename(
             scratch.path(flags.rsplit(' ').next().unwrap()),
             scratch.path(CAPTURE),

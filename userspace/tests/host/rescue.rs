@@ -66,14 +66,14 @@ fn a_full_disk_falls_back_to_tmpdir() {
         fs::remove_dir(scratch.path("tmp")).unwrap();
         let elsewhere = Scratch::new();
         std::os::unix::fs::symlink(elsewhere.path(""), scratch.path("tmp")).unwrap();
-        let mut command = record(&scratch, output, "./app spin; ./app dive 1");
+        let mut command = record(&scratch, output, "./app spin; ./app recurse 1");
         command.env("LD_PRELOAD", crate::program("bad_disk.so"));
         command
-            .env("FULL", scratch.path(""))
-            .env("ROOM", free_bytes);
+            .env("FULL_DIR", scratch.path(""))
+            .env("FREE_BYTES", free_bytes);
         let report = rescued(&scratch, &mut command, fallback);
         assert!(
-            report.contains(";main;spin") && report.contains(";dive"),
+            report.contains(";main;spin") && report.contains(";recurse"),
             "{report}"
         );
     }
@@ -87,11 +87,12 @@ fn a_killed_export_leaves_no_temporary_file() {
         &["export", "in", "-o", "out.svg"][..],
         &["diff", "in", "in", "-o", "out.svg"],
     ] {
-        for (signal, filesystem) in [(libc::SIGKILL, "USUAL"), (libc::SIGTERM, "NO_TMPFILE")] {
+        // A file opened with O_TMPFILE vanishes even on SIGKILL. Without it, only a signal handler
+        // can remove the temporary file.
+        for (signal, has_tmpfile) in [(libc::SIGKILL, true), (libc::SIGTERM, false)] {
             let mut command = scratch.sysprof(arguments);
-            command
-                .env("LD_PRELOAD", crate::program("bad_disk.so"))
-                .env(filesystem, "1");
+            command.env("LD_PRELOAD", crate::program("bad_disk.so"));
+            command.envs((!has_tmpfile).then_some(("NO_TMPFILE", "1")));
             let status = command.env("SIGNAL", signal.to_string()).status().unwrap();
             assert_eq!(status.signal(), Some(signal));
             assert_eq!(stdout(scratch.command("ls").arg("-A")), "in\n");

@@ -42,6 +42,7 @@ fn exports_contain_arguments_only_on_request() {
             .run(&["report", CAPTURE, "--by", "process", "--json"])
             .contains(SECRET)
     );
+    // Returns the default output, and whether the output with `--command-lines` has the secret.
     let check = |arguments: &[&str], rest: &[&str], extension: &str| {
         let name = format!("out.{extension}");
         let text = |flags: &[&str]| {
@@ -89,23 +90,23 @@ fn exports_contain_arguments_only_on_request() {
 
 #[test]
 fn html_embeds_source_only_for_a_local_capture_or_local_program() {
-    const LINE: &str = "FUNCTION void spin";
+    const LINE: &str = "NOINLINE void spin";
     let scratch = Scratch::new();
     scratch.shell(r#"cp "$SOURCES/shapes.c" "$SOURCES/work.h" ."#);
     scratch.shell("gcc -O1 -g -pthread shapes.c -o app");
     succeed(&mut scratch.recorder(&["--", "./app", "spin"]));
     let record = "record -q -g -e cpu-clock -o perf.data ./app spin";
     succeed(scratch.command("perf").args(words(record)));
-    scratch.run(&["export", CAPTURE, "-o", "theirs.pprof"]);
+    scratch.run(&["export", CAPTURE, "-o", "exported.pprof"]);
     let has_source = |input: &str| {
         scratch.run(&["export", input, "-o", "out.html"]);
         contents(&scratch, "out.html").contains(LINE)
     };
-    assert!(has_source(CAPTURE) && has_source("perf.data") && has_source("theirs.pprof"));
+    assert!(has_source(CAPTURE) && has_source("perf.data") && has_source("exported.pprof"));
 
     // Forge a profile whose program exists locally but whose source path is another file.
     let path = scratch.path("shapes.c").display().to_string();
-    let mut forged = unpacked(&fs::read(scratch.path("theirs.pprof")).unwrap()).unwrap();
+    let mut forged = unpacked(&fs::read(scratch.path("exported.pprof")).unwrap()).unwrap();
     let at = forged
         .windows(path.len())
         .position(|it| it == path.as_bytes())
@@ -118,6 +119,6 @@ fn html_embeds_source_only_for_a_local_capture_or_local_program() {
     assert!(!contents(&scratch, "out.html").contains(SECRET));
 
     fs::remove_file(scratch.path("app")).unwrap();
-    assert!(has_source(CAPTURE) && !has_source("theirs.pprof"));
+    assert!(has_source(CAPTURE) && !has_source("exported.pprof"));
     assert!(contents(&scratch, "out.html").contains("Source text is left out"));
 }

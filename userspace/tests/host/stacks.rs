@@ -14,7 +14,7 @@ app;main;render;paint 300
 app;main;render;red\x1b[31m 30
 "#;
 
-/// Expected (function, self, total) for [`STACKS`].
+/// Expected (function, self weight, total weight) for [`STACKS`].
 pub const COSTS: [(&str, u64, u64); 15] = [
     ("<script>alert(1)</script>", 30, 30),
     ("alloc", 150, 150),
@@ -50,8 +50,8 @@ pub fn with_app() -> Scratch {
 /// Parses JSON rows into (function, self, total), given the keys of the two numbers.
 pub fn parse_costs(rows: &serde_json::Value, keys: [&str; 2]) -> Vec<(String, u64, u64)> {
     let parse = |row: &serde_json::Value| {
-        let [own, total] = keys.map(|key| row[key].as_u64().unwrap());
-        (row["name"].as_str().unwrap().into(), own, total)
+        let [self_weight, total] = keys.map(|key| row[key].as_u64().unwrap());
+        (row["name"].as_str().unwrap().into(), self_weight, total)
     };
     rows.as_array().unwrap().iter().map(parse).collect()
 }
@@ -60,6 +60,6 @@ pub fn assert_costs(mut costs: Vec<(String, u64, u64)>) {
     costs.sort();
     assert_eq!(
         costs,
-        COSTS.map(|(name, own, total)| (name.to_string(), own, total))
+        COSTS.map(|(name, self_weight, total)| (name.to_string(), self_weight, total))
     );
 }

@@ -22,7 +22,7 @@ fn record(scratch: &Scratch) -> Stacks {
 
 #[track_caller]
 fn assert_symbolized(script: &str) {
-    record(&prepare(script)).assert_faults(INLINED);
+    record(&prepare(script)).assert_fault_samples(INLINED);
 }
 
 #[track_caller]
@@ -30,8 +30,8 @@ fn assert_unsymbolized(stacks: &Stacks) {
     stacks.assert_never(";(main|outer|spin);");
     // The faults are in `outer` (which inlines `inner`) and in its callee `spin`.
     let function = r"app\+0x[0-9a-f]+00;";
-    stacks.assert_faults(&format!(r"main;app\+0x[0-9a-f]+;{function}"));
-    stacks.assert_faults(&format!(r"main;app\+0x[0-9a-f]+;{function}{function}"));
+    stacks.assert_fault_samples(&format!(r"main;app\+0x[0-9a-f]+;{function}"));
+    stacks.assert_fault_samples(&format!(r"main;app\+0x[0-9a-f]+;{function}{function}"));
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn a_dwz_supplementary_file_is_found() {
 fn mini_debug_info_gives_symbols() {
     let script = "build; objcopy --only-keep-debug app mini; strip -g mini; xz mini; strip app
         objcopy --add-section .gnu_debugdata=mini.xz app";
-    record(&prepare(script)).assert_faults(";main;outer;spin;");
+    record(&prepare(script)).assert_fault_samples(";main;outer;spin;");
 }
 
 #[test]
@@ -80,7 +80,9 @@ fn a_capture_is_resymbolized_from_a_debug_file_alone() {
     let scratch = prepare(&format!("build -Wl,--build-id=0x123456; {STRIP}"));
     assert_unsymbolized(&record(&scratch));
     scratch.shell("rm app; mkdir -p d/.build-id/12; mv app.debug d/.build-id/12/3456.debug");
-    scratch.stacks(&["--debug-dir", "d"]).assert_faults(INLINED);
+    scratch
+        .stacks(&["--debug-dir", "d"])
+        .assert_fault_samples(INLINED);
     let lines = scratch.run(&words(
         "report capture --debug-dir d -f lines --function spin",
     ));
@@ -92,7 +94,7 @@ fn functions_that_the_linker_discarded_give_no_frames_and_no_lines() {
     let scratch = Scratch::with_app("discarded");
     let stacks = scratch.record(&["--", "./app", "spin"]);
     stacks.assert_never(";dead");
-    stacks.assert_faults(";main;spin;");
+    stacks.assert_fault_samples(";main;spin;");
     let lines = scratch.run(&["report", CAPTURE, "-flines", "--function", "spin"]);
     assert!(!lines.contains("discarded.c"), "{lines}");
 }
@@ -137,7 +139,7 @@ fn debuginfod_is_queried_and_its_response_cached() {
 fn damaged_dwarf_falls_back_to_the_symbol_table() {
     let script =
         "build; head -c 3000 /bin/sh >noise; objcopy --update-section .debug_info=noise app";
-    record(&prepare(script)).assert_faults(";main;outer;spin;");
+    record(&prepare(script)).assert_fault_samples(";main;outer;spin;");
 }
 
 #[test]
@@ -185,17 +187,17 @@ fn javascript_is_symbolized_and_unwound() {
     let stacks = scratch.record(&[&["node"], &flags[..], &["-e", script]].concat());
     let pid = scratch.read("pid");
     fs::remove_file(format!("/tmp/perf-{pid}.map")).unwrap();
-    stacks.assert_faults(r"^node;_start;.*caller [^;]*_\[j\];[^;]*\*'?leaf [^;]*_\[j\];");
+    stacks.assert_fault_samples(r"^node;_start;.*caller [^;]*_\[j\];[^;]*\*'?leaf [^;]*_\[j\];");
 }
 
 #[test]
 fn icf_functions_list_all_symbols_and_cold_parts_join_their_function() {
     let scratch = prepare(
-        r#"gcc -O2 -g -ffunction-sections -fuse-ld=lld -Wl,--icf=all "$SOURCES/others/folded.c" -o app
+        r#"gcc -O2 -g -ffunction-sections -fuse-ld=lld -Wl,--icf=all "$SOURCES/others/icf.c" -o app
         nm app | grep -q insert_row.cold"#,
     );
     let stacks = scratch.record(&["./app"]);
-    stacks.assert_faults(";verify;encrypt_block or checksum_block;");
-    stacks.assert_faults(";main;insert_row;");
+    stacks.assert_fault_samples(";verify;encrypt_block or checksum_block;");
+    stacks.assert_fault_samples(";main;insert_row;");
     stacks.assert_never(r";verify;\w+_block;|\.cold");
 }

@@ -8,7 +8,7 @@ use std::process::Stdio;
 use crate::support::recording::{Running, wait_until};
 use crate::support::{Scratch, stdout, succeed, words};
 
-const PROFILERS: [&str; 2] = ["record -q -b perf --", "agent -q -b perf --dir cuts --"];
+const PROFILERS: [&str; 2] = ["record -q -b perf --", "agent -q -b perf --dir captures --"];
 
 /// Commands that print their arguments, environment and signal masks, then exit with status 7.
 const PROBES: [&[&str]; 4] = [
@@ -123,7 +123,7 @@ fn sigusr1_does_not_end_a_recording() {
     let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     wait_until(|| scratch.path("capture").exists());
     recorder.signal(nix::sys::signal::Signal::SIGUSR1);
-    recorder.end();
+    recorder.terminate();
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn a_server_that_embeds_a_jvm_and_handles_sigquit_survives_attach() {
     let mut server = Running::ready(command.env("WORK", "600").stderr(Stdio::null()));
     let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &server.pid()]));
     scratch.wait_for_sample(r"_\[j\];");
-    recorder.end();
+    recorder.terminate();
     let notes = scratch.notes();
     assert!(
         notes

@@ -1,4 +1,5 @@
-# The programs that the tests profile. Each FILE.c becomes $(OUT)/FILE; variants are listed below.
+# The programs that the tests profile. Each FILE.c becomes $(OUT)/FILE; variants are listed below:
+# "nofp" has no frame pointers, "nocfi" also has no CFI, and "nopie" is linked at a fixed address.
 .DEFAULT_GOAL = all
 OUT ?= $(error set OUT to a directory)
 MACHINE ?= $(shell uname -m)
@@ -13,28 +14,28 @@ ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 shapes-32
 else
 CFLAGS += -mno-omit-leaf-frame-pointer
-# This program looks for a return address in the stack dump, where it would still have its PAC bits.
+# This program looks for a return address in the stack copy, where it would still have its PAC bits.
 $(OUT)/released: CFLAGS += -mbranch-protection=none
 endif
 
-SHAPES = bare debug lld mold lld-fixed mold-fixed static
-shapes_bare = -O2 -fomit-frame-pointer
+SHAPES = nofp debug lld mold lld-nopie mold-nopie static
+shapes_nofp = -O2 -fomit-frame-pointer
 shapes_debug = -O2 -g
 shapes_lld = -fuse-ld=lld -fPIE -pie
 shapes_mold = -fuse-ld=mold -fPIE -pie
-shapes_lld-fixed = -fuse-ld=lld -fno-PIE -no-pie
-shapes_mold-fixed = -fuse-ld=mold -fno-PIE -no-pie
+shapes_lld-nopie = -fuse-ld=lld -fno-PIE -no-pie
+shapes_mold-nopie = -fuse-ld=mold -fno-PIE -no-pie
 shapes_static = -static
 plugin_stripped = -s
 
 LINKERS = bfd lld mold
 
-CALLERS = bare rowless debug-frame musl musl-static
-callers_bare = -O2 -fomit-frame-pointer
-callers_rowless = $(callers_bare) -fno-asynchronous-unwind-tables
-callers_debug-frame = $(callers_rowless) -g
-callers_musl = $(callers_bare)
-callers_musl-static = $(callers_bare) -static
+CALLERS = nofp nocfi debug-frame musl musl-static
+callers_nofp = -O2 -fomit-frame-pointer
+callers_nocfi = $(callers_nofp) -fno-asynchronous-unwind-tables
+callers_debug-frame = $(callers_nocfi) -g
+callers_musl = $(callers_nofp)
+callers_musl-static = $(callers_nofp) -static
 
 all: $(addprefix $(OUT)/,$(PLAIN) $(VARIANTS))
 
@@ -44,7 +45,7 @@ $(OUT)/%: %.c $(wildcard *.h) Makefile | $(OUT)
 # Under emulation, the dynamic linker would dominate the run time of its short processes.
 $(OUT)/churn: CFLAGS += -static
 # The recorder of this program may have too little memory to load libc's debug file.
-$(OUT)/pager: CFLAGS += -static
+$(OUT)/faulter: CFLAGS += -static
 
 $(OUT)/%-32: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) -m32 $< -o $@
@@ -65,7 +66,7 @@ $(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Make
 	$(if $(findstring musl,$*),$(MUSL_CC),$(CC)) $(CFLAGS) $(callers_$*) $< -o $@
 
 $(addprefix $(OUT)/stub-,$(LINKERS)): $(OUT)/stub-%: others/stub.c work.h Makefile | $(OUT)
-	$(CC) $(CFLAGS) $(shapes_bare) -fuse-ld=$* -fPIE -pie $< -o $@
+	$(CC) $(CFLAGS) $(shapes_nofp) -fuse-ld=$* -fPIE -pie $< -o $@
 
 $(OUT)/payload.so: others/payload.c Makefile | $(OUT)
 	$(CC) -O2 -shared -fPIC -nostdlib -Wl,-Bsymbolic,-e,payload_entry $< -o $@

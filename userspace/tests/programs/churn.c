@@ -10,30 +10,30 @@ static const LOOP_CODE(loop);
 static char *map_code(size_t bytes)
 {
     char *code = mmap(NULL, bytes, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    NEED(code != MAP_FAILED);
+    CHECK(code != MAP_FAILED);
     return code;
 }
 
-static void generate(char *code, const char *name, long number)
+static void emit_jit_code(char *code, const char *name, long number)
 {
     char path[64];
     memcpy(code, loop, sizeof loop);
     snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
     FILE *map = fopen(path, "a");
-    NEED(map);
+    CHECK(map);
     fprintf(map, "%lx %zx %s_%ld\n", (long)code, sizeof loop, name, number);
     fclose(map);
 }
 
 /* Runs JIT code at a fixed address, and gives it a new symbol once the file `again` exists. */
-FUNCTION void reuse(void)
+NOINLINE void reuse(void)
 {
     char *code = map_code(4096);
-    generate(code, "made", 1);
-    say_ready();
+    emit_jit_code(code, "made", 1);
+    print_ready();
     while (access("again", F_OK) != 0)
         ((void (*)(int))code)(1000000);
-    generate(code, "made", 2);
+    emit_jit_code(code, "made", 2);
     for (;;)
         ((void (*)(int))code)(1000000);
 }
@@ -45,9 +45,9 @@ static void enter_container(long number)
     char dir[128], file[160];
     snprintf(dir, sizeof dir, "/sys/fs/cgroup/docker-%064lx.scope", number);
     snprintf(file, sizeof file, "%s/cgroup.procs", dir);
-    NEED(mkdir(dir, 0755) == 0);
+    CHECK(mkdir(dir, 0755) == 0);
     int procs = open(file, O_WRONLY);
-    NEED(write(procs, "0", 1) == 1);
+    CHECK(write(procs, "0", 1) == 1);
     close(procs);
     rmdir(last);
     strcpy(last, dir);
@@ -66,7 +66,7 @@ static void replace_program(void)
 
 /* Spawns short processes forever, and writes their count to the file `processes`. Emits JIT code at a new
  * address for each, and replaces the cgroup and the executable after every 20. */
-FUNCTION void churn(void)
+NOINLINE void churn(void)
 {
     char *code = map_code(16 << 20);
     int count = open("processes", O_WRONLY | O_CREAT, 0644);
@@ -80,9 +80,9 @@ FUNCTION void churn(void)
             _exit(127);
         }
         int status;
-        NEED(wait(&status) > 0 && status == 0);
+        CHECK(wait(&status) > 0 && status == 0);
         char *address = code + number % (1 << 20) * 16;
-        generate(address, "made", number);
+        emit_jit_code(address, "made", number);
         ((void (*)(int))address)(300000);
         lseek(count, 0, SEEK_SET);
         dprintf(count, "%ld\n", number + 1);
@@ -93,5 +93,5 @@ int main(int argc, char **argv)
 {
     MODE("reuse") reuse();
     MODE("churn") churn();
-    MODE("brief") COUNT(100000);
+    MODE("brief") REPEAT(100000);
 }

@@ -1,5 +1,5 @@
 /*
- * A reader of the classic (sysprof 1.x) ABI, written from its description without the project's header.
+ * A client of the classic (sysprof 1.x) ABI, written from its description without the project's header.
  * Builds as 64-bit and as 32-bit.
  *
  *   classic           prints its return addresses, then spins three calls deep
@@ -27,7 +27,7 @@ struct area {
 _Static_assert(sizeof(struct trace) == 4112, "the size of a trace");
 _Static_assert(sizeof(struct area) == 1052680, "the size of the area");
 
-enum { DEPTH = 3, WANTED = 300 };
+enum { DEPTH = 3, N_TRACES = 300 };
 
 #define REQUIRE(condition) \
 	do { \
@@ -93,7 +93,7 @@ static void start(const char *program, uint64_t returns[DEPTH], uint64_t *functi
 int main(int argc, char **argv)
 {
 	uint64_t returns[DEPTH], function;
-	unsigned current = 0, right = 0, elsewhere = 0;
+	unsigned current = 0, n_correct = 0, n_elsewhere = 0;
 	char byte;
 
 	if (argc < 2) {
@@ -106,7 +106,7 @@ int main(int argc, char **argv)
 	const struct area *area = mmap(NULL, sizeof(*area), PROT_READ, MAP_SHARED, device.fd, 0);
 	REQUIRE(area != MAP_FAILED);
 
-	while (right < WANTED) {
+	while (n_correct < N_TRACES) {
 		REQUIRE(poll(&device, 1, 60000) == 1 && device.revents == (POLLIN | POLLRDNORM));
 		REQUIRE(read(device.fd, &byte, 1) == 0);
 		unsigned head = __atomic_load_n(&area->head, __ATOMIC_ACQUIRE);
@@ -119,15 +119,15 @@ int main(int argc, char **argv)
 			const uint64_t *user = trace->addresses + in_kernel;
 			/* The child may still be returning from fflush. */
 			if (user[0] - function > 256) {
-				REQUIRE(++elsewhere < WANTED / 10);
+				REQUIRE(++n_elsewhere < N_TRACES / 10);
 				continue;
 			}
 			REQUIRE(!trace->truncated && trace->n_addresses > in_kernel + DEPTH);
 			for (int i = 0; i < DEPTH; i++)
 				REQUIRE(user[1 + i] == returns[i]);
-			right++;
+			n_correct++;
 		}
 	}
-	printf("%d right traces, read by a %zu-bit program\n", WANTED, 8 * sizeof(void *));
+	printf("%d correct traces, read by a %zu-bit program\n", N_TRACES, 8 * sizeof(void *));
 	return 0;
 }

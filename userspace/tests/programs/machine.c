@@ -6,8 +6,8 @@
  *   FAKE_NO_CYCLES  there are no hardware counters
  *   FAKE_PERIOD     in frequency mode, every page fault is a cycles sample with this period
  *   FAKE_MAX_RATE   kernel.perf_event_max_sample_rate
- *   FAKE_LITTLE     CPU 1 counts cycles only with this PMU type
- *   FAKE_CROWDED    cycles are multiplexed, running half of the time
+ *   FAKE_CPU1_PMU   CPU 1 counts cycles only with this PMU type
+ *   FAKE_MULTIPLEX  cycles are multiplexed, running half of the time
  *   FAKE_DROPS      each sampling counter reports this many lost samples
  *   FAKE_VM         KVM has a mediated PMU; opening cycles without exclude_guest fails if this is
  *                   `running`, and aborts the process if it is `starting`
@@ -41,22 +41,22 @@
 enum { COUNT, TIME_ENABLED, TIME_RUNNING, ID, LOST };
 /* Indexed by file descriptor. */
 static struct { char is_cycles, takes_samples, is_edited; } counters[4096];
-/* The kernel's ring is read-only, so the reader maps a copy when records have to be edited. */
+/* The kernel's ring is read-only, so sysprof-rs is given a copy when records have to be edited. */
 static struct { struct perf_event_mmap_page *real, *copy; } rings[4096];
 static int n_rings;
 static pthread_mutex_t rings_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static long number(const char *name)
+static long env_number(const char *name)
 {
     return getenv(name) ? atol(getenv(name)) : 0;
 }
 
-static const char *redirect(const char *path, char *other)
+static const char *redirect(const char *path, char *fake_path)
 {
     if (!getenv("FAKE_ROOT") || path[0] != '/' || !path[1])
         return path;
-    snprintf(other, PATH_MAX, "%s%s", getenv("FAKE_ROOT"), path);
-    return access(other, F_OK) == 0 ? other : path;
+    snprintf(fake_path, PATH_MAX, "%s%s", getenv("FAKE_ROOT"), path);
+    return access(fake_path, F_OK) == 0 ? fake_path : path;
 }
 
 static void wait_for_listener(const char *path)
@@ -73,20 +73,20 @@ static void wait_for_listener(const char *path)
 
 int open64(const char *path, int flags, ...)
 {
-    char other[PATH_MAX];
+    char fake_path[PATH_MAX];
     va_list list;
     va_start(list, flags);
     int mode = va_arg(list, int);
     va_end(list);
     if (getenv("FAKE_SLOW_PROC") && fnmatch("/proc/*/comm", path, FNM_PATHNAME) == 0)
         wait_for_listener(getenv("FAKE_SLOW_PROC"));
-    return REAL(open64)(redirect(path, other), flags, mode);
+    return REAL(open64)(redirect(path, fake_path), flags, mode);
 }
 
 DIR *opendir(const char *path)
 {
-    char other[PATH_MAX];
-    return REAL(opendir)(strncmp(path, "/sys/", 5) == 0 ? redirect(path, other) : path);
+    char fake_path[PATH_MAX];
+    return REAL(opendir)(strncmp(path, "/sys/", 5) == 0 ? redirect(path, fake_path) : path);
 }
 
 static long open_counter(const struct perf_event_attr *requested, long pid, int cpu, long group, long flags)
@@ -95,20 +95,20 @@ static long open_counter(const struct perf_event_attr *requested, long pid, int 
     struct perf_event_attr *attr = memcpy(copy, requested, requested->size);
     int is_cycles = attr->type == PERF_TYPE_HARDWARE && (uint32_t)attr->config == PERF_COUNT_HW_CPU_CYCLES;
     long pmu = attr->config >> 32;
-    if (number("FAKE_MAX_RATE") && attr->freq && (long)attr->sample_freq > number("FAKE_MAX_RATE"))
+    if (env_number("FAKE_MAX_RATE") && attr->freq && (long)attr->sample_freq > env_number("FAKE_MAX_RATE"))
         return errno = EINVAL, -1;
-    if (is_cycles && (number("FAKE_NO_CYCLES") || (cpu == 1 && pmu != number("FAKE_LITTLE"))))
+    if (is_cycles && (env_number("FAKE_NO_CYCLES") || (cpu == 1 && pmu != env_number("FAKE_CPU1_PMU"))))
         return errno = ENOENT, -1;
     if (is_cycles && getenv("FAKE_VM") && !attr->exclude_guest) {
         if (strcmp(getenv("FAKE_VM"), "starting") == 0)
             abort();
         return errno = EOPNOTSUPP, -1;
     }
-    if (attr->type == PERF_TYPE_SOFTWARE && attr->config == PERF_COUNT_SW_CPU_CLOCK && number("FAKE_CLOCK")) {
+    if (attr->type == PERF_TYPE_SOFTWARE && attr->config == PERF_COUNT_SW_CPU_CLOCK && env_number("FAKE_CLOCK")) {
         attr->config = PERF_COUNT_SW_PAGE_FAULTS;
-        attr->sample_period = number("FAKE_CLOCK");
+        attr->sample_period = env_number("FAKE_CLOCK");
     }
-    int fakes_period = is_cycles && (attr->sample_type & PERF_SAMPLE_PERIOD) && number("FAKE_PERIOD");
+    int fakes_period = is_cycles && (attr->sample_type & PERF_SAMPLE_PERIOD) && env_number("FAKE_PERIOD");
     if (fakes_period) {
         attr->freq = 0;
         attr->sample_period = 1;
@@ -121,7 +121,7 @@ static long open_counter(const struct perf_event_attr *requested, long pid, int 
     if (fd >= 0 && fd < 4096) {
         counters[fd].is_cycles = is_cycles;
         counters[fd].takes_samples = attr->sample_period != 0;
-        counters[fd].is_edited = fakes_period || (attr->mmap2 && attr->comm && number("FAKE_BUILD_IDS"));
+        counters[fd].is_edited = fakes_period || (attr->mmap2 && attr->comm && env_number("FAKE_BUILD_IDS"));
     }
     return fd;
 }
@@ -145,10 +145,10 @@ ssize_t read(int fd, void *buffer, size_t size)
     uint64_t *words = buffer;
     if (fd < 0 || fd >= 4096 || filled != 8 * (LOST + 1))
         return filled;
-    if (counters[fd].is_cycles && number("FAKE_CROWDED"))
+    if (counters[fd].is_cycles && env_number("FAKE_MULTIPLEX"))
         words[TIME_RUNNING] /= 2;
     if (counters[fd].takes_samples)
-        words[LOST] += number("FAKE_DROPS");
+        words[LOST] += env_number("FAKE_DROPS");
     return filled;
 }
 
@@ -175,7 +175,7 @@ int munmap(void *address, size_t size)
     return REAL(munmap)(address, size);
 }
 
-static uint64_t *word(struct perf_event_mmap_page *ring, const struct perf_event_mmap_page *real, uint64_t at)
+static uint64_t *word_at(struct perf_event_mmap_page *ring, const struct perf_event_mmap_page *real, uint64_t at)
 {
     return (uint64_t *)((char *)ring + real->data_offset + at % real->data_size);
 }
@@ -184,23 +184,23 @@ static void copy_records(struct perf_event_mmap_page *real, struct perf_event_mm
 {
     uint64_t head = __atomic_load_n(&real->data_head, __ATOMIC_ACQUIRE);
     for (uint64_t at = copy->data_head; at < head; at += 8)
-        *word(copy, real, at) = *word(real, real, at);
+        *word_at(copy, real, at) = *word_at(real, real, at);
     for (uint64_t at = copy->data_head; at < head;) {
         struct perf_event_header header;
-        memcpy(&header, word(copy, real, at), 8);
+        memcpy(&header, word_at(copy, real, at), 8);
         if (header.type == PERF_RECORD_MMAP2)
             header.misc |= PERF_RECORD_MISC_MMAP_BUILD_ID;
         /* The period follows the header, identifier, IP, PID/TID and timestamp. */
         if (header.type == PERF_RECORD_SAMPLE)
-            *word(copy, real, at + 5 * 8) = number("FAKE_PERIOD");
-        memcpy(word(copy, real, at), &header, 8);
+            *word_at(copy, real, at + 5 * 8) = env_number("FAKE_PERIOD");
+        memcpy(word_at(copy, real, at), &header, 8);
         at += header.size;
     }
     __atomic_store_n(&copy->data_head, head, __ATOMIC_RELEASE);
     __atomic_store_n(&real->data_tail, __atomic_load_n(&copy->data_tail, __ATOMIC_ACQUIRE), __ATOMIC_RELEASE);
 }
 
-/* A drain first reads the clock and then consumes older records, so refresh the copies here. */
+/* To drain a ring, sysprof-rs reads the clock and then consumes the older records, so refresh the copies here. */
 int clock_gettime(clockid_t clock, struct timespec *time)
 {
     int status = REAL(clock_gettime)(clock, time);

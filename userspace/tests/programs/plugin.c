@@ -2,5 +2,5 @@
 #include "work.h"
 
 static void HOT(void);
-FUNCTION void entry(void) { HOT(); RETURN_HERE(); }
-static FUNCTION void HOT(void) { WORK(); }
+NOINLINE void entry(void) { HOT(); NO_TAIL_CALL(); }
+static NOINLINE void HOT(void) { WORK(); }

@@ -1,6 +1,6 @@
 /*
- * ABI compatibility check, built against the header of release 0.1.0. Configures a session, samples its own
- * page faults and checks each trace. Must work with every later module.
+ * ABI compatibility check, built against the header of release 0.1.0. Configures the device to sample this
+ * program's page faults, and checks each trace (ring slot). Must work with every later kernel module.
  */
 #include <fcntl.h>
 #include <stdint.h>
@@ -85,5 +85,5 @@ int main(void)
 			found++;
 		}
 	}
-	printf("%d right traces\n", found);
+	printf("%d correct traces\n", found);
 }

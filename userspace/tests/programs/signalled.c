@@ -4,12 +4,12 @@
 
 int main(int argc, char **argv)
 {
-    MODE("alone") NEED(setpgid(0, 0) == 0);
+    MODE("alone") CHECK(setpgid(0, 0) == 0);
     sigset_t all;
     sigfillset(&all);
     sigdelset(&all, SIGALRM);
     sigprocmask(SIG_BLOCK, &all, NULL);
-    say_ready();
+    print_ready();
     for (int number; (number = sigwaitinfo(&all, NULL)) != SIGRTMAX; fflush(stdout))
         printf("%d\n", number);
 }

@@ -6,21 +6,21 @@
 enum { PAGE = 4096 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-FUNCTION void touch(volatile char *memory, long pages)
+NOINLINE void touch(volatile char *memory, long pages)
 {
     for (long page = 0; page < pages; page++)
         (void)memory[page * PAGE];
 }
 
-FUNCTION void read_all(int file)
+NOINLINE void read_all(int file)
 {
     static char buffer[65536];
     for (off_t offset = 0; pread(file, buffer, sizeof buffer, offset) > 0; offset += sizeof buffer)
         ;
 }
 
-FUNCTION void doze(void) { sleep(600); RETURN_HERE(); }
-FUNCTION void contend(void) { pthread_mutex_lock(&lock); RETURN_HERE(); }
+NOINLINE void long_sleep(void) { sleep(600); NO_TAIL_CALL(); }
+NOINLINE void contend(void) { pthread_mutex_lock(&lock); NO_TAIL_CALL(); }
 
 static volatile pid_t waiter_tid;
 static volatile int waits_begun;
@@ -29,11 +29,11 @@ static long microseconds(void) { return seconds(CLOCK_MONOTONIC) * 1e6; }
 static void ignore(int signal) { (void)signal; }
 
 /* Waits twice, and prints an upper bound on each wait in microseconds. */
-FUNCTION void *waiter(void *unused)
+NOINLINE void *waiter(void *unused)
 {
     waiter_tid = gettid();
     long start = microseconds();
-    waits_begun = 1, doze();
+    waits_begun = 1, long_sleep();
     long middle = microseconds();
     waits_begun = 2, contend();
     printf("%ld %ld\n", middle - start + 1, microseconds() - middle + 1);
@@ -49,14 +49,14 @@ static void keep_waiting(int wait)
         usleep(1000);
         snprintf(path, sizeof path, "/proc/self/task/%d/syscall", waiter_tid);
         int file = waits_begun < wait ? -1 : open(path, O_RDONLY);
-        NEED(file < 0 || (read(file, call, sizeof call) > 0 && close(file) == 0));
+        CHECK(file < 0 || (read(file, call, sizeof call) > 0 && close(file) == 0));
     }
     long start = microseconds();
     usleep(100000);
     printf("%ld ", microseconds() - start - 1);
 }
 
-FUNCTION void hold_lock(void)
+NOINLINE void hold_lock(void)
 {
     signal(SIGUSR1, ignore);
     pthread_mutex_lock(&lock);
@@ -74,17 +74,17 @@ int main(int argc, char **argv)
         int file = open(argv[2], O_RDONLY);
         long size = lseek(file, 0, SEEK_END);
         char *memory = mmap(NULL, size, PROT_READ, MAP_SHARED, file, 0);
-        NEED(memory != MAP_FAILED && madvise(memory, size, MADV_RANDOM) == 0);
+        CHECK(memory != MAP_FAILED && madvise(memory, size, MADV_RANDOM) == 0);
         touch(memory, size / PAGE);
     }
     MODE("fresh") {
         long pages = atol(argv[2]);
         char *memory = mmap(NULL, pages * PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-        NEED(memory != MAP_FAILED);
+        CHECK(memory != MAP_FAILED);
         madvise(memory, pages * PAGE, MADV_NOHUGEPAGE);
-        gate(1);
+        sync_with_test(1);
         touch(memory, pages);
-        gate(1);
+        sync_with_test(1);
     }
     MODE("read") read_all(open(argv[2], O_RDONLY));
     MODE("block") hold_lock();

@@ -3,9 +3,9 @@
 #![allow(dead_code, reason = "each test target uses a part")]
 
 pub mod agent;
-pub mod gate;
 pub mod python;
 pub mod recording;
+pub mod sync;
 pub mod tmux;
 
 use std::ffi::OsStr;

@@ -47,15 +47,16 @@ impl Stacks {
     }
 }
 
-/// Samples `chains.py` on the CPU clock and checks that every stack is complete and possible.
+/// Samples `chains.py` on the CPU clock and checks that every stack is complete and is a call
+/// path that exists in the script.
 pub fn check_chains(python: &Python, flags: &[&str]) -> Scratch {
     let scratch = Scratch::new();
     scratch.install_script("chains.py");
     let arguments = [&["--", &python.path], flags, &["-S", "chains.py"]].concat();
     succeed(scratch.recorder(&arguments).env("WORK", "2"));
     let all = scratch.stacks(&[]);
-    all.assert_all(r"[ab]\d \(chains", r"^[^;]*;_start;.*[ab]\d \(chains");
+    all.assert_all_match(r"[ab]\d \(chains", r"^[^;]*;_start;.*[ab]\d \(chains");
     let possible = "^<module>;main;(a1;(a2;(a3;)?)?|b1;(b2;(b3;)?)?)$";
-    all.in_python().assert_all(r"[ab]\d;", possible);
+    all.in_python().assert_all_match(r"[ab]\d;", possible);
     scratch
 }

@@ -10,7 +10,7 @@ use regex_lite::Regex;
 
 use super::{Scratch, TIMEOUT, succeed};
 
-/// Output file of [`Scratch::record`].
+/// Name of the capture (profile file) that [`Scratch::recorder`] writes.
 pub const CAPTURE: &str = "capture";
 
 /// Folded stacks and their weights. Each stack ends in `;`.
@@ -38,11 +38,11 @@ impl Stacks {
         self.assert_count(pattern, 0);
     }
 
-    /// Asserts that at least one sample matches `part`, and that all of those match `expected`. For
-    /// timer-based sampling, where counts vary.
+    /// Asserts that at least one sample matches the regex `filter`, and that all such samples match
+    /// `expected`. This suits timer-based sampling, where the counts vary.
     #[track_caller]
-    pub fn assert_all(&self, part: &str, expected: &str) {
-        self.assert_count(expected, self.count(part).max(1));
+    pub fn assert_all_match(&self, filter: &str, expected: &str) {
+        self.assert_count(expected, self.count(filter).max(1));
     }
 }
 
@@ -135,7 +135,7 @@ impl Scratch {
         panic!("{last:?}");
     }
 
-    /// Waits until the running reader has written a matching sample.
+    /// Waits until the running recorder has written a matching sample.
     #[track_caller]
     pub fn wait_for_sample(&self, pattern: &str) {
         wait_until(|| self.path(CAPTURE).exists() && self.stacks(&[]).count(pattern) > 0);

@@ -1,7 +1,7 @@
 /* Reference unwinder: unwinds a single-process perf.data with elfutils, to compare with sysprof-rs.
  *
  * Prints one line per sample: PATH+OFFSET of an instruction byte for each frame, innermost first, then
- * "whole" for a complete stack or "cut" if the CFI or the stack dump ran out. */
+ * "whole" for a complete stack or "truncated" if the CFI or the stack copy ran out. */
 #define _GNU_SOURCE
 #include <elfutils/libdwfl.h>
 #include <fcntl.h>
@@ -13,7 +13,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define NEED(condition) ((condition) ? (void)0 : (fprintf(stderr, "%s failed\n", #condition), exit(1)))
+#define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "%s failed\n", #condition), exit(1)))
 
 static struct mapping { uint64_t start, size, offset; const char *path; } mappings[1024];
 static int n_mappings;
@@ -78,9 +78,9 @@ static void add_mapping(const uint64_t *words)
     int file = open(it.path, O_RDONLY);
     if (strcmp(it.path, "[vdso]") == 0) {
         file = memfd_create("vdso", 0);
-        NEED(write(file, (void *)getauxval(AT_SYSINFO_EHDR), it.size) > 0);
+        CHECK(write(file, (void *)getauxval(AT_SYSINFO_EHDR), it.size) > 0);
     }
-    NEED(n_mappings < 1024);
+    CHECK(n_mappings < 1024);
     /* With GNU ld, the text segment's virtual address equals its file offset. */
     if (file >= 0 && dwfl_report_elf(dwfl, it.path, it.path, file, it.start - it.offset, false))
         mappings[n_mappings++] = it;
@@ -92,14 +92,14 @@ static void print_sample(const uint64_t *words, uint64_t fields)
         | PERF_SAMPLE_ADDR | PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID | PERF_SAMPLE_CPU | PERF_SAMPLE_PERIOD;
     words += 1 + __builtin_popcountll(fields & before_chain);
     words += 1 + words[0];
-    NEED(words[0] == PERF_SAMPLE_REGS_ABI_64);
+    CHECK(words[0] == PERF_SAMPLE_REGS_ABI_64);
     registers = words + 1;
-    uint64_t dump_size = registers[20];
+    uint64_t copy_size = registers[20];
     stack = (const char *)(registers + 21);
-    stack_bytes = dump_size ? registers[21 + dump_size / 8] : 0;
+    stack_bytes = copy_size ? registers[21 + copy_size / 8] : 0;
     depth = follows_trampoline = is_complete = 0;
     dwfl_getthread_frames(dwfl, 1, print_frame, NULL);
-    puts(is_complete ? "whole" : "cut");
+    puts(is_complete ? "whole" : "truncated");
 }
 
 static int no_debug_file(Dwfl_Module *module, void **data, const char *name, Dwarf_Addr base, const char *path,
@@ -116,10 +116,10 @@ int main(int argc, char **argv)
     };
     int file = open(argv[1], O_RDONLY);
     const char *bytes = mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ, MAP_PRIVATE, file, 0);
-    NEED(bytes != MAP_FAILED && (dwfl = dwfl_begin(&files)));
+    CHECK(bytes != MAP_FAILED && (dwfl = dwfl_begin(&files)));
     const uint64_t *header = (const uint64_t *)bytes;
     const struct perf_event_attr *event = (const void *)(bytes + header[3]);
-    NEED(event->sample_regs_user == 0xff0fff);
+    CHECK(event->sample_regs_user == 0xff0fff);
 
     /* Read the mappings first, since records from different CPUs are not ordered. */
     for (int pass = 0; pass < 2; pass++) {
@@ -132,6 +132,6 @@ int main(int argc, char **argv)
                 print_sample((const uint64_t *)record, event->sample_type);
         }
         if (pass == 0)
-            NEED(dwfl_report_end(dwfl, NULL, NULL) == 0 && dwfl_attach_state(dwfl, NULL, 1, &thread, NULL));
+            CHECK(dwfl_report_end(dwfl, NULL, NULL) == 0 && dwfl_attach_state(dwfl, NULL, 1, &thread, NULL));
     }
 }

@@ -1,4 +1,4 @@
-/* LD_PRELOAD shim that simulates filesystem failures. Files under $FULL are limited to $ROOM bytes.
+/* LD_PRELOAD shim that simulates filesystem failures. Files under $FULL_DIR are limited to $FREE_BYTES bytes.
  * $NO_TMPFILE makes O_TMPFILE fail. $SIGNAL raises that signal during the first write to a file. */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -31,11 +31,11 @@ ssize_t write(int fd, const void *bytes, size_t size)
                 pause();
         char link[32], path[4096] = "";
         snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-        if (getenv("FULL") && readlink(link, path, sizeof path - 1) > 0 && strstr(path, getenv("FULL"))) {
-            long room = atol(getenv("ROOM")) - file.st_size;
-            if (room <= 0)
+        if (getenv("FULL_DIR") && readlink(link, path, sizeof path - 1) > 0 && strstr(path, getenv("FULL_DIR"))) {
+            long free_bytes = atol(getenv("FREE_BYTES")) - file.st_size;
+            if (free_bytes <= 0)
                 return errno = ENOSPC, -1;
-            size = size < (size_t)room ? size : (size_t)room;
+            size = size < (size_t)free_bytes ? size : (size_t)free_bytes;
         }
     }
     return syscall(SYS_write, fd, bytes, size);

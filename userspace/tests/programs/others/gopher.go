@@ -5,7 +5,7 @@ package main
 #cgo CFLAGS: -O1 -fno-omit-frame-pointer -I${SRCDIR}/..
 #include "work.h"
 static int fault_count(void) { return faults; }
-static FUNCTION void c_leaf(void) { STEP(1); }
+static NOINLINE void c_leaf(void) { FAULT_OR_SPIN(1); }
 */
 import "C"
 

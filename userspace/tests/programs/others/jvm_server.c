@@ -11,7 +11,7 @@ int main(void)
     JavaVMInitArgs arguments = { JNI_VERSION_1_8, 1, options, JNI_FALSE };
     JavaVM *vm;
     JNIEnv *env;
-    NEED(JNI_CreateJavaVM(&vm, (void **)&env, &arguments) == JNI_OK);
+    CHECK(JNI_CreateJavaVM(&vm, (void **)&env, &arguments) == JNI_OK);
     signal(SIGQUIT, shut_down);
     jclass app = (*env)->FindClass(env, "App");
     jmethodID run = (*env)->GetStaticMethodID(env, app, "main", "([Ljava/lang/String;)V");

@@ -10,7 +10,7 @@ struct Printer { INLINED void run() { FAULT(); } };
 static inline INLINED void step(int) { FAULT(); }
 static inline INLINED void step(double) { FAULT(); }
 
-FUNCTION void all()
+NOINLINE void all()
 {
     auto first = []() INLINED { FAULT(); };
     auto second = []() INLINED { FAULT(); };

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use crate::support::Scratch;
-use crate::support::gate::Gated;
 use crate::support::recording::CAPTURE;
+use crate::support::sync::SyncedApp;
 
 fn processes(scratch: &Scratch) -> Vec<Value> {
     let mut report = scratch.run_json(&["report", CAPTURE, "--by", "process", "-f", "json"]);
@@ -18,7 +18,7 @@ fn by_command_line<'a>(processes: &'a [Value], line: &str) -> &'a Value {
 
 #[test]
 fn each_program_that_ran_has_its_own_command_line_and_times() {
-    let scratch = Scratch::with_app("lives");
+    let scratch = Scratch::with_app("lifetimes");
     scratch.install("shapes", "next");
     scratch.record(&["sh", "-c", "./app exec ./next spin one; ./next spin two; :"]);
     let processes = processes(&scratch);
@@ -44,13 +44,13 @@ fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
     let name = format!("a-long-name-of-{}", std::process::id());
     scratch.install("shapes", &name);
     let mut command = scratch.command(format!("./{name}"));
-    let mut app = Gated::hold(command.args(["spin", "secret"]));
+    let mut app = SyncedApp::start_blocked(command.args(["spin", "secret"]));
     let pid = app.process.pid();
-    let mut reader = scratch.start_recording(&["-p", &name]);
+    let mut recorder = scratch.start_recording(&["-p", &name]);
     let message = scratch.fail(&["record", "-p", &format!("{name}0")]);
     assert!(message.contains("no running process"), "{message}");
-    app.release(1);
-    reader.end();
+    app.resume(1);
+    recorder.terminate();
     let all = processes(&scratch);
     let process = by_command_line(&all, &format!("./{name} spin secret"));
     assert_eq!(process["pid"].to_string(), pid);

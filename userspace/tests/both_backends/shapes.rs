@@ -1,7 +1,7 @@
 //! Tests that the known call graphs of `shapes.c` yield complete stacks and exact weights.
 
-use crate::support::gate::FAULTS;
 use crate::support::recording::Stacks;
+use crate::support::sync::FAULTS;
 use crate::support::{Scratch, succeed};
 
 fn record(build: &str, flags: &[&str], mode: &[&str]) -> Stacks {
@@ -25,19 +25,19 @@ fn weights_are_exact_with_cfi_and_with_frame_pointers() {
 /// A timer can interrupt at any instruction, including in a prologue or the vDSO.
 #[test]
 fn every_timer_sample_has_correct_callers() {
-    let scratch = Scratch::with_app("shapes-bare");
+    let scratch = Scratch::with_app("shapes-nofp");
     succeed(&mut scratch.recorder(&["./app", "shares"]));
     let expected = format!("{START}(most;six|rest;three|rest;one);");
     scratch
         .stacks(&[])
-        .assert_all(";(six|three|one);", &expected);
+        .assert_all_match(";(six|three|one);", &expected);
 }
 
 #[test]
 fn every_linker_gives_the_same_stack() {
-    for build in ["lld", "mold", "lld-fixed", "mold-fixed", "static"] {
-        let stacks = record(&format!("shapes-{build}"), &[], &["dive", "2"]);
-        stacks.assert_faults(&format!("{START}dive;dive;spin;"));
+    for build in ["lld", "mold", "lld-nopie", "mold-nopie", "static"] {
+        let stacks = record(&format!("shapes-{build}"), &[], &["recurse", "2"]);
+        stacks.assert_fault_samples(&format!("{START}recurse;recurse;spin;"));
     }
 }
 
@@ -45,70 +45,71 @@ fn every_linker_gives_the_same_stack() {
 #[cfg(target_arch = "x86_64")]
 fn a_32_bit_program_unwinds_with_cfi_and_with_frame_pointers() {
     let stacks = record("shapes-32", &[], &["sort"]);
-    stacks.assert_faults(&format!("{START}sort;([^;]+;)+order;spin;"));
-    record("shapes-32", &["--unwind", "fp"], &["dive", "2"]).assert_faults(";main;dive;dive;spin;");
+    stacks.assert_fault_samples(&format!("{START}sort;([^;]+;)+compare_ints;spin;"));
+    record("shapes-32", &["--unwind", "fp"], &["recurse", "2"])
+        .assert_fault_samples(";main;recurse;recurse;spin;");
 }
 
 #[test]
 fn a_stack_without_frame_pointers_is_complete_through_libc() {
-    let stacks = record("shapes-bare", &[], &["sort"]);
-    stacks.assert_faults(&format!("{START}sort;([^;]+;)+order;spin;"));
+    let stacks = record("shapes-nofp", &[], &["sort"]);
+    stacks.assert_fault_samples(&format!("{START}sort;([^;]+;)+compare_ints;spin;"));
 }
 
 #[test]
 fn a_stack_of_400_frames_is_complete() {
-    let stacks = record("shapes-bare", &[], &["dive", "400"]);
-    stacks.assert_faults(&format!("{START}(dive;){{400}}spin;"));
+    let stacks = record("shapes-nofp", &[], &["recurse", "400"]);
+    stacks.assert_fault_samples(&format!("{START}(recurse;){{400}}spin;"));
 }
 
 #[test]
 fn a_too_deep_stack_keeps_its_inner_frames_and_is_marked_truncated() {
     let max_fp_depth = if crate::BACKEND == "perf" { 126 } else { 511 };
     for (unwind, kept) in [("auto", 511), ("fp", max_fp_depth)] {
-        let stacks = record("shapes", &["--unwind", unwind], &["dive", "5000"]);
-        stacks.assert_faults(&format!(r"^app;\[truncated\];(dive;){{{kept}}}spin;"));
+        let stacks = record("shapes", &["--unwind", unwind], &["recurse", "5000"]);
+        stacks.assert_fault_samples(&format!(r"^app;\[truncated\];(recurse;){{{kept}}}spin;"));
     }
 }
 
 #[test]
-fn a_large_frame_is_unwound_by_dump_or_frame_pointer_or_marked_truncated() {
+fn a_large_frame_is_unwound_by_stack_copy_or_frame_pointer_or_marked_truncated() {
     let small = ["--unwind", "copy", "--stack-size", "4k"];
-    record("shapes-bare", &[], &["large"]).assert_faults(&format!("{START}large;spin;"));
-    record("shapes", &small, &["large"]).assert_faults(";main;large;spin;");
+    record("shapes-nofp", &[], &["large"]).assert_fault_samples(&format!("{START}large;spin;"));
+    record("shapes", &small, &["large"]).assert_fault_samples(";main;large;spin;");
     // On arm64, GCC saves the return address below the large array.
     let last = if cfg!(target_arch = "aarch64") {
         "main;large"
     } else {
         "large"
     };
-    record("shapes-bare", &small, &["large"])
-        .assert_faults(&format!(r"^app;\[truncated\];{last};spin;"));
+    record("shapes-nofp", &small, &["large"])
+        .assert_fault_samples(&format!(r"^app;\[truncated\];{last};spin;"));
 }
 
 #[test]
 fn a_signal_handler_unwinds_into_the_interrupted_function() {
-    for build in crate::support::with_32_bit("shapes-bare", "shapes-32") {
+    for build in crate::support::with_32_bit("shapes-nofp", "shapes-32") {
         let stacks = record(build, &[], &["signal"]);
-        stacks.assert_faults(&format!("{START}interrupted;[^;]+;handler;spin;"));
+        stacks.assert_fault_samples(&format!("{START}interrupted;[^;]+;handler;spin;"));
     }
 }
 
 #[test]
 fn each_linkers_plt_stub_is_symbolized_and_unwound() {
     for build in ["stub-bfd", "stub-lld", "stub-mold"] {
-        record(build, &[], &[]).assert_faults(&format!("{START}call_stub;getpgrp@plt;"));
+        record(build, &[], &[]).assert_fault_samples(&format!("{START}call_stub;getpgrp@plt;"));
     }
 }
 
 #[test]
 fn the_vdso_is_symbolized_and_unwound() {
-    let expected = format!("{START}ask_time;clock_gettime;(__vdso_|__kernel_)?clock_gettime;");
-    record("shapes-bare", &[], &["vdso"]).assert_faults(&expected);
+    let expected = format!("{START}read_clock;clock_gettime;(__vdso_|__kernel_)?clock_gettime;");
+    record("shapes-nofp", &[], &["vdso"]).assert_fault_samples(&expected);
 }
 
 #[test]
 fn inlined_functions_are_frames() {
     let stacks = record("shapes-debug", &[], &["inline"]);
-    stacks.assert_faults(r";main;outer;middle_\[i\];inner_\[i\];");
-    stacks.assert_faults(r";main;outer;middle_\[i\];spin;");
+    stacks.assert_fault_samples(r";main;outer;middle_\[i\];inner_\[i\];");
+    stacks.assert_fault_samples(r";main;outer;middle_\[i\];spin;");
 }

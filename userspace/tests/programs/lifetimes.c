@@ -6,53 +6,53 @@
 #include <sys/sendfile.h>
 #include <sys/wait.h>
 
-FUNCTION void before(void) { WORK(); }
-FUNCTION void after(void) { WORK(); }
-FUNCTION void *in_thread(void *unused) { WORK(); return unused; }
-FUNCTION void *renamed(void *unused) { prctl(PR_SET_NAME, "helper"); WORK(); return unused; }
+NOINLINE void before(void) { WORK(); }
+NOINLINE void after(void) { WORK(); }
+NOINLINE void *in_thread(void *unused) { WORK(); return unused; }
+NOINLINE void *renamed(void *unused) { prctl(PR_SET_NAME, "helper"); WORK(); return unused; }
 
 /* The threads share one scratch page, so they fault one at a time. */
-static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
-FUNCTION void *in_turn(void *unused)
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+NOINLINE void *under_lock(void *unused)
 {
-    pthread_mutex_lock(&turn);
+    pthread_mutex_lock(&lock);
     WORK();
-    pthread_mutex_unlock(&turn);
+    pthread_mutex_unlock(&lock);
     return unused;
 }
 
 /* Loads, calls and unloads a library. Returns the address of its entry point. */
-FUNCTION void *use(const char *path)
+NOINLINE void *call_plugin(const char *path)
 {
     void *library = dlopen(path, RTLD_NOW);
-    NEED(library);
+    CHECK(library);
     void (*entry)(void) = (void (*)(void))dlsym(library, "entry");
     entry();
     dlclose(library);
     return (void *)entry;
 }
 
-FUNCTION void run_from_memory(const char *path, char **arguments)
+NOINLINE void run_from_memory(const char *path, char **arguments)
 {
     int from = open(path, O_RDONLY), copy = memfd_create("copy", MFD_CLOEXEC);
     while (sendfile(copy, from, NULL, 1 << 20) > 0)
         ;
-    NEED(fexecve(copy, arguments, environ) == 0);
+    CHECK(fexecve(copy, arguments, environ) == 0);
 }
 
 /* Runs JIT code, then writes the perf map at exit, as the JVM does. The map's first entry is stale. */
-FUNCTION void generate(void)
+NOINLINE void run_jit_code(void)
 {
     static const STORE_CODE(store);
     void *code = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    NEED(code != MAP_FAILED);
+    CHECK(code != MAP_FAILED);
     memcpy(code, store, sizeof store);
     __builtin___clear_cache(code, (char *)code + sizeof store);
     WHILE_WORKING ((void (*)(char *))code)(fresh_page());
     char path[64];
     snprintf(path, sizeof path, "/tmp/perf-%d.map", getpid());
     FILE *map = fopen(path, "w");
-    NEED(map);
+    CHECK(map);
     fprintf(map, "%lx 100 outdated\n%lx %zx JS:made;here a.js:1\n", (long)code, (long)code, sizeof store);
     fclose(map);
     puts(path);
@@ -68,21 +68,21 @@ int main(int argc, char **argv)
     }
     MODE("exec") {
         before();
-        NEED(execv(argv[2], argv + 2) == 0);
+        CHECK(execv(argv[2], argv + 2) == 0);
     }
-    MODE("plugins") NEED(use(argv[2]) == use(argv[3]));
+    MODE("plugins") CHECK(call_plugin(argv[2]) == call_plugin(argv[3]));
     MODE("memfd") run_from_memory(argv[2], argv + 2);
-    MODE("generate") generate();
+    MODE("jit") run_jit_code();
     MODE("orphan") {
         new_thread(in_thread);
         pthread_exit(NULL);
     }
     MODE("threads") {
-        pthread_mutex_lock(&turn);
+        pthread_mutex_lock(&lock);
         for (int i = 0; i < atoi(argv[2]); i++)
-            new_thread(in_turn);
-        gate(1);
-        pthread_mutex_unlock(&turn);
+            new_thread(under_lock);
+        sync_with_test(1);
+        pthread_mutex_unlock(&lock);
         pthread_exit(NULL);
     }
     MODE("names") {

@@ -3,8 +3,8 @@
 use std::fs;
 
 use crate::support::Scratch;
-use crate::support::gate::{EXACT, FAULTS};
 use crate::support::recording::{CAPTURE, Stacks};
+use crate::support::sync::{EVERY_FAULT, FAULTS};
 
 /// Records `./app MODE` with `flags`, or under the agent if `flags` is `["agent"]`.
 fn record(mode: &str, flags: &[&str]) -> Stacks {
@@ -13,11 +13,11 @@ fn record(mode: &str, flags: &[&str]) -> Stacks {
         ["agent"] => scratch.agent(&format!("--every 1h -e page-faults -c 1 -- ./app {mode}")),
         ["-o", name] => {
             let flags = ["-qb", crate::BACKEND, "-o", name, "./app", mode];
-            scratch.sysprof(&[&["record"], &EXACT[..], &flags].concat())
+            scratch.sysprof(&[&["record"], &EVERY_FAULT[..], &flags].concat())
         }
         _ => scratch.fault_recorder(&[flags, &["--", "./app", mode]].concat()),
     };
-    scratch.run_gated(&mut command);
+    scratch.run_synced(&mut command);
     if let ["-o", name] = flags {
         fs::rename(scratch.path(name), scratch.path(CAPTURE)).unwrap();
     }
@@ -29,11 +29,12 @@ fn record(mode: &str, flags: &[&str]) -> Stacks {
 
 #[test]
 fn jitdump_gives_the_symbol_valid_at_the_sample_timestamp() {
-    let kinds: [&[&str]; 4] = [&[], &["--last", "1h"], &["-o", "out.folded"], &["agent"]];
-    let runs = kinds
+    // `jit.c` writes the jitdump at exit in the mode "buffered", and at once in the mode "dump".
+    let flag_sets: [&[&str]; 4] = [&[], &["--last", "1h"], &["-o", "out.folded"], &["agent"]];
+    let runs = flag_sets
         .map(|flags| ("buffered", flags))
         .into_iter()
-        .chain([("dump", kinds[0])]);
+        .chain([("dump", flag_sets[0])]);
     for (mode, flags) in runs {
         let stacks = record(mode, flags);
         for name in ["old", "new"] {
@@ -45,7 +46,7 @@ fn jitdump_gives_the_symbol_valid_at_the_sample_timestamp() {
 #[test]
 fn a_perf_map_gives_every_candidate_symbol() {
     let stacks = record("map", &[]);
-    // A sample has a single symbol if the reader polled the map between the two entries.
+    // A sample has a single symbol if the recorder polled the map between the two entries.
     stacks.assert_count(r";run_old;(new or )?old_\[j\];$", 2 * FAULTS);
     stacks.assert_count(r";run_new;new( or old)?_\[j\];$", 2 * FAULTS);
 }

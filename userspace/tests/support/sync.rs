@@ -1,8 +1,9 @@
 //! Deterministic recording: samples the page faults that a test program takes at known points.
 //!
-//! The program's stdin is a socket, the gate. Before each fault it writes a byte and blocks on the
-//! reply, which the test sends once the reader (`sysprof-rs`) is idle. So no ring overflows and
-//! every mapping is processed in time, however the two are scheduled.
+//! The program's stdin is a socket. Before each fault, `sync_with_test()` in `programs/work.h`
+//! writes a byte to it (a request) and blocks. The test replies once the recorder (`sysprof-rs`)
+//! is idle. So no ring overflows and every mapping is processed in time, however the program and
+//! the recorder are scheduled.
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
@@ -19,19 +20,19 @@ use super::recording::{Running, Stacks, poll_until};
 /// Page faults per workload function, unless the command sets `$FAULTS`.
 pub const FAULTS: u64 = 10;
 /// Flags that sample every page fault.
-pub const EXACT: [&str; 2] = ["-epage-faults", "-c1"];
-/// Polling interval; longer than the reader's sleep during a burst of mmap records.
+pub const EVERY_FAULT: [&str; 2] = ["-epage-faults", "-c1"];
+/// Polling interval; longer than the recorder's sleep during a burst of mmap records.
 const QUIET_TIME: Duration = Duration::from_millis(3);
 
-/// A process whose stdin is a gate socket.
-pub struct Gated {
+/// A test program that blocks before each page fault until the test resumes it.
+pub struct SyncedApp {
     pub process: Running,
     socket: UnixStream,
     /// Whether a request awaits its reply.
     is_waiting: bool,
 }
 
-impl Gated {
+impl SyncedApp {
     pub fn start(command: &mut Command) -> Self {
         if command.get_envs().all(|(name, _)| name != "FAULTS") {
             command.env("FAULTS", FAULTS.to_string());
@@ -49,10 +50,10 @@ impl Gated {
     }
 
     /// Starts a program and leaves it blocked on its first request.
-    pub fn hold(command: &mut Command) -> Self {
-        let mut gated = Self::start(command);
-        assert!(gated.has_request(), "{command:?} exited early");
-        gated
+    pub fn start_blocked(command: &mut Command) -> Self {
+        let mut app = Self::start(command);
+        assert!(app.has_request(), "{command:?} exited early");
+        app
     }
 
     /// Waits for a request. Returns false once every process holding the socket has exited.
@@ -71,36 +72,36 @@ impl Gated {
         self.is_waiting = false;
     }
 
-    /// Answers `requests` requests without waiting for the reader, then waits for the next.
-    pub fn release(&mut self, requests: u64) {
+    /// Answers `requests` requests without waiting for the recorder, then waits for the next.
+    pub fn resume(&mut self, requests: u64) {
         for _ in 0..requests {
             self.answer();
             assert!(self.has_request(), "the program exited early");
         }
     }
 
-    /// Like [`Self::release`], but waits for the reader to be idle before each answer.
-    pub fn release_paced(&mut self, requests: u64, reader: &Running) {
+    /// Like [`Self::resume`], but waits for the recorder to be idle before each answer.
+    pub fn resume_when_idle(&mut self, requests: u64, recorder: &Running) {
         for _ in 0..requests {
-            wait_for_idle(&reader.pid());
-            self.release(1);
+            wait_for_idle(&recorder.pid());
+            self.resume(1);
         }
     }
 
-    /// Answers all remaining requests, each once the process with PID `reader` is idle.
-    pub fn serve(&mut self, reader: &str) {
+    /// Answers all remaining requests, each once the process with PID `recorder` is idle.
+    pub fn resume_to_end(&mut self, recorder: &str) {
         while self.has_request() {
-            wait_for_idle(reader);
+            wait_for_idle(recorder);
             self.answer();
         }
     }
 }
 
-/// Waits until the reader is sampling with all its threads asleep, or has exited.
-pub fn wait_for_idle(reader: &str) {
+/// Waits until the recorder is sampling with all its threads asleep, or has exited.
+pub fn wait_for_idle(recorder: &str) {
     let mut last = Vec::new();
     poll_until(QUIET_TIME, || {
-        let threads = fs::read_dir(format!("/proc/{reader}/task")).unwrap();
+        let threads = fs::read_dir(format!("/proc/{recorder}/task")).unwrap();
         let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).ok();
         let all: Vec<String> = threads.flatten().filter_map(status).collect();
         // `status` includes the context switch counts, so it changes if a thread ran.
@@ -112,45 +113,45 @@ pub fn wait_for_idle(reader: &str) {
 }
 
 impl Scratch {
-    /// Runs a command that is (or execs) the reader, and serves the gate for its children.
+    /// Runs a command that is (or execs) the recorder, and answers its children's requests.
     #[track_caller]
-    pub fn run_gated(&self, command: &mut Command) {
-        let mut gated = Gated::start(command);
-        gated.serve(&gated.process.pid());
-        assert!(gated.process.0.wait().unwrap().success(), "{command:?}");
+    pub fn run_synced(&self, command: &mut Command) {
+        let mut app = SyncedApp::start(command);
+        app.resume_to_end(&app.process.pid());
+        assert!(app.process.0.wait().unwrap().success(), "{command:?}");
     }
 
     /// Builds a quiet [`Self::recorder`] that samples every page fault.
     pub fn fault_recorder(&self, arguments: &[&str]) -> Command {
-        self.recorder(&[&["-q"], &EXACT[..], arguments].concat())
+        self.recorder(&[&["-q"], &EVERY_FAULT[..], arguments].concat())
     }
 
     /// Records every page fault of a command.
     #[track_caller]
     pub fn record(&self, arguments: &[&str]) -> Stacks {
-        self.run_gated(&mut self.fault_recorder(arguments));
+        self.run_synced(&mut self.fault_recorder(arguments));
         self.stacks(&[])
     }
 
     /// Starts recording every page fault of the target given in `arguments`.
     pub fn start_recording(&self, arguments: &[&str]) -> Running {
-        let reader = Running::start(&mut self.fault_recorder(arguments));
-        wait_for_idle(&reader.pid());
-        reader
+        let recorder = Running::start(&mut self.fault_recorder(arguments));
+        wait_for_idle(&recorder.pid());
+        recorder
     }
 
-    /// Records the remaining page faults of a program started with [`Gated::hold`].
-    pub fn attach(&self, mut app: Gated, arguments: &[&str]) -> Stacks {
-        let mut reader = self.start_recording(arguments);
-        app.serve(&reader.pid());
-        reader.end();
+    /// Records the remaining page faults of a program started with [`SyncedApp::start_blocked`].
+    pub fn attach(&self, mut app: SyncedApp, arguments: &[&str]) -> Stacks {
+        let mut recorder = self.start_recording(arguments);
+        app.resume_to_end(&recorder.pid());
+        recorder.terminate();
         self.stacks(&[])
     }
 }
 
 impl Running {
     /// Sends SIGSTOP and waits until all threads have stopped.
-    pub fn stop(&self) {
+    pub fn suspend(&self) {
         self.signal(Signal::SIGSTOP);
         poll_until(QUIET_TIME, || {
             let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
@@ -165,7 +166,7 @@ impl Running {
 impl Stacks {
     /// Asserts that exactly [`FAULTS`] samples have a stack ending in the regex `suffix`.
     #[track_caller]
-    pub fn assert_faults(&self, suffix: &str) {
+    pub fn assert_fault_samples(&self, suffix: &str) {
         self.assert_count(&format!("{suffix}$"), FAULTS);
     }
 }

@@ -1,4 +1,4 @@
-//! Tests off-CPU and wall-clock profiling.
+//! Tests wall-clock profiling, and the recording of waits (intervals that a thread is off-CPU).
 
 use crate::support::recording::{CAPTURE, Running, wait_until};
 use crate::support::{Scratch, stderr, stdout, succeed};
@@ -17,7 +17,7 @@ fn states(app: &Running) -> Vec<String> {
 #[test]
 #[ignore = "it needs root"]
 fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     let app = Running::ready(scratch.command("./app").arg("hang"));
     wait_until(|| {
         let in_call = |state: &String| state.starts_with(|first: char| first.is_ascii_digit());
@@ -48,7 +48,7 @@ fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
 #[test]
 #[ignore = "it needs root"]
 fn wall_time_of_alternating_threads_is_bounded_by_elapsed_time() {
-    let scratch = Scratch::with_app("brief");
+    let scratch = Scratch::with_app("hard_to_sample");
     succeed(&mut scratch.recorder(&["-e", "wall", "--unwind", "fp", "./app", "ping-pong"]));
     let report = scratch.json();
     let [wall, duration] = ["weight", "duration_us"].map(|key| report[key].as_u64().unwrap());
@@ -66,7 +66,7 @@ fn a_wait_has_its_duration_and_its_wakers_stack() {
         .map(|it| it.parse().unwrap())
         .collect();
     let stacks = scratch.stacks(&["-e", "off-cpu"]);
-    for (index, function) in ["doze", "contend"].into_iter().enumerate() {
+    for (index, function) in ["long_sleep", "contend"].into_iter().enumerate() {
         let slept = stacks.count(&format!(
             r";waiter;{function};.*schedule_\[k\];\[sleeping\];$"
         ));
@@ -78,6 +78,7 @@ fn a_wait_has_its_duration_and_its_wakers_stack() {
     assert_eq!(scratch.json()["event"], "wall");
 
     let report = scratch.run_json(&["report", CAPTURE, "-f", "waits", "--json"]);
+    // The report has one entry per wait site (the stack at which a thread blocked).
     let mut sites = report["waits"].as_array().unwrap().iter();
     let site = sites.find(|site| site["stack"].to_string().contains("contend"));
     let waker = &site.unwrap()["longest"]["waker"];

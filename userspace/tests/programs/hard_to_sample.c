@@ -9,43 +9,43 @@
 
 enum { PAGE = 4096 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int there[2], back[2];
+static int requests[2], replies[2]; /* pipes */
 
-FUNCTION void *for_a_moment(void *unused)
+NOINLINE void *spin_briefly(void *unused)
 {
     double end = seconds(CLOCK_THREAD_CPUTIME_ID) + 0.0002;
     while (seconds(CLOCK_THREAD_CPUTIME_ID) < end)
-        COUNT(1000);
+        REPEAT(1000);
     return unused;
 }
 
-FUNCTION void *steadily(void *unused) { WORK(); return unused; }
-FUNCTION void *stuck_on_lock(void *unused) { pthread_mutex_lock(&lock); RETURN_HERE(); return unused; }
-FUNCTION void *stuck_in_sleep(void *unused) { sleep(600); RETURN_HERE(); return unused; }
-FUNCTION void stuck_in_read(void) { char byte; NEED(read(there[0], &byte, 1) == 1); }
+NOINLINE void *spin_steadily(void *unused) { WORK(); return unused; }
+NOINLINE void *stuck_on_lock(void *unused) { pthread_mutex_lock(&lock); NO_TAIL_CALL(); return unused; }
+NOINLINE void *stuck_in_sleep(void *unused) { sleep(600); NO_TAIL_CALL(); return unused; }
+NOINLINE void stuck_in_read(void) { char byte; CHECK(read(requests[0], &byte, 1) == 1); }
 
-FUNCTION void *answer(void *unused)
+NOINLINE void *answer(void *unused)
 {
-    for (char byte; read(there[0], &byte, 1) == 1;)
-        NEED(write(back[1], &byte, 1) == 1);
+    for (char byte; read(requests[0], &byte, 1) == 1;)
+        CHECK(write(replies[1], &byte, 1) == 1);
     return unused;
 }
 
 /* The half of the "halves" mode that takes all the page faults. Both halves use equal CPU time. */
-FUNCTION void faulting(void)
+NOINLINE void faulting(void)
 {
     WHILE_WORKING {
         char *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         *(volatile char *)page = 1;
         munmap(page, PAGE);
-        COUNT(20000);
+        REPEAT(20000);
     }
 }
 
 static pthread_t start(void *(*function)(void *))
 {
     pthread_t thread;
-    NEED(pthread_create(&thread, NULL, function, NULL) == 0);
+    CHECK(pthread_create(&thread, NULL, function, NULL) == 0);
     return thread;
 }
 
@@ -67,8 +67,8 @@ static void print_cpu_time(double since)
 {
     struct rusage children;
     getrusage(RUSAGE_CHILDREN, &children);
-    double own = seconds(CLOCK_PROCESS_CPUTIME_ID) - since;
-    printf("%.0f\n", 1e9 * (own + children.ru_utime.tv_sec + children.ru_stime.tv_sec)
+    double used = seconds(CLOCK_PROCESS_CPUTIME_ID) - since;
+    printf("%.0f\n", 1e9 * (used + children.ru_utime.tv_sec + children.ru_stime.tv_sec)
                          + 1e3 * (children.ru_utime.tv_usec + children.ru_stime.tv_usec));
     fflush(stdout);
 }
@@ -77,9 +77,9 @@ static void print_cpu_time(double since)
 static void work_on_demand(void)
 {
     start(stuck_in_sleep);
-    for (say_ready(); getchar() != EOF;) {
+    for (print_ready(); getchar() != EOF;) {
         double since = seconds(CLOCK_PROCESS_CPUTIME_ID);
-        steadily(NULL);
+        spin_steadily(NULL);
         print_cpu_time(since);
     }
 }
@@ -87,13 +87,13 @@ static void work_on_demand(void)
 int main(int argc, char **argv)
 {
     double since = seconds(CLOCK_PROCESS_CPUTIME_ID);
-    NEED(pipe(there) == 0 && pipe(back) == 0);
+    CHECK(pipe(requests) == 0 && pipe(replies) == 0);
     MODE("threads") for (int i = 0; i < atoi(argv[2]); i++)
-        pthread_join(start(for_a_moment), NULL);
+        pthread_join(start(spin_briefly), NULL);
     MODE("children") for (int i = 0; i < atoi(argv[2]); i++) {
         if (fork() == 0) {
             for (int j = 0; j < 8; j++)
-                for_a_moment(NULL);
+                spin_briefly(NULL);
             _exit(0);
         }
         wait(NULL);
@@ -112,7 +112,7 @@ int main(int argc, char **argv)
     }
     MODE("halves") {
         faulting();
-        steadily(NULL);
+        spin_steadily(NULL);
     }
     MODE("kernel") {
         struct rusage usage;
@@ -122,25 +122,25 @@ int main(int argc, char **argv)
     }
     MODE("on-demand") work_on_demand();
     MODE("maps") map_code(atoi(argv[2]));
-    /* On EOF, a child with JIT code overflows its side-band ring, so that its exit record is lost. */
+    /* On EOF, a child with JIT code overflows the recorder's side-band ring, so that its exit record is lost. */
     MODE("vanish") {
         if (fork() == 0) {
             stay_on_one_cpu();
             mmap(NULL, PAGE, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-            say_ready();
+            print_ready();
             getchar();
             for (int i = 0; i < 30000; i++)
                 prctl(PR_SET_NAME, "again");
             _exit(0);
         }
         wait(NULL);
-        say_ready();
+        print_ready();
         pause();
     }
     /* The kernel frees the pipes in a softirq, which runs after the CPU has gone idle. */
     MODE("deferred") WHILE_WORKING {
         for (int i = 0, ends[2]; i < 50; i++)
-            NEED(pipe(ends) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
+            CHECK(pipe(ends) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
         usleep(20000);
     }
     MODE("ping-pong") {
@@ -148,13 +148,13 @@ int main(int argc, char **argv)
         start(answer);
         char byte = 0;
         WHILE_WORKING for (int i = 0; i < 20; i++)
-            NEED(write(there[1], &byte, 1) == 1 && read(back[0], &byte, 1) == 1);
+            CHECK(write(requests[1], &byte, 1) == 1 && read(replies[0], &byte, 1) == 1);
     }
     MODE("hang") {
         pthread_mutex_lock(&lock);
         start(stuck_on_lock);
         start(stuck_in_sleep);
-        say_ready();
+        print_ready();
         stuck_in_read();
     }
     MODE("parent") {

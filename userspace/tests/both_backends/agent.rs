@@ -1,4 +1,4 @@
-//! Tests that the agent's cuts (per-interval profiles) add up and have current JIT symbols.
+//! Tests that the agent's captures (one per interval) add up and have current JIT symbols.
 
 use std::fs;
 
@@ -6,12 +6,12 @@ use crate::support::Scratch;
 use crate::support::recording::Running;
 
 #[test]
-fn cuts_contain_every_sample_once() {
+fn the_captures_contain_every_sample_once() {
     let scratch = Scratch::with_app("shapes");
-    // The gate's delays alone spread these faults over several cuts.
+    // Each fault waits for the agent to be idle, which spreads the faults over several captures.
     let mut agent = scratch.agent("--every 0.05 -e page-faults -c 1 --unwind fp -- ./app spin");
-    scratch.run_gated(agent.env("FAULTS", "100"));
-    assert!(scratch.cuts().len() >= 2, "{}", scratch.log());
+    scratch.run_synced(agent.env("FAULTS", "100"));
+    assert!(scratch.agent_captures().len() >= 2, "{}", scratch.log());
     let stacks = scratch.stacks(&[]);
     assert_eq!(stacks.total() as f64, scratch.metric("samples_total"));
     stacks.assert_count(";main;spin;$", 100);
@@ -22,10 +22,10 @@ fn jit_code_at_a_reused_address_gets_its_new_symbol() {
     let scratch = Scratch::with_app("churn");
     let app = Running::ready(scratch.command("./app").arg("reuse"));
     let mut agent = Running::start(&mut scratch.agent(&format!("-p {}", app.pid())));
-    scratch.wait_for_more("cuts_total", 1);
+    scratch.wait_for_captures(1);
     scratch.wait_for_sample(";made_1_");
     scratch.write("again", "");
     scratch.wait_for_sample(";made_2_");
-    agent.end();
+    agent.terminate();
     fs::remove_file(format!("/tmp/perf-{}.map", app.pid())).unwrap();
 }
