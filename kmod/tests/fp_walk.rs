@@ -51,6 +51,11 @@ impl Memory {
         Some(u64::from_le_bytes(value))
     }
 
+    /// Overwrites the saved frame pointer of the 64-bit frame at `frame`.
+    fn link(&mut self, frame: u64, to: u64) {
+        self.bytes[(frame - self.base) as usize..][..8].copy_from_slice(&to.to_le_bytes());
+    }
+
     fn read(&self, address: u64, into: &[AtomicU64]) -> usize {
         let values = (0..).map_while(|n: u64| self.get(address.checked_add(n * 8)?, 8));
         into.iter()
@@ -83,21 +88,16 @@ impl Memory {
         };
         let stack = Stack::new(self.base, window, &scratch, |at, into| self.read(at, into));
         let (count, end) = stack.walk(&regs, may_switch, &out);
-        (
-            out[..count].iter().map(|word| word.load(Relaxed)).collect(),
-            end,
-        )
+        let addresses = out[..count].iter().map(|word| word.load(Relaxed));
+        (addresses.collect(), end)
     }
 
     /// Reference walker that uses no windows.
     fn expected(&self, mut frame: u64) -> Vec<u64> {
         let (size, mut floor, mut addresses) = (self.size as u64, self.base, vec![IP]);
         while frame >= floor && frame % size == 0 && frame.checked_add(2 * size).is_some() {
-            match (
-                self.get(frame, self.size),
-                self.get(frame + size, self.size),
-            ) {
-                (Some(next), Some(to)) if to != 0 => {
+            match [frame, frame + size].map(|address| self.get(address, self.size)) {
+                [Some(next), Some(to)] if to != 0 => {
                     addresses.push(to);
                     (floor, frame) = (frame + 2 * size, next);
                 }
@@ -117,13 +117,10 @@ fn a_stack_that_fits_exactly_is_not_truncated() {
             (513, 512, END_FULL),
         ] {
             // The instruction pointer takes one address, and the first frame needs no gap.
-            let (addresses, why) =
-                Memory::chain(0x8000, size, &vec![1; depth - 2]).walk(0x8000, 0, 128);
-            assert_eq!(
-                (addresses.len(), why),
-                (count, end),
-                "{depth} frames of {size} bytes"
-            );
+            let memory = Memory::chain(0x8000, size, &vec![1; depth - 2]);
+            let (addresses, why) = memory.walk(0x8000, 0, 128);
+            let found = (addresses.len(), why);
+            assert_eq!(found, (count, end), "{depth} frames of {size} bytes");
         }
     }
 }
@@ -131,16 +128,13 @@ fn a_stack_that_fits_exactly_is_not_truncated() {
 #[test]
 fn a_loop_ends_the_walk() {
     let mut memory = Memory::chain(0x8000, 8, &[0]);
-    memory.bytes[16..24].copy_from_slice(&0x8000_u64.to_le_bytes());
-    assert_eq!(
-        memory.walk(0x8000, 0, 128),
-        (vec![IP, 0x1000, 0x1001], END_NO_PROGRESS)
-    );
-    memory.bytes[..8].copy_from_slice(&0x8000_u64.to_le_bytes());
-    assert_eq!(
-        memory.walk(0x8000, 0, 128),
-        (vec![IP, 0x1000], END_NO_PROGRESS)
-    );
+    for (frame, expected) in [
+        (0x8010, vec![IP, 0x1000, 0x1001]),
+        (0x8000, vec![IP, 0x1000]),
+    ] {
+        memory.link(frame, 0x8000);
+        assert_eq!(memory.walk(0x8000, 0, 128), (expected, END_NO_PROGRESS));
+    }
 }
 
 #[test]
@@ -150,23 +144,16 @@ fn a_frame_at_the_end_of_the_address_space_does_not_wrap() {
         bytes: vec![1; 32],
         size: 8,
     };
-    assert_eq!(
-        memory.walk(-8_i64 as u64, 4, 128),
-        (vec![IP], END_UNREADABLE)
-    );
-    assert_eq!(
-        memory.walk(-16_i64 as u64, 4, 128),
-        (vec![IP], END_UNREADABLE)
-    );
+    for bp in [-8_i64, -16] {
+        assert_eq!(memory.walk(bp as u64, 4, 128), (vec![IP], END_UNREADABLE));
+    }
 }
 
 #[test]
 fn a_32_bit_walk_ignores_the_upper_half_of_registers() {
     let memory = Memory::chain(0x8000, 4, &[3]);
-    assert_eq!(
-        memory.walk(0xffff_0000_8000, 0, 2),
-        (vec![IP, 0x1000, 0x1001], END_OF_CHAIN)
-    );
+    let found = memory.walk(0xffff_0000_8000, 0, 2);
+    assert_eq!(found, (vec![IP, 0x1000, 0x1001], END_OF_CHAIN));
 }
 
 #[test]
@@ -174,11 +161,8 @@ fn stack_switches_are_opt_in_and_cannot_loop() {
     const LOW: u64 = 0x20000;
     const HIGH: u64 = LOW + 32;
     let mut memory = Memory::chain(LOW, 8, &[0, 0]);
-    let link = |memory: &mut Memory, frame: u64, to: u64| {
-        memory.bytes[(frame - LOW) as usize..][..8].copy_from_slice(&to.to_le_bytes());
-    };
-    link(&mut memory, HIGH, LOW);
-    link(&mut memory, LOW + 16, 0);
+    memory.link(HIGH, LOW);
+    memory.link(LOW + 16, 0);
     let walk = |memory: &Memory, bp, may_switch| memory.walk_from(HIGH, bp, may_switch, 0, 128);
     let truncated = (vec![IP, 0x1002], END_NO_PROGRESS);
     let both = vec![IP, 0x1002, 0x1000, 0x1001];
@@ -186,10 +170,10 @@ fn stack_switches_are_opt_in_and_cannot_loop() {
     assert_eq!(walk(&memory, HIGH, true), (both.clone(), END_OF_CHAIN));
     assert_eq!(walk(&memory, LOW, true), (vec![IP], END_NO_PROGRESS));
 
-    link(&mut memory, LOW + 16, LOW);
+    memory.link(LOW + 16, LOW);
     assert_eq!(walk(&memory, HIGH, true), (both, END_NO_PROGRESS));
     // `bp` points at data, not at a frame.
-    link(&mut memory, LOW, 7);
+    memory.link(LOW, 7);
     assert_eq!(walk(&memory, HIGH, true), truncated);
 }
 

@@ -76,11 +76,8 @@ impl Cpu {
         let out: Vec<AtomicU64> = zeros(capacity);
         let read = |address: u64, into: &[AtomicU64]| {
             let values = (0..).map_while(|n: u64| program.word(address.checked_add(n * 8)?));
-            let stores = into
-                .iter()
-                .zip(values)
-                .map(|(word, value)| word.store(value, Relaxed));
-            let count = stores.count();
+            let pairs = into.iter().zip(values);
+            let count = pairs.map(|(to, value)| to.store(value, Relaxed)).count();
             self.words_read += count;
             count
         };
@@ -207,6 +204,12 @@ fn any_rule() -> impl Strategy<Value = Rule> {
             bp_slot,
             bx_slot,
         });
+    let link = |offset, saved_at| Rule::Link {
+        is_from_bp: false,
+        offset,
+        saved_at,
+        saves_bp: saved_at != 0,
+    };
     let rare = prop::sample::select(vec![
         Rule::Stop,
         Rule::Restart,
@@ -216,18 +219,8 @@ fn any_rule() -> impl Strategy<Value = Rule> {
         Rule::Plt { pushed_from: 11 },
         Rule::LinkSignal,
         Rule::LinkGoroutine { size: 16 },
-        Rule::Link {
-            is_from_bp: false,
-            offset: 0,
-            saved_at: 0,
-            saves_bp: false,
-        },
-        Rule::Link {
-            is_from_bp: false,
-            offset: 32,
-            saved_at: 24,
-            saves_bp: true,
-        },
+        link(0, 0),
+        link(32, 24),
     ]);
     prop_oneof![12 => common, 1 => rare]
 }

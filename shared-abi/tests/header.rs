@@ -133,28 +133,15 @@ fn assert_agrees(header: &str, checks: Vec<(String, u64)>) {
     }
     for bits in ["-m64", "-m32"] {
         let mut compiler = Command::new("cc")
-            .args([
-                bits,
-                "-Wall",
-                "-Wpadded",
-                "-Werror",
-                "-fsyntax-only",
-                "-xc",
-                "-",
-            ])
+            .args(["-Wall", "-Wpadded", "-Werror"])
+            .args([bits, "-fsyntax-only", "-xc", "-"])
             .stdin(Stdio::piped())
             .spawn()
             .expect("this test needs a C compiler");
-        compiler
-            .stdin
-            .take()
-            .unwrap()
-            .write_all(source.as_bytes())
-            .unwrap();
-        assert!(
-            compiler.wait().unwrap().success(),
-            "the header differs with {bits}"
-        );
+        let stdin = compiler.stdin.as_mut().unwrap();
+        stdin.write_all(source.as_bytes()).unwrap();
+        let status = compiler.wait().unwrap();
+        assert!(status.success(), "the header differs with {bits}");
     }
 }
 
@@ -163,10 +150,8 @@ fn every_number_in_the_header_is_compared() {
     let checks = checks();
     for line in HEADER.lines().filter(|line| !line.contains('"')) {
         if let ["#define", name, _] = line.split(' ').collect::<Vec<_>>()[..] {
-            assert!(
-                checks.iter().any(|(expression, _)| expression == name),
-                "{name}"
-            );
+            let is_compared = checks.iter().any(|(expression, _)| expression == name);
+            assert!(is_compared, "{name}");
         }
     }
 }

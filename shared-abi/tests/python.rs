@@ -144,10 +144,8 @@ fn code_is_described_once_per_epoch() {
     let first = heap.walk().unwrap();
     let key = first.frames[0][0];
     assert_eq!(first.end, PYTHON_END_WHOLE);
-    assert_eq!(
-        first.frames,
-        [[key, 6], [0, PYTHON_IS_ENTRY | PYTHON_NO_CODE]]
-    );
+    let entry_frame = [0, PYTHON_IS_ENTRY | PYTHON_NO_CODE];
+    assert_eq!(first.frames, [[key, 6], entry_frame]);
     let header = SysprofPythonCode {
         key,
         first_line: 7,
@@ -159,10 +157,8 @@ fn code_is_described_once_per_epoch() {
         line_bytes: 2,
     };
     let texts = [*b"work\0\0\0\0", *b"a.py\0\0\0\0"].map(u64::from_le_bytes);
-    assert_eq!(
-        first.descriptions,
-        [&header.to_words()[..], &texts, &[0x0180]].concat()
-    );
+    let description = [&header.to_words()[..], &texts, &[0x0180]].concat();
+    assert_eq!(first.descriptions, description);
     assert_eq!(SysprofPythonCode::from_words(header.to_words()), header);
 
     assert_eq!(heap.walk().unwrap().descriptions, []);
@@ -224,10 +220,8 @@ fn cyclic_lists_terminate() {
     let (mut heap, frame, _) = in_function("f");
     *heap.word(frame) = frame;
     let found = heap.walk().unwrap();
-    assert_eq!(
-        (found.frames.len(), found.end),
-        (MAX_PYTHON_FRAMES, PYTHON_END_FULL)
-    );
+    assert_eq!(found.frames.len(), MAX_PYTHON_FRAMES);
+    assert_eq!(found.end, PYTHON_END_FULL);
 
     let mut heap = Heap::new();
     let state = heap.thread(THREAD + 1, 0);

@@ -19,6 +19,10 @@ pub fn write(path: &str, text: &str) {
     fs::write(path, text).unwrap_or_else(|error| panic!("{path}: {error}"));
 }
 
+pub fn open_read_write(path: &str) -> io::Result<File> {
+    File::options().read(true).write(true).open(path)
+}
+
 /// Parses the number after `name` in a file with one entry per line, such as `/proc/meminfo`.
 pub fn parse_field(text: &str, name: &str) -> u64 {
     let rest = text.lines().find_map(|line| line.trim().strip_prefix(name));
@@ -105,8 +109,8 @@ pub fn assert_healthy() {
 
 /// Opens kmemleak's debugfs file, if any. Call this early, because lockdown would block it.
 pub fn open_kmemleak() -> Option<File> {
-    let open = || File::options().read(true).write(true).open(KMEMLEAK);
-    fs::exists(KMEMLEAK).unwrap().then(|| open().unwrap())
+    let open = || open_read_write(KMEMLEAK).unwrap();
+    fs::exists(KMEMLEAK).unwrap().then(open)
 }
 
 pub fn assert_no_leaks(detector: Option<File>) -> String {

@@ -68,11 +68,15 @@ impl Settings {
         }
     }
 
-    pub fn this_thread(events: &[SysprofEvent]) -> Self {
+    pub fn threads(threads: &[u32], events: &[SysprofEvent]) -> Self {
         Self {
-            threads: vec![sys::process::tid()],
+            threads: threads.to_vec(),
             ..Self::system(events)
         }
+    }
+
+    pub fn this_thread(events: &[SysprofEvent]) -> Self {
+        Self::threads(&[sys::process::tid()], events)
     }
 
     pub fn flags(self, flags: u32) -> Self {
@@ -92,19 +96,14 @@ impl Settings {
         let events: Vec<_> = (0..random.usize(1..=2))
             .map(|_| choice[random.usize(..choice.len())])
             .collect();
-        let (mut settings, optional) = match random.u8(..3) {
-            0 => (
-                Self::system(&events).flags(abi::CONFIG_KERNEL),
-                abi::CONFIG_INTERRUPTS,
-            ),
-            1 => (
-                Self::this_thread(&events).flags(abi::CONFIG_INHERIT),
-                abi::CONFIG_CPU_CLOCKS,
-            ),
-            _ => (Self::this_thread(&events), abi::CONFIG_CPU_CLOCKS),
+        let (system, thread) = (Self::system(&events), Self::this_thread(&events));
+        let (settings, required, optional) = match random.u8(..3) {
+            0 => (system, abi::CONFIG_KERNEL, abi::CONFIG_INTERRUPTS),
+            1 => (thread, abi::CONFIG_INHERIT, abi::CONFIG_CPU_CLOCKS),
+            _ => (thread, 0, abi::CONFIG_CPU_CLOCKS),
         };
-        settings.flags |= random.u32(..) & (optional | UNWINDING);
-        settings.stack([0, 8, 1024][random.usize(..3)])
+        let flags = required | (random.u32(..) & (optional | UNWINDING));
+        settings.flags(flags).stack([0, 8, 1024][random.usize(..3)])
     }
 
     /// The result points into `self`.

@@ -54,12 +54,7 @@ fn kernel_addresses(flags: u32) -> (u32, usize) {
 
 /// Fills free memory with ones, then checks that every unused word that the module exposes is zero.
 pub fn uninitialised(_: &Run) -> String {
-    let poison = Region::new(16 << 10);
-    poison
-        .words()
-        .iter()
-        .for_each(|word| word.store(!0, Relaxed));
-    drop(poison);
+    Region::new(16 << 10).fill(std::iter::repeat(!0));
 
     let mut session = Session::new(&Settings::this_thread(&[FAULTS]).stack(4096)).unwrap();
     for (ring, _) in &session.rings {
@@ -99,12 +94,8 @@ pub fn uninitialised(_: &Run) -> String {
         eventually("a trace", || sys::poll(file.as_raw_fd(), 0));
         assert_eq!(file.read(&mut trace).unwrap(), TRACE_BYTES);
         let used = 16 + 8 * usize::from(u16::from_le_bytes([trace[8], trace[9]]));
-        assert!(
-            trace[10..16]
-                .iter()
-                .chain(&trace[used..])
-                .all(|&byte| byte == 0)
-        );
+        let mut unused = trace[10..16].iter().chain(&trace[used..]);
+        assert!(unused.all(|&byte| byte == 0));
     }
     let mut words = classic.words().iter();
     assert!(!words.any(|word| is_kernel_address(word.load(Relaxed))));
@@ -122,10 +113,7 @@ fn in_pid_namespace(outsider: u32) {
         seen > 200 && area.trace(5).pid() != 0
     });
     assert!((0..256).all(|slot| matches!(area.trace(slot).pid(), 0 | 1)));
-    let settings = Settings {
-        threads: vec![outsider],
-        ..Settings::system(&[FAULTS])
-    };
+    let settings = Settings::threads(&[outsider], &[FAULTS]);
     assert_eq!(errno(Session::new(&settings)), libc::ESRCH);
 }
 
@@ -133,10 +121,8 @@ pub fn users(_: &Run) -> String {
     let expect = |status, change: &dyn Fn()| {
         Child::fork(|| {
             change();
-            assert_eq!(
-                [DEVICE, PROC_FILE].map(|path| errno(File::open(path))),
-                [status; 2]
-            );
+            let found = [DEVICE, PROC_FILE].map(|path| errno(File::open(path)));
+            assert_eq!(found, [status; 2]);
         })
         .join();
     };
@@ -153,11 +139,7 @@ pub fn users(_: &Run) -> String {
     expect(0, &|| process::become_user(NOBODY, CAP_PERFMON));
     expect(0, &|| process::become_user(NOBODY, CAP_SYS_ADMIN));
 
-    let outsider = Child::fork(|| {
-        loop {
-            std::hint::spin_loop();
-        }
-    });
+    let outsider = Child::repeat(std::hint::spin_loop);
     Child::fork(|| {
         process::unshare(libc::CLONE_NEWPID);
         Child::fork(|| in_pid_namespace(outsider.pid as u32)).join();

@@ -3,17 +3,16 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use libc::{E2BIG, EACCES, EAGAIN, EBADF, EBUSY, EDQUOT, EFAULT, EINVAL, EMSGSIZE, ENOENT, ENOMEM};
 use libc::{ENOTTY, EOPNOTSUPP, EOVERFLOW, EPERM, EPROTO, ESRCH, PROT_EXEC, PROT_WRITE};
 use sysprof_abi as abi;
 
-use crate::Run;
 use crate::session::{self, DEVICE, PROC_FILE, Settings, TRACE_BYTES, errno};
 use crate::sys::memory::{PAGE, Region};
 use crate::sys::{self, UserPtr};
+use crate::{Run, kernel};
 
 fn edge_value(random: &mut Rng) -> u64 {
     match random.u8(..4) {
@@ -56,18 +55,10 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
             _ => (*word & !0xffff_ffff) | (edge_value(random) & 0xffff_ffff),
         };
     }
-    for (to, word) in buffer.words().iter().zip(words) {
-        to.store(word, Relaxed);
-    }
-    let status = errno(sys::ioctl(
-        file,
-        abi::IOCTL_CONFIGURE,
-        target(random, buffer),
-    ));
-    assert_ok_or(
-        status,
-        &[EPROTO, E2BIG, EINVAL, EFAULT, EBUSY, EBADF, ESRCH, ENOMEM],
-    )
+    buffer.fill(words);
+    let result = sys::ioctl(file, abi::IOCTL_CONFIGURE, target(random, buffer));
+    let expected = [EPROTO, E2BIG, EINVAL, EFAULT, EBUSY, EBADF, ESRCH, ENOMEM];
+    assert_ok_or(errno(result), &expected)
 }
 
 fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
@@ -80,12 +71,10 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
         [random.usize(1..3 << 20), edge_value(random) as usize][usize::from(random.u8(..5) == 0)];
     let prot = [libc::PROT_READ, random.i32(0..8)][random.usize(..2)];
     let extra = [0, libc::MAP_POPULATE, libc::MAP_LOCKED, libc::MAP_GROWSDOWN];
-    let flags = random.i32(1..=3)
-        | if bytes < 3 << 20 {
-            extra[random.usize(..4)]
-        } else {
-            0
-        };
+    let mut flags = random.i32(1..=3);
+    if bytes < 3 << 20 {
+        flags |= extra[random.usize(..4)];
+    }
     let mut region = match Region::of(file, offset, bytes, prot, flags) {
         Ok(region) => region,
         error => {
@@ -112,16 +101,12 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
 pub fn random(run: &Run) -> String {
     let (files, mut random) = (run.size(20, 150), run.random(0));
     let (random, buffer) = (&mut random, Region::populated(2));
-    let mut options = File::options();
-    let memory = options
-        .read(true)
-        .write(true)
-        .open("/proc/self/mem")
-        .unwrap();
+    let memory = kernel::open_read_write("/proc/self/mem").unwrap();
     let proc_file = File::open(PROC_FILE).unwrap();
     let (mut calls, mut configured, mut mapped) = (0, 0, 0);
     for _ in 0..files {
-        let file = options.write(random.bool()).open(DEVICE).unwrap();
+        let file = File::options().read(true).write(random.bool()).open(DEVICE);
+        let file = file.unwrap();
         let (mut times_configured, may_map_first) = (0, random.u8(..4) == 0);
         for _ in 0..40 {
             calls += 1;
@@ -134,12 +119,9 @@ pub fn random(run: &Run) -> String {
                         edge_value(random) as u32 | 1 << 16,
                     ];
                     let number = number[random.usize(..3)];
-                    let status =
-                        errno(sys::ioctl(&file, number, UserPtr::wild(edge_value(random))));
-                    assert_ok_or(
-                        status,
-                        &[ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH, EFAULT],
-                    );
+                    let result = sys::ioctl(&file, number, UserPtr::wild(edge_value(random)));
+                    let expected = [ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH, EFAULT];
+                    assert_ok_or(errno(result), &expected);
                 }
                 4 | 5 if may_map_first || times_configured > 0 => {
                     mapped += u32::from(map(&file, random, &memory));

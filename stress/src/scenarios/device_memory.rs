@@ -1,14 +1,12 @@
 //! Checks that samples never read a stack in device memory. Needs `scripts/vm --pmu`.
 
-use std::fs::File;
-
 use sysprof_abi::{self as abi, END_OF_CHAIN, END_UNREADABLE};
 
 use super::stacks::chain;
 use super::tables::{CALLED_FROM_SP, add_rule, own_program};
-use crate::Run;
 use crate::session::{FAULTS, Session, Settings};
 use crate::sys::memory::{PAGE, PAGE_WORDS, Region};
+use crate::{Run, kernel};
 
 const TEST_DEVICE: &str = "/dev/sysprof-test";
 /// The test device's `mmap` offsets for a PFN mapping and for an uncached page.
@@ -16,23 +14,17 @@ const OFFSETS: [u64; 2] = [0, PAGE as u64];
 const SECRET: u64 = 0x5ec2_e700;
 
 pub fn unread(_: &Run) -> String {
-    let session = |flags, bytes| {
+    let mut sessions = [(0, 0), (0, 8192), (abi::CONFIG_UNWIND, 8192)].map(|(flags, bytes)| {
         Session::started(&Settings::this_thread(&[FAULTS]).flags(flags).stack(bytes))
-    };
-    let mut sessions = [
-        session(0, 0),
-        session(0, 8192),
-        session(abi::CONFIG_UNWIND, 8192),
-    ];
+    });
     add_rule(&sessions[2].file, &own_program(), CALLED_FROM_SP);
-    let device = File::options().read(true).write(true).open(TEST_DEVICE);
-    let device = device.expect("scripts/vm --pmu");
+    let device = kernel::open_read_write(TEST_DEVICE).expect("scripts/vm --pmu");
 
     // Two pages: the second is RAM in the first pass, then device memory. A stack starts in each.
     for offset in [None].into_iter().chain(OFFSETS.map(Some)) {
         let mut region = Region::populated(2);
         if let Some(offset) = offset {
-            region.share_last_page(&device, offset).unwrap();
+            region.share_last_page(&device, offset);
         }
         let (ram, last) = region.words().split_at(PAGE_WORDS);
         let inside = chain(&last[..8], 2, SECRET, 0);

@@ -83,11 +83,8 @@ pub fn two_calls(run: &Run) -> String {
         };
         let mut entries =
             [fast, &[INT80]].map(|labels| EntryPath::new(labels, [(); 2].map(&mut word)));
-        let settings = Settings {
-            threads: vec![child.id()],
-            ..Settings::system(&[cycles(500_000)]).flags(abi::CONFIG_KERNEL)
-        };
-        let mut session = Session::started(&settings);
+        let settings = Settings::threads(&[child.id()], &[cycles(500_000)]);
+        let mut session = Session::started(&settings.flags(abi::CONFIG_KERNEL));
         eventually("samples in each entry's prologue", || {
             session.drain(|trace| {
                 let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
@@ -102,10 +99,8 @@ pub fn two_calls(run: &Run) -> String {
         child.kill().and_then(|()| child.wait()).unwrap();
         entries.map(|it| [it.in_prologue, it.right, it.wrong])
     });
-    let text = format!(
-        "[in the prologue, right, wrong]: {:?}",
-        counts.as_flattened()
-    );
-    assert!(counts.as_flattened().iter().all(|it| it[2] == 0), "{text}");
+    let counts = counts.as_flattened();
+    let text = format!("[in the prologue, right, wrong]: {counts:?}");
+    assert!(counts.iter().all(|it| it[2] == 0), "{text}");
     text
 }

@@ -29,10 +29,7 @@ struct Injector {
 impl Injector {
     fn new(step: usize) -> Self {
         let set = |name: &str, value| kernel::write(&format!("/sys/kernel/debug/{name}"), value);
-        let control = File::options()
-            .read(true)
-            .write(true)
-            .open("/proc/thread-self/fail-nth");
+        let control = kernel::open_read_write("/proc/thread-self/fail-nth");
         let control = control.expect("fault injection, which only the debug kernel has");
         for kind in ["failslab", "fail_page_alloc", "fail_usercopy"] {
             set(&format!("{kind}/verbose"), "0");
@@ -93,10 +90,8 @@ fn failing_tables(injector: &mut Injector) {
     injector.each(|injector| {
         let table = add().unwrap();
         let dropped = injector.fail(|| sys::drop_tables(&device, &[table]));
-        assert_eq!(
-            session::count(&device, "tables"),
-            u64::from(dropped.is_none())
-        );
+        let n_tables = session::count(&device, "tables");
+        assert_eq!(n_tables, u64::from(dropped.is_none()));
         assert_none_is_left();
     });
 }
@@ -166,13 +161,11 @@ pub fn allocations(run: &Run) -> String {
 
     // A failed load must not leave any process with an open file of the removed module.
     kernel::unload_when_unused();
-    let opener = Child::fork(|| {
-        loop {
-            if let Ok(file) = File::open(PROC_FILE) {
-                assert!(fs::exists("/sys/class/misc/sysprof-trace").unwrap());
-                drop(file);
-                std::thread::sleep(std::time::Duration::from_millis(50));
-            }
+    let opener = Child::repeat(|| {
+        if let Ok(file) = File::open(PROC_FILE) {
+            assert!(fs::exists("/sys/class/misc/sysprof-trace").unwrap());
+            drop(file);
+            std::thread::sleep(std::time::Duration::from_millis(50));
         }
     });
     let module = kernel::module_file();
@@ -184,9 +177,7 @@ pub fn allocations(run: &Run) -> String {
     });
     opener.kill();
     kernel::load().unwrap();
-    let Injector {
-        injected, refused, ..
-    } = injector;
+    let (injected, refused) = (injector.injected, injector.refused);
     assert!(refused > 0);
     format!("{injected} failures injected, {refused} calls refused")
 }
@@ -207,9 +198,6 @@ pub fn low_memory(_: &Run) -> String {
     };
     assert_eq!(status, libc::ENOMEM);
     assert!(!sessions.is_empty());
-    format!(
-        "{} sessions in {} MB, then ENOMEM",
-        sessions.len(),
-        free_kb / 1024
-    )
+    let (count, free_mb) = (sessions.len(), free_kb / 1024);
+    format!("{count} sessions in {free_mb} MB, then ENOMEM")
 }

@@ -43,10 +43,8 @@ impl Sessions {
         let (stack, mark) = (Region::populated(1), 0xc0de_0000 + self.checks);
         stack.words()[1].store(mark, Relaxed);
         let (sp, bp) = (stack.address(), stack.address());
-        let (area, before) = (
-            Area::new(self.classic.words()).unwrap(),
-            self.timer.produced_on(cpu),
-        );
+        let area = Area::new(self.classic.words()).unwrap();
+        let before = self.timer.produced_on(cpu);
         eventually("both timers", || {
             forge::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);
             let is_marked = |slot| area.trace(slot).room()[1].load(Relaxed) == mark;
@@ -71,12 +69,10 @@ pub fn cpus(_: &Run) -> String {
 pub fn hotplug(run: &Run) -> String {
     let (rounds, mut random) = (run.size(4, 20), run.random(0));
     // Other sessions start and end concurrently.
-    let churn = Child::fork(|| {
-        let mut random = run.random(1);
-        loop {
-            let _session = Session::started(&Settings::random(&mut random));
-            random_sleep(&mut random, 100_000);
-        }
+    let mut churn_random = run.random(1);
+    let churn = Child::repeat(|| {
+        let _session = Session::started(&Settings::random(&mut churn_random));
+        random_sleep(&mut churn_random, 100_000);
     });
     let mut sessions = Sessions::new();
     for _ in 0..rounds {
@@ -109,11 +105,7 @@ pub fn late_rings(run: &Run) -> String {
         session::start(&file).unwrap();
         file
     };
-    let churn = Child::fork(|| {
-        loop {
-            drop(started());
-        }
-    });
+    let churn = Child::repeat(|| drop(started()));
     for _ in 0..rounds {
         kernel::set_online(n_cpus - 1, false);
         let early = started();

@@ -60,11 +60,7 @@ pub fn pinned(_: &Run) -> String {
 
     let area = Region::read_only(&File::open(DEVICE).unwrap(), 0, AREA_BYTES).unwrap();
     assert_pinned("a mapping");
-    let child = Child::fork(|| {
-        loop {
-            area.words()[0].load(Relaxed);
-        }
-    });
+    let child = Child::repeat(|| _ = area.words()[0].load(Relaxed));
     drop(area);
     assert_pinned("a child's mapping");
     child.kill();
@@ -91,12 +87,8 @@ pub fn pinned(_: &Run) -> String {
 pub fn unload(run: &Run) -> String {
     const USERS: usize = 2;
     let rounds = run.size(20, 1000);
-    let (round, served, refused) = (
-        Barrier::new(USERS + 1),
-        AtomicU64::new(0),
-        AtomicU64::new(0),
-    );
-    let (unloaded, mut busy) = (AtomicU64::new(0), 0);
+    let (round, mut busy) = (Barrier::new(USERS + 1), 0);
+    let [served, refused, unloaded] = [0; 3].map(AtomicU64::new);
     kernel::unload().unwrap();
     let user = |stream| {
         let mut random = run.random(stream);
@@ -150,12 +142,8 @@ pub fn kill(run: &Run) -> String {
     let (rounds, mut random) = (run.size(10, 50), run.random(0));
     for round in 0..rounds {
         let victims = [1, 2].map(|stream| {
-            Child::fork(|| {
-                let mut random = run.random(2 * round + stream);
-                loop {
-                    any_session(&mut random).unwrap();
-                }
-            })
+            let mut random = run.random(2 * round + stream);
+            Child::repeat(|| any_session(&mut random).unwrap())
         });
         for victim in victims {
             random_sleep(&mut random, 400_000);

@@ -46,19 +46,14 @@ pub fn storms(run: &Run) -> String {
         }
     };
     let mut children = [1, 2, 3].map(|stream| Child::fork(move || storm(stream)));
-    let followers = Settings {
-        threads: children.iter().map(|child| child.pid as u32).collect(),
-        ..Settings::system(&[clock(500), FAULTS, FILE_READS]).flags(abi::CONFIG_INHERIT)
-    };
-    let mut followers = Session::new(&followers.stack(2048)).unwrap();
+    let pids = children.each_ref().map(|child| child.pid as u32);
+    let followers = Settings::threads(&pids, &[clock(500), FAULTS, FILE_READS]);
+    let mut followers = Session::new(&followers.flags(abi::CONFIG_INHERIT).stack(2048)).unwrap();
     let (mut delivered, mut stackless) = (0, 0);
     let mut check = |trace: &Trace| {
         let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
         assert!(trace.pid > 0 && trace.sample.tid > 0, "{trace:x?}");
-        assert!(
-            kernel.iter().all(|address| address >> 63 == 1),
-            "{trace:x?}"
-        );
+        assert!(kernel.iter().all(|ip| ip >> 63 == 1), "{trace:x?}");
         assert!(user.first().is_none_or(|ip| ip >> 63 == 0), "{trace:x?}");
         assert_eq!(user.is_empty(), trace.sample.end == abi::END_NO_USER_STACK);
         stackless += u64::from(user.is_empty());
@@ -92,14 +87,12 @@ pub fn file_reads(run: &Run) -> String {
     shell("mkfs.ext2 -qF /dev/vda; mkdir -p /tmp/disk; /run/vm/busybox mount /dev/vda /tmp/disk");
     let mut session = Session::started(&Settings::this_thread(&[FILE_READS]));
     fs::write("/tmp/disk/data", [1; PAGE]).unwrap();
-    let renamer = Child::fork(|| {
-        loop {
-            fs::create_dir("/tmp/disk/a").unwrap();
-            fs::hard_link("/tmp/disk/data", "/tmp/disk/a/link").unwrap();
-            fs::rename("/tmp/disk/a", "/tmp/disk/b").unwrap();
-            fs::remove_file("/tmp/disk/b/link").unwrap();
-            fs::remove_dir("/tmp/disk/b").unwrap();
-        }
+    let renamer = Child::repeat(|| {
+        fs::create_dir("/tmp/disk/a").unwrap();
+        fs::hard_link("/tmp/disk/data", "/tmp/disk/a/link").unwrap();
+        fs::rename("/tmp/disk/a", "/tmp/disk/b").unwrap();
+        fs::remove_file("/tmp/disk/b/link").unwrap();
+        fs::remove_dir("/tmp/disk/b").unwrap();
     });
     let file = File::open("/tmp/disk/data").unwrap();
     file.sync_all().unwrap();

@@ -27,14 +27,8 @@ pub fn nested(run: &Run) -> String {
     let busy = [(); 2].map(|()| {
         Child::fork(|| {
             let stack = Region::populated(1);
-            for (index, word) in stack.words().iter().enumerate() {
-                let address = code[usize::from(index > 30)] + 4 * index as u64;
-                word.store(address, std::sync::atomic::Ordering::Relaxed);
-            }
-            let registers = Registers {
-                sp: stack.address(),
-                ..Registers::default()
-            };
+            stack.fill((0..).map(|index| code[usize::from(index > 30)] + 4 * index));
+            let registers = Registers::with_sp(stack.address());
             loop {
                 forge::run_with(registers, &Region::new(1).words()[0], 2000);
             }
@@ -75,8 +69,6 @@ pub fn nested(run: &Run) -> String {
         assert_eq!(*delivered + session.lost(), produced);
     }
     assert_eq!(nested(&sessions[1]), 0, "an NMI interrupted an NMI");
-    format!(
-        "{delivered:?} traces; {} nested, {in_lookup} in a lookup, {in_mmap} in mmap",
-        nested(&sessions[0])
-    )
+    let nested = nested(&sessions[0]);
+    format!("{delivered:?} traces; {nested} nested, {in_lookup} in a lookup, {in_mmap} in mmap")
 }

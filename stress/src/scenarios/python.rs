@@ -10,6 +10,7 @@ use sysprof_abi::protocol::{Shared, Word};
 use sysprof_abi::python::*;
 use sysprof_abi::{self as abi, Ring};
 
+use super::stacks::KERNEL_TEXT;
 use crate::session::{FAULTS, SWITCHES, Session, Settings, UNWINDING, clock, errno};
 use crate::sys::forge::Registers;
 use crate::sys::memory::{self, PAGE_WORDS, Region};
@@ -95,9 +96,7 @@ impl Heap {
 
 fn set_python(session: &Session, words: [u64; PYTHON_WORDS]) -> i32 {
     let argument = Region::populated(1);
-    for (slot, word) in argument.words().iter().zip(words) {
-        slot.store(word, Relaxed);
-    }
+    argument.fill(words);
     let target = UserPtr::inside(&argument, 0);
     errno(sys::ioctl(&session.file, abi::IOCTL_SET_PYTHON, target))
 }
@@ -161,10 +160,7 @@ pub fn garbage(run: &Run) -> String {
         };
         assert_eq!(end_after(THREAD, 0, 0), Some(PYTHON_END_WHOLE));
         assert_eq!(end_after(FRAME, 0, heap.at(FRAME)), Some(PYTHON_END_FULL));
-        assert_eq!(
-            end_after(FRAME, 0, 0xffff_ffff_8100_0000),
-            Some(PYTHON_END_BROKEN)
-        );
+        assert_eq!(end_after(FRAME, 0, KERNEL_TEXT), Some(PYTHON_END_BROKEN));
         assert_eq!(end_after(FRAME, 1, u64::MAX), Some(PYTHON_END_BROKEN));
         assert_eq!(end_after(THREAD, 1, thread + 4096), None);
         heap.word(THREAD, 0).store(heap.at(THREAD), Relaxed);

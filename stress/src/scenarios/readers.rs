@@ -101,10 +101,7 @@ pub fn slow_and_stopped(run: &Run) -> String {
             workload.fault(n);
         }
     });
-    let settings = Settings {
-        threads: vec![writer.pid as u32],
-        ..Settings::system(&[FAULTS; abi::MAX_EVENTS])
-    };
+    let settings = Settings::threads(&[writer.pid as u32], &[FAULTS; abi::MAX_EVENTS]);
     let mut sessions =
         [0, DUMP_BYTES].map(|bytes| Session::started(&settings.clone().stack(bytes)));
     let reader = |index: usize| {

@@ -19,12 +19,9 @@ struct Recorder(process::Child);
 impl Recorder {
     fn start(backend: &str) -> Self {
         let record = "sysprof-rs record -q -a -F 100 -o capture -b $0 -- sh -c 'echo; exec cat'";
+        let script = format!("ulimit -n {MAX_FILES}; exec {record}");
         let mut child = Command::new("sh")
-            .args([
-                "-c",
-                &format!("ulimit -n {MAX_FILES}; exec {record}"),
-                backend,
-            ])
+            .args(["-c", &script, backend])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -209,11 +206,8 @@ pub fn hostile_files(run: &Run) -> String {
         stacks.assert_has_frame("cut", "code+0x");
         assert!(stacks.0.lines().all(|line| line.len() < 8192));
     }
-    format!(
-        "{} traps with {}",
-        2 * TRAPS.len() + 5,
-        backends.join(" and ")
-    )
+    let n_traps = 2 * TRAPS.len() + 5;
+    format!("{n_traps} traps with {}", backends.join(" and "))
 }
 
 /// Checks that one process cannot spoof another's symbols. It maps the other's program, then makes
@@ -227,12 +221,9 @@ pub fn impostor(run: &Run) -> String {
     shell("cp honest a/app; cp decoy b/app; test $(stat -c %i a/app) = $(stat -c %i b/app)");
     let recorder = Recorder::start("module");
     recorder.while_stopped(|| {
-        let (file, code) = (
-            File::open("a/app").unwrap(),
-            libc::PROT_READ | libc::PROT_EXEC,
-        );
+        let file = File::open("a/app").unwrap();
         // Perf does not report `munmap`, so the recorder keeps the file that it opens.
-        drop(Region::of(&file, 0, 99 * PAGE, code, libc::MAP_PRIVATE).unwrap());
+        drop(Region::code(&file, 99 * PAGE));
         shell(&format!("{mount} --bind b a"));
     });
     thread::sleep(Duration::from_secs(2));
@@ -288,16 +279,12 @@ pub fn multiplexing(run: &Run) -> String {
     enter_dir(run);
     let is_noted = |backend: &str, events: &str| {
         let record = format!("sysprof-rs record -q -b {backend} -e {events} -o capture -- ls /");
-        let report = shell(&format!(
-            "{record}; sysprof-rs report capture --format json"
-        ));
-        report.contains(" was multiplexed: it had a counter for ")
+        let report = "sysprof-rs report capture --format json";
+        shell(&format!("{record}; {report}")).contains(" was multiplexed: it had a counter for ")
     };
     for backend in BACKENDS {
-        assert!(
-            is_noted(backend, "cycles:u,instructions:u,branches:u"),
-            "{backend}"
-        );
+        let three_events = "cycles:u,instructions:u,branches:u";
+        assert!(is_noted(backend, three_events), "{backend}");
     }
     assert!(!is_noted("module", "cycles:u"));
     "noted by both backends".into()

@@ -17,7 +17,7 @@ const LAST_PAGE: u64 = if cfg!(target_arch = "aarch64") {
 } else {
     0x7fff_ffff_e000
 };
-const KERNEL_TEXT: u64 = 0xffff_ffff_8100_0000;
+pub const KERNEL_TEXT: u64 = 0xffff_ffff_8100_0000;
 const NOT_CANONICAL: u64 = 1 << 63;
 
 fn address(word: &AtomicU64) -> u64 {
@@ -60,10 +60,8 @@ impl Walkers {
             let expected = ((1..=frames).collect(), end);
             assert_eq!(found, expected, "with a dump of {window} bytes");
             assert_eq!(trace.truncated, end == END_FULL);
-            assert_eq!(
-                (trace.sample.sp, trace.sample.bp),
-                (registers.sp, registers.bp)
-            );
+            let Registers { sp, bp, .. } = registers;
+            assert_eq!((trace.sample.sp, trace.sample.bp), (sp, bp));
         }
         self.1 += 1;
     }
@@ -147,9 +145,7 @@ pub fn garbage(run: &Run) -> String {
     };
     let mut delivered = 0;
     while delivered < wanted {
-        for word in region.words() {
-            word.store(any(), Relaxed);
-        }
+        region.fill(std::iter::repeat_with(&mut any));
         for _ in 0..20 {
             let (a, b) = (any(), any());
             let (sp, bp) = (a.min(b), a.max(b));

@@ -118,14 +118,7 @@ fn random_page(random: &mut Rng) -> Vec<Row> {
 pub fn random(run: &Run) -> String {
     let mut random = run.random(0);
     let program = own_program();
-    let code = Region::of(
-        &program,
-        0,
-        32 * PAGE,
-        libc::PROT_READ | libc::PROT_EXEC,
-        libc::MAP_PRIVATE,
-    )
-    .unwrap();
+    let code = Region::code(&program, 32 * PAGE);
     let stack = Region::populated(2);
     let settings = Settings::this_thread(&[FAULTS, clock(200)]).stack(4096);
     let mut session = Session::started(&settings.flags(session::UNWINDING));
@@ -145,9 +138,7 @@ pub fn random(run: &Run) -> String {
                 kind if kind < in_code => code.address() + random.u64(..code.bytes() as u64),
                 _ => stack.address() + random.u64(..=stack.words().len() as u64) * 8,
             };
-            for word in stack.words() {
-                word.store(value(&mut random, 28), Relaxed);
-            }
+            stack.fill(std::iter::repeat_with(|| value(&mut random, 28)));
             let [sp, bp, bx] = [(); 3].map(|()| value(&mut random, 0));
             let traces = session.fault_with(Registers { sp, bp, bx });
             assert_eq!(traces.len(), 1);
@@ -164,10 +155,7 @@ pub fn random(run: &Run) -> String {
     add_rule(&session.file, &program, Rule::Signal);
     stack.words()[20].store(stack.address(), Relaxed);
     stack.words()[21].store(code.address(), Relaxed);
-    let traces = session.fault_with(Registers {
-        sp: stack.address(),
-        ..Registers::default()
-    });
+    let traces = session.fault_with(Registers::with_sp(stack.address()));
     assert_eq!(traces[0].unwind.end, abi::UNWIND_FULL);
     format!("ends {ends:?}, up to {deepest} frames")
 }
@@ -206,11 +194,9 @@ pub fn dropped(run: &Run) -> String {
     let device = session.file.try_clone().unwrap();
     // Each `mmap` invalidates the rule cache, so that samples keep reading the tables.
     let busy = [(); 2].map(|()| {
-        Child::fork(|| {
-            loop {
-                let page = Region::new(1);
-                forge::run_with(Registers::default(), &page.words()[0], 200_000);
-            }
+        Child::repeat(|| {
+            let page = Region::new(1);
+            forge::run_with(Registers::default(), &page.words()[0], 200_000);
         })
     });
     let churn = |stream| {
@@ -241,32 +227,28 @@ pub fn dropped(run: &Run) -> String {
     assert_eq!(session::count(&device, "table-bytes"), 0);
     session.stop();
     assert_files_unpinned();
-    format!(
-        "{} drops; {hits} samples had the table, {missed} had none",
-        2 * rounds
-    )
+    let drops = 2 * rounds;
+    format!("{drops} drops; {hits} samples had the table, {missed} had none")
 }
 
-/// Forks, execs and exits until killed, with threads that call `mmap` and `munmap` concurrently.
-fn storm(run: &Run, mut random: Rng) {
-    loop {
-        let has_thread = random.bool();
-        let does_exec = random.bool();
-        let child = Child::fork(|| {
-            if has_thread {
-                thread::spawn(|| {
-                    loop {
-                        drop(Region::read_only(&own_program(), 0, PAGE));
-                    }
-                });
-                thread::yield_now();
-            }
-            if does_exec {
-                panic!("{}", Command::new(run.program("nothing")).exec());
-            }
-        });
-        child.join();
-    }
+/// Forks a child that exits or execs, possibly while a second thread calls `mmap` and `munmap`.
+fn fork_and_wait(run: &Run, random: &mut Rng) {
+    let has_thread = random.bool();
+    let does_exec = random.bool();
+    let child = Child::fork(|| {
+        if has_thread {
+            thread::spawn(|| {
+                loop {
+                    drop(Region::read_only(&own_program(), 0, PAGE));
+                }
+            });
+            thread::yield_now();
+        }
+        if does_exec {
+            panic!("{}", Command::new(run.program("nothing")).exec());
+        }
+    });
+    child.join();
 }
 
 /// One thread alternately maps two files at an address that another thread's stack returns to. A
@@ -282,24 +264,18 @@ pub fn remapped(run: &Run) -> String {
     let mut own = Session::started(&Settings::this_thread(&[FAULTS]).flags(session::UNWINDING));
     for session in [&system, &own] {
         add_rule(&session.file, &own_program(), CALLED_FROM_SP);
-        add_rule(
-            &session.file,
-            &File::open(run.program("nothing")).unwrap(),
-            CALLED_FROM_SP,
-        );
+        let nothing = File::open(run.program("nothing")).unwrap();
+        add_rule(&session.file, &nothing, CALLED_FROM_SP);
         add_rule(&session.file, &files[0], Rule::Outermost);
         add_rule(&session.file, &files[1], Rule::Stop);
     }
-    let storm = Child::fork(|| storm(run, run.random(1)));
-    let executable = libc::PROT_READ | libc::PROT_EXEC;
-    let mut code = Region::of(&files[0], 0, PAGE, executable, libc::MAP_PRIVATE).unwrap();
+    let mut storm_random = run.random(1);
+    let storm = Child::repeat(|| fork_and_wait(run, &mut storm_random));
+    let mut code = Region::code(&files[0], PAGE);
     let memory = Region::populated(2);
     let (stack, page) = memory.words().split_at(PAGE_WORDS);
     stack[0].store(code.address() + 8, Relaxed);
-    let registers = Registers {
-        sp: memory.address(),
-        ..Registers::default()
-    };
+    let registers = Registers::with_sp(memory.address());
     // A seqcount: odd during a remap, and twice the number of remaps.
     let epoch = AtomicU64::new(0);
     let is_over = AtomicBool::new(false);
@@ -309,7 +285,7 @@ pub fn remapped(run: &Run) -> String {
             let mut random = run.random(2);
             while !is_over.load(Relaxed) {
                 let next = epoch.fetch_add(1, SeqCst) as usize / 2 + 1;
-                code.replace(&files[next % 2], executable).unwrap();
+                code.replace_code(&files[next % 2]);
                 epoch.fetch_add(1, SeqCst);
                 random_sleep(&mut random, 30_000);
             }

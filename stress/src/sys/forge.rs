@@ -10,6 +10,12 @@ pub struct Registers {
     pub bx: u64,
 }
 
+impl Registers {
+    pub fn with_sp(sp: u64) -> Self {
+        Self { sp, bp: 0, bx: 0 }
+    }
+}
+
 /// Loads `registers`, stores to `word` (which faults if its page is untouched), then spins.
 pub fn run_with(registers: Registers, word: &AtomicU64, spins: u64) {
     // SAFETY: The registers are restored, the code in between uses no stack, and this program's

@@ -3,13 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::check;
 
 pub const PAGE: usize = 4096;
 pub const PAGE_WORDS: usize = PAGE / 8;
 const WRITABLE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const EXECUTABLE: i32 = libc::PROT_READ | libc::PROT_EXEC;
 
 /// An owned mapping. Touching an unbacked part kills the process, which fails the scenario.
 pub struct Region {
@@ -66,6 +67,11 @@ impl Region {
         Self::of(file, offset, bytes, libc::PROT_READ, libc::MAP_SHARED)
     }
 
+    /// Maps the start of `file` as executable code.
+    pub fn code(file: &File, bytes: usize) -> Self {
+        Self::of(file, 0, bytes, EXECUTABLE, libc::MAP_PRIVATE).unwrap()
+    }
+
     pub fn address(&self) -> u64 {
         self.address as u64
     }
@@ -79,38 +85,35 @@ impl Region {
         unsafe { std::slice::from_raw_parts(self.address as _, self.bytes / 8) }
     }
 
+    /// Stores `values` from the first word on, until they or the words run out.
+    pub fn fill(&self, values: impl IntoIterator<Item = u64>) {
+        for (word, value) in self.words().iter().zip(values) {
+            word.store(value, Relaxed);
+        }
+    }
+
     pub fn protect(&mut self, prot: i32) -> io::Result<()> {
         // SAFETY: `self` owns the mapping, and nothing borrows it.
         check(unsafe { libc::mprotect(self.address as _, self.bytes, prot) }).map(drop)
     }
 
-    /// Replaces the mapping with the start of `file`, at the same address.
-    pub fn replace(&mut self, file: &File, prot: i32) -> io::Result<()> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_FIXED;
-        // SAFETY: `self` owns the replaced mapping, and nothing borrows it.
-        let address = unsafe {
-            libc::mmap(
-                self.address as _,
-                self.bytes,
-                prot,
-                flags,
-                file.as_raw_fd(),
-                0,
-            )
-        };
-        check(address as i64).map(drop)
+    /// Maps `file` over the last `bytes` of the region.
+    fn map_over(&mut self, bytes: usize, prot: i32, flags: i32, file: &File, offset: u64) {
+        let at = self.address + self.bytes.checked_sub(bytes).unwrap();
+        let (flags, fd) = (flags | libc::MAP_FIXED, file.as_raw_fd());
+        // SAFETY: `self` owns the replaced pages, and nothing borrows them.
+        check(unsafe { libc::mmap(at as _, bytes, prot, flags, fd, offset as i64) } as i64)
+            .unwrap();
+    }
+
+    /// Replaces the whole mapping with the start of `file`, as executable code.
+    pub fn replace_code(&mut self, file: &File) {
+        self.map_over(self.bytes, EXECUTABLE, libc::MAP_PRIVATE, file, 0);
     }
 
     /// Replaces the last page with a writable shared mapping of `file`.
-    pub fn share_last_page(&mut self, file: &File, offset: u64) -> io::Result<()> {
-        let (last, flags) = (
-            self.address + self.bytes - PAGE,
-            libc::MAP_SHARED | libc::MAP_FIXED,
-        );
-        let fd = file.as_raw_fd();
-        // SAFETY: `self` owns the replaced page, and nothing borrows it.
-        let address = unsafe { libc::mmap(last as _, PAGE, WRITABLE, flags, fd, offset as i64) };
-        check(address as i64).map(drop)
+    pub fn share_last_page(&mut self, file: &File, offset: u64) {
+        self.map_over(PAGE, WRITABLE, libc::MAP_SHARED, file, offset);
     }
 
     pub fn advise(&mut self, advice: i32) -> io::Result<()> {

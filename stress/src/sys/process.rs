@@ -34,6 +34,15 @@ impl Child {
         Self::try_fork(body).expect("fork")
     }
 
+    /// Forks a child that calls `body` again and again until it is killed.
+    pub fn repeat(mut body: impl FnMut()) -> Self {
+        Self::fork(|| {
+            loop {
+                body();
+            }
+        })
+    }
+
     fn reap(&mut self, flags: i32) -> Option<ExitStatus> {
         let mut status = 0;
         // SAFETY: `status` is valid for writes.
