@@ -1,18 +1,18 @@
 # SPDX-License-Identifier: GPL-2.0
 
-# In a kernel tree, Kconfig decides.
+# Defaults for an out-of-tree build. In a kernel tree, Kconfig sets these options.
 ifneq ($(KBUILD_EXTMOD),)
 CONFIG_SYSPROF := m
 CONFIG_SYSPROF_UNWIND ?= y
 endif
 
-# Without per-VMA locks there is no lockless way to ask what is mapped at an address.
+# The in-kernel unwinder needs a lockless VMA lookup, which exists only with per-VMA locks.
 ifeq ($(CONFIG_SYSPROF_UNWIND)$(CONFIG_PER_VMA_LOCK),yy)
 ccflags-y += -DSYSPROF_UNWIND
 rustflags-y += --cfg sysprof_unwind
 endif
 
-# For kmod/src/sys/compat.rs.
+# Selects the Linux 6.x variants in kmod/src/sys/compat.rs.
 ifeq ($(VERSION),6)
 rustflags-y += --cfg sysprof_linux_6
 endif

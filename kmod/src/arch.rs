@@ -4,11 +4,12 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// True on arm64: calls put the return address in LR, which the callee may sign before saving it.
+/// True on arm64: calls put the return address in the link register (LR), which the callee may sign
+/// before saving it.
 pub(crate) const HAS_LINK_REGISTER: bool = cfg!(target_arch = "aarch64");
 
 /// Bytes by which the innermost frame record may be below `sp`. Go on arm64 puts it one word below.
-pub(crate) const RECORD_BELOW_SP: u64 = if HAS_LINK_REGISTER { 8 } else { 0 };
+pub(crate) const FRAME_BELOW_SP: u64 = if HAS_LINK_REGISTER { 8 } else { 0 };
 
 static ADDRESS_MASK: AtomicU64 = AtomicU64::new(u64::MAX);
 

@@ -19,11 +19,12 @@ use crate::sys::pages::{Page, Pages};
 use crate::sys::spinlock::RawSpinLock;
 use crate::sys::target::Namespace;
 use crate::sys::{hotplug, waker::Waker};
-use crate::user_stack::{read_stack, user_regs, WINDOW_WORDS};
+use crate::user_stack::{read_stack, user_regs, WALK_BUFFER_WORDS};
 use crate::{abi, timer};
 
-/// Per-CPU scratch trace and stack window. Walking into it keeps the lock held only for the copy.
-const SCRATCH_WORDS: usize = TRACE_WORDS + WINDOW_WORDS;
+/// Size of each CPU's scratch area: a trace (one ring slot) and the walker's read buffer. The stack
+/// is walked into this area, so that the lock is held only to copy the finished trace.
+const SCRATCH_WORDS: usize = TRACE_WORDS + WALK_BUFFER_WORDS;
 
 /// The `rate` module parameter, in Hz per CPU.
 static RATE: AtomicU64 = AtomicU64::new(0);
@@ -123,16 +124,18 @@ impl ClassicRing {
             .chunks_exact(SCRATCH_WORDS)
             .nth(context.cpu())?;
         let trace = Trace::new(scratch)?;
+        // In place of kernel frames, a kernel-mode trace starts with one marker address.
         let (marker, out) = trace.room().split_at_checked(usize::from(in_kernel))?;
         marker
             .iter()
             .for_each(|word| word.store(KERNEL_MARKER, Relaxed));
-        let window = scratch.get(TRACE_WORDS..)?;
-        let stack = Stack::new(0, &[], window, |address, into| {
+        let buffer = scratch.get(TRACE_WORDS..)?;
+        let stack = Stack::new(0, &[], buffer, |address, into| {
             read_stack(context, task, address, into)
         });
         let walked = user_regs(task).map(|regs| stack.walk(&regs, false, out));
         let (count, end) = walked.unwrap_or_default();
+        // `END_FULL` means that the trace is full, so the stack is truncated.
         trace.set_header(task.pid, end == END_FULL, marker.len() + count);
 
         let area = Area::new(self.area.words())?;
@@ -141,7 +144,7 @@ impl ClassicRing {
             area.trace(number).copy_from(trace);
             let produced = number.wrapping_add(1);
             self.produced.store(produced, Relaxed);
-            // A reader that sees the new `head` must also see the completed slot.
+            // A consumer that sees the new `head` must also see the completed slot.
             fence(Release);
             area.head().store(produced % N_TRACES as u64, Relaxed);
         });

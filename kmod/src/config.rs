@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Copies in and validates the untrusted argument of `IOCTL_CONFIGURE`.
+//! Copies in and validates the untrusted argument of `IOCTL_CONFIGURE`, which sets the events,
+//! targets and options of a session (one open of the device).
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;
@@ -20,8 +21,9 @@ const LAST_SOFTWARE_EVENT: u64 = 8;
 const MAX_PERIOD: u64 = 1 << 48;
 /// Approximate kernel memory used by one per-thread perf counter.
 const COUNTER_BYTES: u64 = 2048;
-pub(crate) const MAX_NAME_BYTES: usize = 4096;
-/// Default payload ring capacity, in maximum-size payloads. Most payloads are far smaller.
+pub(crate) const MAX_PATH_BYTES: usize = 4096;
+/// Default capacity of a payload ring, in maximum-size payloads. A payload is a sample's
+/// variable-length data (file path, stack copy, registers), and most are far below the maximum.
 const PAYLOADS_PER_RING: usize = 64;
 
 const COMMON_FLAGS: u32 = abi::CONFIG_KERNEL
@@ -35,6 +37,7 @@ const UNWIND_FLAGS: u32 = abi::CONFIG_UNWIND | abi::CONFIG_COMPARE;
 const THREAD_FLAGS: u32 = abi::CONFIG_INHERIT | abi::CONFIG_ON_EXEC | abi::CONFIG_CPU_CLOCKS;
 const SYSTEM_FLAGS: u32 = abi::CONFIG_INTERRUPTS;
 
+/// The mechanism that produces an event's samples.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     /// An hrtimer; `period` is its mean sampling period.
@@ -49,7 +52,7 @@ pub(crate) struct Plan {
     /// Empty for a system-wide session.
     pub(crate) threads: KVVec<Thread>,
     pub(crate) inherit: bool,
-    pub(crate) on_exec: bool,
+    pub(crate) enable_on_exec: bool,
     /// Use per-CPU clock events even if there are target threads.
     pub(crate) cpu_clocks: bool,
     /// Samples per second per CPU, summed over the events whose rate is known in advance.
@@ -63,11 +66,14 @@ pub(crate) struct SampleOptions {
     pub(crate) stack_bytes: usize,
     pub(crate) payload_bytes: usize,
     pub(crate) registers: bool,
-    pub(crate) switches_stacks: bool,
-    pub(crate) interrupts: bool,
+    pub(crate) may_switch_stacks: bool,
+    /// Record the IRQ work of idle CPUs.
+    pub(crate) idle_irqs: bool,
+    /// Allocate an offline CPU's ring only when the CPU comes online.
     pub(crate) late_rings: bool,
-    pub(crate) unwinds: bool,
-    pub(crate) compares: bool,
+    pub(crate) has_unwinder: bool,
+    /// Copy the entire stack even after unwinding it, so that user space can check the result.
+    pub(crate) compares_unwinders: bool,
     pub(crate) python: bool,
     pub(crate) table_bytes: u64,
     pub(crate) cgroup: Option<Cgroup>,
@@ -84,7 +90,7 @@ impl SampleOptions {
     }
 }
 
-fn reader(address: u64, bytes: usize) -> UserSliceReader {
+fn user_reader(address: u64, bytes: usize) -> UserSliceReader {
     UserSlice::new(UserPtr::from_addr(address as usize), bytes).reader()
 }
 
@@ -120,8 +126,8 @@ pub(crate) fn copy_in(argument: UserPtr) -> Result<SysprofExtendedConfig> {
 /// Validates an event. Returns its source and its rate in Hz, or 0 if the rate is unknown.
 fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
     if event.kind == abi::KIND_FILE_READ {
-        let is_plain = (event.flags, event.config, event.period) == (0, 0, 1);
-        return is_plain.then_some((Source::FileRead, 0)).ok_or(EINVAL);
+        let is_valid = (event.flags, event.config, event.period) == (0, 0, 1);
+        return is_valid.then_some((Source::FileRead, 0)).ok_or(EINVAL);
     }
     let is_frequency = event.flags == abi::EVENT_FREQUENCY;
     let max_period = if is_frequency {
@@ -175,7 +181,7 @@ fn source(event: &SysprofEvent) -> Result<(Source, u64)> {
 /// Looks up the target threads, skipping any that have exited.
 fn threads(config: &SysprofConfig, namespace: &Namespace) -> Result<KVVec<Thread>> {
     let count = config.n_threads as usize;
-    let mut input = reader(config.threads, count * 4);
+    let mut input = user_reader(config.threads, count * 4);
     let (mut threads, mut previous) = (KVVec::new(), 0);
     for _ in 0..count {
         // Requiring ascending order rules out duplicates, which would be sampled twice.
@@ -196,29 +202,30 @@ fn threads(config: &SysprofConfig, namespace: &Namespace) -> Result<KVVec<Thread
 
 /// Returns the size of each CPU's payload ring.
 fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<usize> {
-    let has_names = sources.iter().any(|it| matches!(it, Source::FileRead));
-    let name_bytes = if has_names { MAX_NAME_BYTES } else { 0 };
-    let largest = config.base.stack_bytes as usize + name_bytes;
-    let wanted = config.payload_bytes;
+    let has_paths = sources.iter().any(|it| matches!(it, Source::FileRead));
+    let path_bytes = if has_paths { MAX_PATH_BYTES } else { 0 };
+    let max_payload = config.base.stack_bytes as usize + path_bytes;
+    let requested = config.payload_bytes;
     let min_bytes = if config.base.flags & abi::CONFIG_PYTHON != 0 {
-        // A trace's stack dump must not wrap onto its own Python frames. 4 kB covers the registers.
-        let per_trace = abi::python::MAX_PYTHON_BYTES + 2 * largest + 4096;
+        // A sample's stack copy must not wrap around the payload ring and overwrite the same
+        // sample's Python frames. The extra 4 kB is for the registers.
+        let per_trace = abi::python::MAX_PYTHON_BYTES + 2 * max_payload + 4096;
         per_trace.max(abi::python::MIN_PYTHON_PAYLOAD_BYTES as usize)
     } else {
         0
     };
-    if wanted == 0 {
-        return Ok(match (largest * PAYLOADS_PER_RING).max(min_bytes) {
+    if requested == 0 {
+        return Ok(match (max_payload * PAYLOADS_PER_RING).max(min_bytes) {
             0 => 0,
             bytes => bytes.next_power_of_two().max(PAGE_SIZE),
         });
     }
     // Twice the largest payload also leaves space for the registers.
-    let is_enough = wanted as usize >= (2 * largest).max(min_bytes).max(PAGE_SIZE);
-    if !wanted.is_power_of_two() || !is_enough || wanted > abi::MAX_PAYLOAD_BYTES {
+    let is_enough = requested as usize >= (2 * max_payload).max(min_bytes).max(PAGE_SIZE);
+    if !requested.is_power_of_two() || !is_enough || requested > abi::MAX_PAYLOAD_BYTES {
         return Err(EINVAL);
     }
-    Ok(wanted as usize)
+    Ok(requested as usize)
 }
 
 /// Returns the flags that the caller is not permitted to use, or that this build does not support.
@@ -274,17 +281,18 @@ pub(crate) fn check(
         rate += event_rate;
     }
     let mut cpu_mask = KVec::new();
-    reader(config.cpu_mask, config.cpu_mask_bytes as usize).read_all(&mut cpu_mask, GFP_KERNEL)?;
+    user_reader(config.cpu_mask, config.cpu_mask_bytes as usize)
+        .read_all(&mut cpu_mask, GFP_KERNEL)?;
     let options = SampleOptions {
         kernel_frames: has(abi::CONFIG_KERNEL),
         stack_bytes: config.stack_bytes as usize,
         payload_bytes: payload_bytes(extended, &sources)?,
         registers: has(abi::CONFIG_REGISTERS),
-        switches_stacks: has(abi::CONFIG_SWITCH_STACKS),
-        interrupts: has(abi::CONFIG_INTERRUPTS),
+        may_switch_stacks: has(abi::CONFIG_SWITCH_STACKS),
+        idle_irqs: has(abi::CONFIG_INTERRUPTS),
         late_rings: has(abi::CONFIG_LATE_RINGS),
-        unwinds: has(abi::CONFIG_UNWIND),
-        compares: has(abi::CONFIG_COMPARE),
+        has_unwinder: has(abi::CONFIG_UNWIND),
+        compares_unwinders: has(abi::CONFIG_COMPARE),
         python: has(abi::CONFIG_PYTHON),
         table_bytes: match extended.table_bytes {
             0 => abi::DEFAULT_TABLE_BYTES.into(),
@@ -304,7 +312,7 @@ pub(crate) fn check(
         sources,
         threads: threads(config, namespace)?,
         inherit: has(abi::CONFIG_INHERIT),
-        on_exec: has(abi::CONFIG_ON_EXEC),
+        enable_on_exec: has(abi::CONFIG_ON_EXEC),
         cpu_clocks: has(abi::CONFIG_CPU_CLOCKS),
         rate,
     };

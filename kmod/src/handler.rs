@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The perf overflow handlers of a configured session. They run in IRQ or NMI context.
+//! The perf overflow handlers of a session (one open of the device) that an ioctl has configured.
+//! They run in IRQ or NMI context.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -18,20 +19,21 @@ use crate::trace::{self, SampleInput};
 /// Perf inherits the counter across `clone`, enables it on `exec`, and removes it on a privileged
 /// `exec`. So the marked tasks are exactly those that a per-thread counter would sample, including
 /// orphans.
-pub(crate) struct Marker;
+pub(crate) struct TargetMarker;
 
-impl Handler for Marker {
+impl Handler for TargetMarker {
     fn overflow(&self, _: &Context, _: &Overflow) {}
 }
 
 /// Handler for one of a session's perf events.
 pub(crate) struct EventHandler {
     pub(crate) rings: Arc<Rings>,
+    /// Index into the session's list of events.
     pub(crate) event: u16,
     /// Mean sampling period, for a clock event.
-    pub(crate) clock: Option<u64>,
+    pub(crate) clock_period: Option<u64>,
     /// Identifies the target tasks, if the event also fires for other tasks.
-    pub(crate) marker: Option<Arc<Callback<Marker>>>,
+    pub(crate) marker: Option<Arc<Callback<TargetMarker>>>,
 }
 
 impl EventHandler {
@@ -51,8 +53,8 @@ impl Handler for EventHandler {
             let sample = SysprofSample {
                 time,
                 event: self.event,
-                weight: self.clock.unwrap_or(overflow.period),
-                data_address: overflow.address,
+                weight: self.clock_period.unwrap_or(overflow.period),
+                data_address: overflow.data_address,
                 flags: (u8::from(overflow.in_kernel) * SAMPLE_IN_KERNEL)
                     | (u8::from(overflow.in_guest) * SAMPLE_IN_GUEST),
                 ..SysprofSample::default()
@@ -60,12 +62,12 @@ impl Handler for EventHandler {
             let input = SampleInput {
                 sample,
                 overflow: Some(overflow),
-                name: &[],
+                file_path: &[],
             };
             trace::record(&self.rings, context, input);
         }
         let mut is_throttled = overflow.throttled;
-        if let Some(period) = self.clock {
+        if let Some(period) = self.clock_period {
             if overflow.is_idle {
                 // Perf throttles by overflows per tick, and an idle CPU has no tick.
                 overflow.reset_throttle();

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Module-wide limits on the number of sessions, their total sampling rate and their memory.
+//! Module-wide limits on the number of sessions (open files), their sampling rate and their memory.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -45,7 +45,7 @@ impl Charge {
     }
 
     pub(crate) fn memory(bytes: u64) -> Result<Self> {
-        // The kernel would invoke the OOM killer rather than fail a page allocation.
+        // Fail early: the page allocator would invoke the OOM killer rather than fail.
         if bytes > pages::available_memory() / 2 {
             return Err(ENOMEM);
         }

@@ -10,7 +10,7 @@ use crate::sys::counter::{Attr, Callback, Counter, Handler};
 use crate::sys::hotplug::{self, Listener, Watch};
 
 struct Slot<H: Handler> {
-    is_wanted: bool,
+    is_selected: bool,
     counter: Option<Counter<H>>,
 }
 
@@ -27,7 +27,7 @@ impl<H: Handler> CpuSlots<H> {
     /// Replaces a CPU's counter. Perf permanently detaches a counter when its CPU goes offline.
     fn recreate(&self, cpu: usize) -> Result {
         let mut counters = self.counters.lock();
-        let Some(slot) = counters.get_mut(cpu).filter(|slot| slot.is_wanted) else {
+        let Some(slot) = counters.get_mut(cpu).filter(|slot| slot.is_selected) else {
             return Ok(());
         };
         // Release the old counter first, so that the CPU is never sampled twice.
@@ -61,14 +61,14 @@ impl<H: Handler> PerCpuCounters<H> {
     pub(crate) fn start(
         attr: Attr,
         callback: Arc<Callback<H>>,
-        wanted: impl Fn(usize) -> bool,
+        selects: impl Fn(usize) -> bool,
     ) -> Result<Self> {
         let mut slots = KVVec::with_capacity(hotplug::nr_cpu_ids(), GFP_KERNEL)?;
         for cpu in 0..hotplug::nr_cpu_ids() {
-            let is_wanted = hotplug::is_possible(cpu) && wanted(cpu);
+            let is_selected = hotplug::is_possible(cpu) && selects(cpu);
             slots.push(
                 Slot {
-                    is_wanted,
+                    is_selected,
                     counter: None,
                 },
                 GFP_KERNEL,

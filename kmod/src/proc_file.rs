@@ -13,7 +13,7 @@ use crate::classic::{ClassicRing, ClassicSampler};
 use crate::limits::Charge;
 use crate::sys::compat;
 use crate::sys::counter::Callback;
-use crate::sys::device::Readable;
+use crate::sys::device::FileOps;
 use crate::sys::waker::Waker;
 
 static CAN_OPEN: AtomicBool = AtomicBool::new(false);
@@ -31,7 +31,7 @@ pub(crate) struct ProcSession {
     _session_charge: Charge,
 }
 
-impl Readable for ProcSession {
+impl FileOps for ProcSession {
     fn open(_: u32) -> Result<Pin<KBox<Self>>> {
         if !CAN_OPEN.load(Acquire) {
             return Err(ENOENT);

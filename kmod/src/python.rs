@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Adds CPython frames to traces. The reader registers each Python process and its struct offsets
-//! with `IOCTL_SET_PYTHON`; `abi::python_walk` walks the frames.
+//! Adds CPython frames to traces (the samples in a ring). User space registers each Python process
+//! and its struct offsets with `IOCTL_SET_PYTHON`; `abi::python_walk` walks the frames.
 
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
@@ -109,7 +109,8 @@ impl Interpreters {
         self.table.as_ref().is_some()
     }
 
-    /// Writes the current task's Python frames, if any, to a claimed trace. IRQ or NMI context.
+    /// Writes the current task's Python frames, if any, to the trace being written. IRQ or NMI
+    /// context.
     #[inline(never)]
     pub(crate) fn write(
         &self,

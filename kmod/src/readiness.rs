@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The flag that makes a session's file readable for `poll`.
+//! The flag that makes an open device or `/proc` file readable for `poll`.
 
 use core::sync::atomic::{AtomicBool, Ordering::*};
 
@@ -8,8 +8,9 @@ use kernel::sync::Arc;
 
 use crate::sys::waker::Waker;
 
-/// A file has one for its classic ring and one for its configured rings, so that neither signals
-/// for the other. They share a waker, because a poller may already be waiting on it.
+/// An open file has one flag for its classic (sysprof 1.x) ring and one for its per-CPU rings, so
+/// that a sample in one kind does not signal the other. The flags share a waker, because a poller
+/// may already be waiting on it.
 pub(crate) struct PollReadiness {
     ready: AtomicBool,
     pub(crate) waker: Arc<Waker>,
@@ -29,7 +30,7 @@ impl PollReadiness {
         self.waker.wake();
     }
 
-    /// Uses a swap, to order the clear before the reader's next check of the rings.
+    /// Uses a swap, to order the clear before the consumer's next check of the rings.
     pub(crate) fn clear(&self) {
         self.ready.swap(false, AcqRel);
     }

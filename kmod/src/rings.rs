@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A configured session's per-CPU rings, and the other state that its overflow handlers use.
+//! The per-CPU rings of a session (one open of the device) that an ioctl has configured, and the
+//! other state that its overflow handlers use.
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
@@ -18,46 +19,50 @@ use crate::sys::hotplug::{self, Listener};
 use crate::sys::pages::{Page, Pages};
 use crate::sys::target::Namespace;
 use crate::unwind::{CpuState, Unwinder};
-use crate::user_stack::WINDOW_WORDS;
+use crate::user_stack::WALK_BUFFER_WORDS;
 
 /// Cache-line aligned to avoid false sharing between CPUs.
 #[repr(align(64))]
 pub(crate) struct CpuRing {
     pub(crate) pages: Pages,
     /// Buffer for the part of the user stack that is being walked.
-    pub(crate) window: Pages,
-    pub(crate) unwinding: Option<CpuState>,
-    /// Scratch area for Python walks.
-    pub(crate) python: Option<Pages>,
+    pub(crate) walk_buffer: Pages,
+    pub(crate) unwind_state: Option<CpuState>,
+    pub(crate) python_workspace: Option<Pages>,
     /// Set while a trace is being written, so that a nested NMI does not write another.
-    pub(crate) busy: AtomicBool,
-    /// Value of `payload_reserved` at the reader's last wake-up.
-    pub(crate) last_wakeup: AtomicU64,
+    pub(crate) is_writing: AtomicBool,
+    /// Value of `payload_reserved` when the consumer was last woken.
+    pub(crate) reserved_at_wakeup: AtomicU64,
     /// Set for a ring added on hotplug. The initial rings are charged together in [`Rings`].
     _memory: Option<Charge>,
 }
 
 impl CpuRing {
     pub(crate) fn bytes(options: &SampleOptions) -> u64 {
-        let unwinding = if options.unwinds { CpuState::BYTES } else { 0 };
+        let cache = if options.has_unwinder {
+            CpuState::BYTES
+        } else {
+            0
+        };
         let python = if options.python { WORKSPACE_BYTES } else { 0 };
-        (abi::PAYLOAD_OFFSET + options.payload_bytes + PAGE_SIZE + unwinding + python) as u64
+        (abi::PAYLOAD_OFFSET + options.payload_bytes + PAGE_SIZE + cache + python) as u64
     }
 
     fn new(options: &SampleOptions, memory: Option<Charge>) -> Result<Self> {
         Ok(Self {
             pages: Pages::new(abi::PAYLOAD_OFFSET + options.payload_bytes)?,
-            window: Pages::new(WINDOW_WORDS * 8)?,
-            unwinding: options.unwinds.then(CpuState::new).transpose()?,
-            python: (options.python.then(|| Pages::new(WORKSPACE_BYTES))).transpose()?,
-            busy: AtomicBool::new(false),
-            last_wakeup: AtomicU64::new(0),
+            walk_buffer: Pages::new(WALK_BUFFER_WORDS * 8)?,
+            unwind_state: options.has_unwinder.then(CpuState::new).transpose()?,
+            python_workspace: (options.python.then(|| Pages::new(WORKSPACE_BYTES))).transpose()?,
+            is_writing: AtomicBool::new(false),
+            reserved_at_wakeup: AtomicU64::new(0),
             _memory: memory,
         })
     }
 }
 
-/// Nanoseconds summed over a hardware event's released counters. They differ under multiplexing.
+/// Nanoseconds for which a hardware event was enabled and was running, summed over its released
+/// counters. The two differ if perf multiplexed the event.
 #[derive(Default)]
 pub(crate) struct EventTimes {
     pub(crate) enabled: AtomicU64,
@@ -103,7 +108,7 @@ impl Rings {
         let rings = Self {
             cpus,
             n_rings: AtomicU64::new(n_rings),
-            unwinder: options.unwinds.then(new_unwinder).transpose()?,
+            unwinder: options.has_unwinder.then(new_unwinder).transpose()?,
             interpreters: Interpreters::new(),
             creds: PtraceCreds::current(),
             times: Default::default(),
@@ -134,7 +139,7 @@ impl Rings {
         Ok(())
     }
 
-    /// Stores the ring count in every ring, since the reader may check any of them.
+    /// Stores the ring count in every ring, since user space may check any of them.
     fn publish_count(&self, n_rings: u64) {
         for ring in self.all() {
             ring.n_rings().fetch_max(n_rings, Release);

@@ -1,14 +1,15 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Creates a configured session's perf counters, per CPU or per thread, and its tracepoint probes.
+//! Creates the perf counters (per CPU or per thread) and the tracepoint probes of a session, which
+//! is one open of the device.
 
 use kernel::prelude::*;
 use kernel::sync::Arc;
 
 use crate::abi::KIND_SOFTWARE;
 use crate::config::{Plan, Source};
-use crate::file_read::FileReads;
-use crate::handler::{EventHandler, Marker};
+use crate::file_read::FileReadHandler;
+use crate::handler::{EventHandler, TargetMarker};
 use crate::limits::Charge;
 use crate::per_cpu::PerCpuCounters;
 use crate::rings::Rings;
@@ -18,10 +19,10 @@ use crate::timer;
 
 /// Owns all sample sources of a session. Dropping it stops sampling.
 pub(crate) struct Sampler {
-    probes: KVec<Probe<FileReads>>,
+    probes: KVec<Probe<FileReadHandler>>,
     on_cpus: KVec<PerCpuCounters<EventHandler>>,
     on_threads: KVVec<Counter<EventHandler>>,
-    markers: KVVec<Counter<Marker>>,
+    markers: KVVec<Counter<TargetMarker>>,
     _rate: Charge,
 }
 
@@ -41,27 +42,29 @@ impl Sampler {
             Source::FileRead => true,
         };
         let needs_marker = !plan.threads.is_empty() && plan.sources.iter().any(sees_every_task);
-        let marker = needs_marker.then(|| sampler.mark(plan)).transpose()?;
+        let marker = needs_marker
+            .then(|| sampler.mark_targets(plan))
+            .transpose()?;
 
         for (event, source) in (0..).zip(&plan.sources) {
             let mut handler = EventHandler {
                 rings: rings.clone(),
                 event,
-                clock: None,
+                clock_period: None,
                 marker: marker.clone().filter(|_| sees_every_task(source)),
             };
             let attr = match *source {
                 Source::Clock(attr) => {
-                    handler.clock = Some(attr.period);
+                    handler.clock_period = Some(attr.period);
                     Attr {
                         period: timer::first_interval(attr.period),
-                        when_idle: rings.options.interrupts,
+                        samples_idle: rings.options.idle_irqs,
                         ..attr
                     }
                 }
                 Source::Counter(attr) => attr,
                 Source::FileRead => {
-                    let probe = Probe::new(FileReads(handler))?;
+                    let probe = Probe::new(FileReadHandler(handler))?;
                     sampler.probes.push(probe, GFP_KERNEL)?;
                     continue;
                 }
@@ -78,8 +81,8 @@ impl Sampler {
         Ok(sampler)
     }
 
-    fn mark(&mut self, plan: &Plan) -> Result<Arc<Callback<Marker>>> {
-        let marker = Callback::new(Marker)?;
+    fn mark_targets(&mut self, plan: &Plan) -> Result<Arc<Callback<TargetMarker>>> {
+        let marker = Callback::new(TargetMarker)?;
         let attr = Attr {
             kind: KIND_SOFTWARE,
             config: DUMMY,
@@ -99,7 +102,7 @@ fn attach_to_threads<H: Handler>(
 ) -> Result {
     let attr = Attr {
         inherit: plan.inherit,
-        on_exec: plan.on_exec,
+        enable_on_exec: plan.enable_on_exec,
         ..attr
     };
     let mut outcome = Err(ESRCH);

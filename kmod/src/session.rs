@@ -3,7 +3,8 @@
 //! File operations of `/dev/sysprof-trace`. Each open file is a session, which uses the classic
 //! (sysprof 1.x) ABI until an ioctl configures it.
 //!
-//! With `O_EXCL` it stays idle until configured, for readers that must not start a timer per CPU.
+//! A classic session starts a timer on every CPU. A program that must avoid this opens the device
+//! with `O_EXCL`, and the session then stays idle until it is configured.
 
 use core::sync::atomic::{AtomicU8, Ordering::*};
 
@@ -25,7 +26,7 @@ use crate::rings::{CpuRing, Rings};
 use crate::sampler::Sampler;
 use crate::sys::compat::{self, SetOnce};
 use crate::sys::counter::Callback;
-use crate::sys::device::{Device, Readable};
+use crate::sys::device::{DeviceOps, FileOps};
 use crate::sys::hotplug::{self, Watch};
 use crate::sys::pages::Page;
 use crate::sys::waker::Waker;
@@ -45,6 +46,7 @@ enum Sampling {
     Configured {
         plan: Plan,
         running: Option<Sampler>,
+        /// Allocates the ring of each CPU that comes online later.
         _late_rings: Option<Watch<Rings>>,
     },
 }
@@ -128,14 +130,14 @@ impl Session {
     }
 
     /// Starts or stops sampling. Idempotent.
-    fn set_running(&self, wanted: bool) -> Result {
+    fn set_running(&self, should_run: bool) -> Result {
         let mut sampler = self.sampler.lock();
         let (Sampling::Configured { plan, running, .. }, Some(rings)) =
             (&mut *sampler, self.rings.as_ref())
         else {
             return Err(EINVAL);
         };
-        if !wanted {
+        if !should_run {
             *running = None;
         } else if running.is_none() {
             *running = Some(Sampler::start(plan, rings)?);
@@ -144,7 +146,7 @@ impl Session {
     }
 }
 
-impl Readable for Session {
+impl FileOps for Session {
     fn open(flags: u32) -> Result<Pin<KBox<Self>>> {
         let charge = Charge::session()?;
         let classic = ClassicRing::new()?;
@@ -180,7 +182,7 @@ impl Readable for Session {
     }
 }
 
-impl Device for Session {
+impl DeviceOps for Session {
     fn ioctl(&self, command: u32, argument: UserPtr) -> Result {
         match command {
             abi::IOCTL_CONFIGURE => self.configure(argument),

@@ -7,7 +7,9 @@
 //! session, proc_file -> classic -> user_stack -> fp_walk
 //! ```
 //!
-//! Imports follow the arrows and are acyclic; `tests/imports.rs` lists the full order.
+//! A session is one open file. A classic (sysprof 1.x) session has one ring for all CPUs, and a
+//! configured session has one per CPU. Imports follow the arrows and are acyclic, which a host test
+//! in `userspace/` checks.
 //!
 //! Lock order, outermost first: `Session::sampler`, `CpuSlots::counters`, the kernel's hotplug and
 //! perf locks, the classic ring's spinlock. The unwind table mutex is never held with any of them.
@@ -16,7 +18,7 @@
 #![deny(unsafe_code)]
 
 #[path = "../../shared-abi/src/abi.rs"]
-#[allow(dead_code, unreachable_pub, reason = "the reader's half is here too")]
+#[allow(dead_code, unreachable_pub, reason = "user space uses the rest")]
 mod abi;
 mod arch;
 mod classic;
@@ -55,7 +57,8 @@ module! {
     license: "GPL",
 }
 
-/// Field order is drop order: the files must be unregistered before the hotplug state is removed.
+/// Fields drop in this order, because the device and the `/proc` file must be unregistered before
+/// the hotplug state is removed.
 struct Sysprof {
     _device: MiscDevice,
     _proc_file: ProcFile,

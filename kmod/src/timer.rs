@@ -8,16 +8,18 @@ use crate::sys::counter::Overflow;
 
 pub(crate) const NSEC_PER_SEC: u64 = 1_000_000_000;
 
-/// Total rate in Hz below which even the slowest samples leave a CPU most of its time.
+/// Combined rate of all sessions, in Hz per CPU, below which even the slowest samples leave a CPU
+/// most of its time.
 const MAX_UNTHROTTLED_RATE: u64 = 2_000;
-/// Above that total rate, sampling is limited to 1/N of a CPU.
-const CPU_DIVISOR: u64 = 4;
+/// Above that total rate, sampling is limited to a CPU's time divided by this.
+const CPU_SHARE_DIVISOR: u64 = 4;
 
 /// Returns the interval before a clock's first sample. Inherited counters start with it too.
 ///
 /// It is about 13/24 of a period, the mean time to the next sample from a random instant. A full
-/// period would cost each task half a sample and miss all shorter tasks. It avoids simple fractions
-/// because an idle CPU repeats this interval, and would keep missing work that runs in lockstep.
+/// period would cost each task half a sample and miss all shorter tasks. The fraction is slightly
+/// off 13/24, because an idle CPU repeats this interval, and a simple fraction could keep missing
+/// periodic work.
 pub(crate) fn first_interval(period: u64) -> u64 {
     period * 54_086 / 100_000
 }
@@ -35,11 +37,13 @@ pub(crate) fn rearm(context: &Context, overflow: &Overflow, period: u64, start: 
     let total_rate = limits::total_rate();
     if total_rate > MAX_UNTHROTTLED_RATE {
         // Scale the interval so that sampling stays within budget if all samples cost this much.
-        let spent = context.now().saturating_sub(start);
-        let load = spent.saturating_mul(CPU_DIVISOR).saturating_mul(total_rate);
+        let sample_ns = context.now().saturating_sub(start);
+        let load = sample_ns
+            .saturating_mul(CPU_SHARE_DIVISOR)
+            .saturating_mul(total_rate);
         if load > NSEC_PER_SEC {
-            let stretch = (load / (NSEC_PER_SEC / 16)).min(100 * 16);
-            overflow.set_interval((interval.min(NSEC_PER_SEC) * stretch / 16).max(interval));
+            let sixteenths = (load / (NSEC_PER_SEC / 16)).min(100 * 16);
+            overflow.set_interval((interval.min(NSEC_PER_SEC) * sixteenths / 16).max(interval));
             return true;
         }
     }

@@ -4,16 +4,17 @@
 
 use core::ops::Range;
 
-/// Returns the first uncached page in `pages` and the number of uncached pages. `ends_at_cached`
-/// stops the count at a cached page, because another tracepoint hit reports the remainder.
+/// Returns the first uncached page in `pages` and the number of uncached pages.
+/// `stops_at_cached_page` stops the count at a cached page, because another tracepoint hit reports
+/// the remainder.
 pub(crate) fn uncached_pages(
     pages: Range<u64>,
     is_cached: impl Fn(u64) -> bool,
-    ends_at_cached: bool,
+    stops_at_cached_page: bool,
 ) -> Option<(u64, u64)> {
     let mut uncached = pages
         .map(|page| (!is_cached(page)).then_some(page))
-        .take_while(|page| page.is_some() || !ends_at_cached)
+        .take_while(|page| page.is_some() || !stops_at_cached_page)
         .flatten();
     Some((uncached.next()?, 1 + uncached.count() as u64))
 }

@@ -3,7 +3,8 @@
 //! Restores the return addresses that uretprobes replaced with the trampoline address. Runs in IRQ
 //! or NMI context. Uses only `core`; tested on the host.
 //!
-//! Every copy of stack memory is patched, so both walkers and the reader see an unprobed stack.
+//! Every copy of stack memory is patched, so the frame-pointer walker, the table unwinder and user
+//! space all see an unprobed stack. The kernel lists each probed call as a return instance.
 //! Instances are matched by stack address, not in order as perf does, because `longjmp` leaves
 //! stale instances on the list.
 
@@ -11,7 +12,7 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::arch;
 
-/// Limits the VMA lookups per stack copy on arm64.
+/// Limits the VMA lookups per read of stack memory on arm64.
 const MAX_CANDIDATES: usize = 256;
 
 /// `struct sysprof_return_instance`: a probed call that has not returned.
@@ -19,7 +20,7 @@ const MAX_CANDIDATES: usize = 256;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ReturnInstance {
     /// Stack pointer at function entry.
-    pub(crate) stack: u64,
+    pub(crate) entry_sp: u64,
     pub(crate) return_address: u64,
 }
 
@@ -30,7 +31,7 @@ pub(crate) trait Uretprobes {
     /// Returns the pending instances, innermost first. The kernel keeps at most 64.
     fn pending(&self) -> impl Iterator<Item = ReturnInstance>;
 
-    /// Costs a VMA lookup.
+    /// Returns whether `address` is the trampoline's. Costs a VMA lookup.
     fn is_trampoline(&self, address: u64) -> bool;
 
     fn may_be_trampoline(address: u64) -> bool {
@@ -39,15 +40,15 @@ pub(crate) trait Uretprobes {
 
     /// Patches `words`, copied from `base`, on x86: the return address is at the entry `sp`.
     fn restore_pushed(&self, base: u64, words: &[AtomicU64], is_64_bit: bool) {
-        let (size, mask) = if is_64_bit {
+        let (word_size, mask) = if is_64_bit {
             (8, u64::MAX)
         } else {
             (4, u32::MAX.into())
         };
         for instance in self.pending() {
-            let offset = instance.stack.wrapping_sub(base);
+            let offset = instance.entry_sp.wrapping_sub(base);
             let word = words.get((offset / 8) as usize);
-            let Some(word) = word.filter(|_| offset % size == 0) else {
+            let Some(word) = word.filter(|_| offset % word_size == 0) else {
                 continue;
             };
             let (old, shift) = (word.load(Relaxed), offset % 8 * 8);
@@ -59,7 +60,8 @@ pub(crate) trait Uretprobes {
         }
     }
 
-    /// Patches `words` on arm64, where a function may save LR anywhere below its entry `sp`.
+    /// Patches `words` on arm64, where a function may save the link register (LR) anywhere below
+    /// its entry `sp`.
     fn restore_saved_lrs(&self, base: u64, words: &[AtomicU64]) {
         let is_candidate = |word: &AtomicU64| {
             let address = arch::strip_pac(word.load(Relaxed));
@@ -67,8 +69,8 @@ pub(crate) trait Uretprobes {
         };
         let candidates = (1u64..).zip(words).filter(|(_, word)| is_candidate(word));
         for (count, word) in candidates.take(MAX_CANDIDATES) {
-            let above = base.wrapping_add(count.wrapping_mul(8));
-            word.store(self.restore_lr(word.load(Relaxed), above), Relaxed);
+            let word_end = base.wrapping_add(count.wrapping_mul(8));
+            word.store(self.restore_lr(word.load(Relaxed), word_end), Relaxed);
         }
     }
 
@@ -78,7 +80,7 @@ pub(crate) trait Uretprobes {
         if !Self::may_be_trampoline(address) || !self.is_trampoline(address) {
             return lr;
         }
-        let owner = self.pending().find(|instance| instance.stack >= sp);
-        owner.map_or(lr, |instance| instance.return_address)
+        let innermost = self.pending().find(|instance| instance.entry_sp >= sp);
+        innermost.map_or(lr, |instance| instance.return_address)
     }
 }

@@ -17,7 +17,7 @@ use sysprof_abi::{self as abi, END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNRE
 
 const IP: u64 = 0x1234;
 
-/// Readable memory at `base`, in a program with `size`-byte words.
+/// Readable memory at `base`, in a program whose words are `size` bytes long.
 #[derive(Debug)]
 struct Memory {
     base: u64,
@@ -52,7 +52,7 @@ impl Memory {
     }
 
     /// Overwrites the saved frame pointer of the 64-bit frame at `frame`.
-    fn link(&mut self, frame: u64, to: u64) {
+    fn set_saved_bp(&mut self, frame: u64, to: u64) {
         self.bytes[(frame - self.base) as usize..][..8].copy_from_slice(&to.to_le_bytes());
     }
 
@@ -64,9 +64,10 @@ impl Memory {
             .count()
     }
 
-    /// Walks from `bp`. `first` and `later` are the window sizes in words.
-    fn walk(&self, bp: u64, first: usize, later: usize) -> (Vec<u64>, u8) {
-        self.walk_from(self.base, bp, false, first, later)
+    /// Walks from `bp`. The first `preread` words are already buffered, and later reads take
+    /// `per_read` words.
+    fn walk(&self, bp: u64, preread: usize, per_read: usize) -> (Vec<u64>, u8) {
+        self.walk_from(self.base, bp, false, preread, per_read)
     }
 
     fn walk_from(
@@ -74,11 +75,11 @@ impl Memory {
         sp: u64,
         bp: u64,
         may_switch: bool,
-        first: usize,
-        later: usize,
+        preread: usize,
+        per_read: usize,
     ) -> (Vec<u64>, u8) {
-        let (window, scratch, out) = (words(first), words(later), words(abi::MAX_ADDRESSES));
-        let window = &window[..self.read(self.base, &window)];
+        let (buffer, scratch, out) = (words(preread), words(per_read), words(abi::MAX_ADDRESSES));
+        let buffer = &buffer[..self.read(self.base, &buffer)];
         let regs = UserRegs {
             ip: IP,
             sp,
@@ -86,20 +87,20 @@ impl Memory {
             bx: 0,
             is_32_bit: self.size == 4,
         };
-        let stack = Stack::new(self.base, window, &scratch, |at, into| self.read(at, into));
+        let stack = Stack::new(self.base, buffer, &scratch, |at, into| self.read(at, into));
         let (count, end) = stack.walk(&regs, may_switch, &out);
         let addresses = out[..count].iter().map(|word| word.load(Relaxed));
         (addresses.collect(), end)
     }
 
-    /// Reference walker that uses no windows.
+    /// Reference walker that uses no read buffer.
     fn expected(&self, mut frame: u64) -> Vec<u64> {
-        let (size, mut floor, mut addresses) = (self.size as u64, self.base, vec![IP]);
-        while frame >= floor && frame % size == 0 && frame.checked_add(2 * size).is_some() {
+        let (size, mut min_frame, mut addresses) = (self.size as u64, self.base, vec![IP]);
+        while frame >= min_frame && frame % size == 0 && frame.checked_add(2 * size).is_some() {
             match [frame, frame + size].map(|address| self.get(address, self.size)) {
                 [Some(next), Some(to)] if to != 0 => {
                     addresses.push(to);
-                    (floor, frame) = (frame + 2 * size, next);
+                    (min_frame, frame) = (frame + 2 * size, next);
                 }
                 _ => break,
             }
@@ -114,12 +115,13 @@ fn a_stack_that_fits_exactly_is_not_truncated() {
         for (depth, count, end) in [
             (511, 511, END_OF_CHAIN),
             (512, 512, END_OF_CHAIN),
+            // `END_FULL` means that the output is full, so the stack is truncated.
             (513, 512, END_FULL),
         ] {
             // The instruction pointer takes one address, and the first frame needs no gap.
             let memory = Memory::chain(0x8000, size, &vec![1; depth - 2]);
-            let (addresses, why) = memory.walk(0x8000, 0, 128);
-            let found = (addresses.len(), why);
+            let (addresses, reason) = memory.walk(0x8000, 0, 128);
+            let found = (addresses.len(), reason);
             assert_eq!(found, (count, end), "{depth} frames of {size} bytes");
         }
     }
@@ -132,7 +134,7 @@ fn a_loop_ends_the_walk() {
         (0x8010, vec![IP, 0x1000, 0x1001]),
         (0x8000, vec![IP, 0x1000]),
     ] {
-        memory.link(frame, 0x8000);
+        memory.set_saved_bp(frame, 0x8000);
         assert_eq!(memory.walk(0x8000, 0, 128), (expected, END_NO_PROGRESS));
     }
 }
@@ -161,8 +163,8 @@ fn stack_switches_are_opt_in_and_cannot_loop() {
     const LOW: u64 = 0x20000;
     const HIGH: u64 = LOW + 32;
     let mut memory = Memory::chain(LOW, 8, &[0, 0]);
-    memory.link(HIGH, LOW);
-    memory.link(LOW + 16, 0);
+    memory.set_saved_bp(HIGH, LOW);
+    memory.set_saved_bp(LOW + 16, 0);
     let walk = |memory: &Memory, bp, may_switch| memory.walk_from(HIGH, bp, may_switch, 0, 128);
     let truncated = (vec![IP, 0x1002], END_NO_PROGRESS);
     let both = vec![IP, 0x1002, 0x1000, 0x1001];
@@ -170,10 +172,10 @@ fn stack_switches_are_opt_in_and_cannot_loop() {
     assert_eq!(walk(&memory, HIGH, true), (both.clone(), END_OF_CHAIN));
     assert_eq!(walk(&memory, LOW, true), (vec![IP], END_NO_PROGRESS));
 
-    memory.link(LOW + 16, LOW);
+    memory.set_saved_bp(LOW + 16, LOW);
     assert_eq!(walk(&memory, HIGH, true), (both, END_NO_PROGRESS));
     // `bp` points at data, not at a frame.
-    memory.link(LOW, 7);
+    memory.set_saved_bp(LOW, 7);
     assert_eq!(walk(&memory, HIGH, true), truncated);
 }
 
@@ -181,14 +183,14 @@ proptest! {
     #![proptest_config(seed::seeded())]
 
     #[test]
-    fn valid_stacks_are_walked_with_any_window_size(
+    fn valid_stacks_are_walked_with_any_buffer_size(
         gaps in prop::collection::vec(0..70_usize, 0..100),
         size in prop::sample::select(vec![4, 8]),
-        first in 0..300_usize,
-        later in 2..300_usize,
+        preread in 0..300_usize,
+        per_read in 2..300_usize,
     ) {
         let expected = [IP].into_iter().chain(0x1000..=0x1000 + gaps.len() as u64).collect();
-        let found = Memory::chain(0x8000, size, &gaps).walk(0x8000, first, later);
+        let found = Memory::chain(0x8000, size, &gaps).walk(0x8000, preread, per_read);
         prop_assert_eq!(found, (expected, END_OF_CHAIN));
     }
 
@@ -197,12 +199,12 @@ proptest! {
         (size, base) in prop::sample::select(vec![(8, 0), (8, 0x8000), (8, u64::MAX - 511), (4, 0xffff_fe00)]),
         // Mostly pointers into the stack itself, so that walks make progress.
         values in prop::collection::vec(prop_oneof![4 => (0..140_u64).prop_map(|n| n * 4), 1 => any::<u64>()], 128),
-        first in 0..70_usize,
-        later in 2..70_usize,
+        preread in 0..70_usize,
+        per_read in 2..70_usize,
     ) {
         let bytes = values.iter().flat_map(|value| base.wrapping_add(*value).to_le_bytes().into_iter().take(size));
         let memory = Memory { base, bytes: bytes.take(512).collect(), size };
         let bp = memory.get(base, size).unwrap();
-        prop_assert_eq!(memory.walk(bp, first, later).0, memory.expected(bp));
+        prop_assert_eq!(memory.walk(bp, preread, per_read).0, memory.expected(bp));
     }
 }

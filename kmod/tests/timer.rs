@@ -44,16 +44,16 @@ use timer::NSEC_PER_SEC as SEC;
 const PERIOD: u64 = 2_000_000;
 const N_SAMPLES: usize = 100_000;
 
-/// Returns the interval after a sample that took `spent` ns, and whether it was throttled.
-fn next(period: u64, began: u64, spent: u64) -> (u64, bool) {
+/// Returns the interval after a sample that took `cost` ns, and whether it was throttled.
+fn next_interval(period: u64, start: u64, cost: u64) -> (u64, bool) {
     let overflow = Overflow::default();
-    let is_stretched = timer::rearm(&Context(began + spent), &overflow, period, began);
-    (overflow.0.get(), is_stretched)
+    let is_throttled = timer::rearm(&Context(start + cost), &overflow, period, start);
+    (overflow.0.get(), is_throttled)
 }
 
 /// Returns the sample timestamps of a jitter-free timer whose clock has this resolution.
 fn samples(resolution: u64) -> Vec<u64> {
-    let after = |&time: &u64| Some(time + next(PERIOD, time - time % resolution, 0).0);
+    let after = |&time: &u64| Some(time + next_interval(PERIOD, time - time % resolution, 0).0);
     let times = std::iter::successors(Some(SEC), after);
     times.take(N_SAMPLES).collect()
 }
@@ -94,11 +94,14 @@ fn the_first_interval_is_the_mean_wait_from_a_random_moment() {
 #[test]
 fn sampling_is_throttled_to_a_quarter_of_a_cpu() {
     let period = SEC / 10_000;
-    let (usual, _) = next(period, SEC, 0);
+    let (usual, _) = next_interval(period, SEC, 0);
     limits::RATE.set(2000);
-    assert_eq!(next(period, SEC, SEC), (usual, false));
+    assert_eq!(next_interval(period, SEC, SEC), (usual, false));
     limits::RATE.set(10_000);
-    assert_eq!(next(period, SEC, period / 4), (usual, false));
-    assert_eq!(next(period, SEC, period), (4 * usual, true));
-    assert_eq!(next(period, SEC, u64::MAX / 2), (100 * usual, true));
+    assert_eq!(next_interval(period, SEC, period / 4), (usual, false));
+    assert_eq!(next_interval(period, SEC, period), (4 * usual, true));
+    assert_eq!(
+        next_interval(period, SEC, u64::MAX / 2),
+        (100 * usual, true)
+    );
 }

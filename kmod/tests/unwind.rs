@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Compares the table unwinder (windows, rule cache, fast loops) with plain `Row::step` calls.
+//! Compares the table unwinder (read buffer, rule cache, fast loops) with plain `Row::step` calls.
 
 #[path = "../src/arch.rs"]
 #[expect(dead_code, reason = "each walk uses a part")]
@@ -42,6 +42,7 @@ fn from_sp(offset: u32) -> Rule {
     }
 }
 
+/// One CPU's rule cache, with counts of the work that walks have done.
 struct Cpu {
     entries: Vec<Entry>,
     rows: Vec<AtomicU64>,
@@ -64,7 +65,7 @@ impl Cpu {
         program: &Program,
         frame: Frame,
         salt: u64,
-        window: usize,
+        buffer_words: usize,
         capacity: usize,
     ) -> (Vec<u64>, Walked) {
         let cache = RuleCache {
@@ -72,7 +73,7 @@ impl Cpu {
             rows: self.rows.first_chunk().unwrap(),
             salt,
         };
-        let scratch = zeros(window);
+        let scratch = zeros(buffer_words);
         let out: Vec<AtomicU64> = zeros(capacity);
         let read = |address: u64, into: &[AtomicU64]| {
             let values = (0..).map_while(|n: u64| program.word(address.checked_add(n * 8)?));
@@ -108,29 +109,29 @@ impl Program {
     fn expected(&self, mut frame: Frame, capacity: usize) -> (Vec<u64>, Walked) {
         let mut frames = Vec::new();
         let mut address = frame.ip;
-        let mut shown = frame.ip;
+        let mut reported = frame.ip;
         let end = loop {
             if frames.len() == capacity {
-                break End::Full;
+                break End::Truncated;
             }
             let Ok(row) = self.row(address) else {
                 break End::NoTable;
             };
             match row.step(&frame, |at| self.word(at)) {
                 Step::Caller(caller) => {
-                    frames.push(shown);
+                    frames.push(reported);
                     frame = caller;
                     address = frame.ip.wrapping_sub(1);
-                    shown = frame.ip;
+                    reported = frame.ip;
                 }
                 Step::Interrupted(interrupted) => {
-                    frames.push(shown);
+                    frames.push(reported);
                     frame = interrupted;
                     address = frame.ip;
-                    shown = frame.ip | abi::FRAME_INTERRUPTED;
+                    reported = frame.ip | abi::FRAME_INTERRUPTED;
                 }
                 Step::Outermost => {
-                    frames.push(shown);
+                    frames.push(reported);
                     break End::Outermost;
                 }
                 Step::Stop => break End::NoRule,
@@ -167,7 +168,7 @@ impl Program {
 
 #[test]
 fn a_stack_that_fits_exactly_is_not_truncated() {
-    for (depth, end) in [(511, End::Outermost), (512, End::Full)] {
+    for (depth, end) in [(511, End::Outermost), (512, End::Truncated)] {
         let (program, frame) = Program::recursion(depth, 16);
         let (frames, walked) = Cpu::new().walk(&program, frame, 1, 256, 512);
         assert_eq!((frames.len(), walked.end), (512, end));
@@ -204,12 +205,13 @@ fn any_rule() -> impl Strategy<Value = Rule> {
             bp_slot,
             bx_slot,
         });
-    let link = |offset, saved_at| Rule::Link {
+    let arm64_rule = |offset, saved_at| Rule::Link {
         is_from_bp: false,
         offset,
         saved_at,
         saves_bp: saved_at != 0,
     };
+    // The rules named `Link*` are arm64's.
     let rare = prop::sample::select(vec![
         Rule::Stop,
         Rule::Restart,
@@ -219,8 +221,8 @@ fn any_rule() -> impl Strategy<Value = Rule> {
         Rule::Plt { pushed_from: 11 },
         Rule::LinkSignal,
         Rule::LinkGoroutine { size: 16 },
-        link(0, 0),
-        link(32, 24),
+        arm64_rule(0, 0),
+        arm64_rule(32, 24),
     ]);
     prop_oneof![12 => common, 1 => rare]
 }
@@ -234,7 +236,7 @@ proptest! {
         base in prop::sample::select(vec![0x10000, u64::MAX - 4095]),
         // Each word becomes a return address, a pointer slightly up the stack, or noise.
         values in prop::collection::vec((0..40_u8, any::<u64>()), 512),
-        window in 8..300_usize,
+        buffer_words in 8..300_usize,
         capacity in 0..200_usize,
     ) {
         let word = |(index, &(kind, value)): (usize, &(u8, u64))| match kind {
@@ -250,7 +252,7 @@ proptest! {
             let sp = base + start * 8;
             let ip = FUNCTION_BYTES + start * 3;
             let frame = Frame { ip, sp, bp: sp.wrapping_add(32), bx: sp.wrapping_add(16) };
-            let found = cpu.walk(&program, frame, 0x1234_5678_9abc_def0, window, capacity);
+            let found = cpu.walk(&program, frame, 0x1234_5678_9abc_def0, buffer_words, capacity);
             prop_assert_eq!(found, program.expected(frame, capacity));
         }
     }

@@ -16,7 +16,7 @@ const TRAMPOLINE: u64 = 0xffff_d000;
 const OTHER_PAGE: u64 = 0x40_1000;
 const BASE: u64 = 0x7000;
 
-/// Return instances, as (offset from `BASE`, return address).
+/// Probed calls that have not returned, as (offset of the entry `sp` from `BASE`, return address).
 struct Pending<'a>(&'a [(i64, u64)]);
 
 impl Uretprobes for Pending<'_> {
@@ -24,7 +24,7 @@ impl Uretprobes for Pending<'_> {
 
     fn pending(&self) -> impl Iterator<Item = ReturnInstance> {
         let instance = |&(offset, return_address)| ReturnInstance {
-            stack: BASE.wrapping_add_signed(offset),
+            entry_sp: BASE.wrapping_add_signed(offset),
             return_address,
         };
         self.0.iter().map(instance)
@@ -35,7 +35,7 @@ impl Uretprobes for Pending<'_> {
     }
 }
 
-fn after<const N: usize>(words: [u64; N], restore: impl Fn(&[AtomicU64])) -> [u64; N] {
+fn restored<const N: usize>(words: [u64; N], restore: impl Fn(&[AtomicU64])) -> [u64; N] {
     let words = words.map(AtomicU64::new);
     restore(&words);
     words.map(AtomicU64::into_inner)
@@ -45,7 +45,7 @@ fn after<const N: usize>(words: [u64; N], restore: impl Fn(&[AtomicU64])) -> [u6
 fn stale_longjmp_instances_do_not_affect_restoration() {
     let pending = Pending(&[(-8, 1), (0, 2), (8, 3), (16, 4), (24, 5), (24, 5), (32, 6)]);
     let stack = [TRAMPOLINE, OTHER_PAGE, 77, TRAMPOLINE];
-    let found = after(stack, |words| pending.restore_pushed(BASE, words, true));
+    let found = restored(stack, |words| pending.restore_pushed(BASE, words, true));
     assert_eq!(found, [2, OTHER_PAGE, 77, 5]);
 }
 
@@ -53,7 +53,7 @@ fn stale_longjmp_instances_do_not_affect_restoration() {
 fn restoring_a_32_bit_slot_preserves_its_neighbour() {
     let pending = Pending(&[(0, 1), (12, 2), (14, 3)]);
     let stack = [(7 << 32) | TRAMPOLINE, (TRAMPOLINE << 32) | 8];
-    let found = after(stack, |words| pending.restore_pushed(BASE, words, false));
+    let found = restored(stack, |words| pending.restore_pushed(BASE, words, false));
     assert_eq!(found, [(7 << 32) | 1, (2 << 32) | 8]);
 }
 
@@ -61,7 +61,7 @@ fn restoring_a_32_bit_slot_preserves_its_neighbour() {
 fn a_saved_lr_matches_the_nearest_instance_above_it() {
     let pending = Pending(&[(0, 1), (16, 2), (48, 3)]);
     let stack = [0, TRAMPOLINE, TRAMPOLINE, OTHER_PAGE, 0, 0, TRAMPOLINE];
-    let found = after(stack, |words| pending.restore_saved_lrs(BASE, words));
+    let found = restored(stack, |words| pending.restore_saved_lrs(BASE, words));
     assert_eq!(found, [0, 2, 3, OTHER_PAGE, 0, 0, TRAMPOLINE]);
     assert_eq!(pending.restore_lr(TRAMPOLINE, BASE), 1);
     assert_eq!(pending.restore_lr(OTHER_PAGE, BASE), OTHER_PAGE);

@@ -1,5 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
-/* The ABI of /dev/sysprof-trace, as specified in docs/abi.md. */
+/*
+ * The ABI of /dev/sysprof-trace, as specified in docs/abi.md. A session is one open of the device.
+ * A trace is one sample in a ring, and its payload is its variable-length data, such as the stack
+ * copy. Registers have their x86 names: on arm64, bp means x29 and bx means the link register.
+ */
 #ifndef SYSPROF_H
 #define SYSPROF_H
 
@@ -105,6 +109,7 @@ typedef struct SysprofExtendedConfig {
 #define SYSPROF_CONTROL_OFFSET 0x102000
 #define SYSPROF_PAYLOAD_OFFSET 0x110000
 
+/* Why the frame-pointer walk ended. FULL: the trace is full, so the stack is truncated. */
 #define SYSPROF_END_OF_CHAIN 0
 #define SYSPROF_END_UNREADABLE 1
 #define SYSPROF_END_NO_PROGRESS 2
@@ -157,6 +162,7 @@ typedef struct SysprofRingControl {
 
 /* In-kernel unwinding. A SysprofUnwind is stored in a sample's reserved words. */
 
+/* Why unwinding ended. FULL: the stack is truncated. BUSY: the VMAs were being modified. */
 #define SYSPROF_UNWIND_NONE 0
 #define SYSPROF_UNWIND_OUTERMOST 1
 #define SYSPROF_UNWIND_FULL 2
@@ -175,11 +181,13 @@ typedef struct SysprofUnwind {
 	__u64 address;
 } SysprofUnwind;
 
+/* A table page is not a memory page: it holds the unwind rules for this many bytes of a file. */
 #define SYSPROF_TABLE_PAGE_BYTES 65536
 #define SYSPROF_MAX_TABLE_OFFSET 0x100000000ULL
 #define SYSPROF_MAX_TABLE_FILES 4096
 #define SYSPROF_TABLE_VDSO (-1)
 
+/* The kinds of unwind rule. The LINK kinds are for arm64, whose calls use a link register. */
 #define SYSPROF_RULE_STOP 0
 #define SYSPROF_RULE_SP 1
 #define SYSPROF_RULE_BP 2
@@ -194,7 +202,7 @@ typedef struct SysprofUnwind {
 #define SYSPROF_RULE_LINK_SIGNAL 11
 #define SYSPROF_RULE_LINK_GOROUTINE 12
 
-/* The 16-bit link field of a LINK_SP or LINK_BP row: bp_slot (low byte) and bx_slot. */
+/* A LINK_SP or LINK_BP row locates the saved link register in bp_slot (low byte) and bx_slot. */
 #define SYSPROF_LINK_WORDS 0x3fff
 #define SYSPROF_LINK_FROM_BASE 0x4000
 #define SYSPROF_LINK_SAVES_BP 0x8000
@@ -266,6 +274,7 @@ typedef struct SysprofPython {
 	__u16 offsets[SYSPROF_N_PYTHON_OFFSETS];
 } SysprofPython;
 
+/* WHOLE: the stack is complete. FULL: the frame list is full, so the stack is truncated. */
 #define SYSPROF_PYTHON_END_WHOLE 0
 #define SYSPROF_PYTHON_END_FULL 1
 #define SYSPROF_PYTHON_END_BROKEN 2

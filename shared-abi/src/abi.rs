@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Root of the ABI definitions, which both the kernel module and userspace compile.
+//! Root of the ABI definitions, which both the kernel module and user space compile.
 
 // Explicit paths find these siblings whether this file is included by name or through `#[path]`.
 #[path = "classic.rs"]

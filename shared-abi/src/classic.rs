@@ -2,8 +2,8 @@
 
 //! The classic (sysprof 1.x) layout of a stack trace and of the ring of 256 traces.
 //!
-//! The module writes this memory while userspace reads it, so both access it as atomic words
-//! through [`Area`] and [`Trace`]. The structs only define the layout.
+//! The kernel module writes this memory while user space reads it, so both access it as atomic
+//! words through [`Area`] and [`Trace`]. The structs only define the layout.
 
 use core::mem::{offset_of, size_of};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -72,13 +72,13 @@ impl<'a> Area<'a> {
         words.first_chunk().map(Self)
     }
 
-    /// Returns the word that holds `head`.
+    /// Returns the word that holds `head`, the index of the next slot to be written.
     #[inline]
     pub fn head(self) -> &'a AtomicU64 {
         &self.0[0]
     }
 
-    /// Returns the slot of trace `number`, counted from the start of the session.
+    /// Returns the slot of trace `number`, counted from the start of sampling.
     #[inline]
     pub fn trace(self, number: u64) -> Trace<'a> {
         let start = 1 + (number as usize % N_TRACES) * TRACE_WORDS;
@@ -115,7 +115,7 @@ impl<'a> Trace<'a> {
         &self.room()[..(self.0[1].load(Relaxed) as usize).min(MAX_ADDRESSES)]
     }
 
-    /// Returns the entire `addresses` array, for the writer to fill.
+    /// Returns the entire `addresses` array, including its unused part, for the writer to fill.
     #[inline]
     pub fn room(self) -> &'a [AtomicU64] {
         &self.0[2..]

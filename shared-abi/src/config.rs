@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
 //! The ioctls that configure and control a session (one open of the device), and their limits.
+//!
+//! A trace is one sample in a ring, and its payload is its variable-length data, such as the stack
+//! copy (the bytes of the sampled user stack).
 
 use core::mem::{offset_of, size_of};
 
 /// The current value of [`SysprofConfig::version`].
 pub const ABI_VERSION: u32 = 1;
 
-/// Turns a classic session into a configured one. Takes a [`SysprofConfig`], alone or at the start
-/// of a [`SysprofExtendedConfig`].
+/// Turns a classic (sysprof 1.x) session into a configured one. Takes a [`SysprofConfig`], alone or
+/// at the start of a [`SysprofExtendedConfig`].
 ///
 /// The ioctl number encodes no size, so that the struct can grow.
 pub const IOCTL_CONFIGURE: u32 = 0xd501;
@@ -16,7 +19,7 @@ pub const IOCTL_CONFIGURE: u32 = 0xd501;
 pub const IOCTL_START: u32 = 0xd502;
 /// Stops sampling. The ring's counters are final once it returns.
 pub const IOCTL_STOP: u32 = 0xd503;
-/// Adds a table page to an unwind table. Takes a
+/// Adds a table page (the unwind rules for 64 kB of a file) to that file's unwind table. Takes a
 /// [`SysprofTablePage`](super::table::SysprofTablePage).
 pub const IOCTL_ADD_TABLE: u32 = 0xd504;
 /// Drops tables and unpins their files. Takes a
@@ -30,7 +33,7 @@ pub const IOCTL_SET_PYTHON: u32 = 0xd506;
 pub const CONFIG_INHERIT: u32 = 1 << 0;
 /// After [`IOCTL_START`], enable sampling at each target thread's next `exec`.
 pub const CONFIG_ON_EXEC: u32 = 1 << 1;
-/// Record kernel frames. The module clears this if the caller may not see kernel addresses.
+/// Record kernel frames. The kernel module clears this if the caller may not see kernel addresses.
 pub const CONFIG_KERNEL: u32 = 1 << 2;
 /// Sample only tasks in or below the cgroup `cgroup_fd`.
 pub const CONFIG_CGROUP: u32 = 1 << 3;
@@ -41,15 +44,15 @@ pub const CONFIG_CPU_CLOCKS: u32 = 1 << 4;
 pub const CONFIG_INTERRUPTS: u32 = 1 << 5;
 /// Let the frame-pointer walk continue on a stack at a lower address.
 pub const CONFIG_SWITCH_STACKS: u32 = 1 << 6;
-/// Append all general-purpose registers to a stack dump.
+/// Append all general-purpose registers to a stack copy.
 pub const CONFIG_REGISTERS: u32 = 1 << 7;
 /// Allocate an offline CPU's ring only when the CPU comes online.
 pub const CONFIG_LATE_RINGS: u32 = 1 << 8;
-/// Unwind in the kernel with the session's tables, and dump the stack only if that fails. The
+/// Unwind in the kernel with the session's tables, and copy the stack only if that fails. The
 /// module clears this if it was built without the unwinder.
 pub const CONFIG_UNWIND: u32 = 1 << 9;
-/// With [`CONFIG_UNWIND`], also walk and dump each stack from the sampled frame, so that the reader
-/// can compare its own unwinding with the module's.
+/// With [`CONFIG_UNWIND`], also walk and copy each stack from the sampled frame, so that user space
+/// can compare its own unwinding with the kernel module's.
 pub const CONFIG_COMPARE: u32 = 1 << 10;
 /// Add Python frames to the traces of processes registered with [`IOCTL_SET_PYTHON`].
 pub const CONFIG_PYTHON: u32 = 1 << 11;
@@ -74,7 +77,7 @@ pub const MAX_EVENTS: usize = 8;
 pub const MAX_THREADS: u32 = 32_768;
 /// Maximum size of a CPU mask.
 pub const MAX_CPU_MASK_BYTES: u32 = 1024;
-/// Maximum size of a stack dump.
+/// Maximum size of a stack copy.
 pub const MAX_STACK_BYTES: u32 = 256 << 10;
 /// Maximum sampling rate of one event, in Hz per CPU.
 pub const MAX_RATE: u64 = 25_000;
@@ -114,7 +117,7 @@ pub struct SysprofConfig {
     pub version: u32,
     /// Any of `CONFIG_*`. On return, the flags that were granted.
     pub flags: u32,
-    /// Maximum user stack dump per trace: a multiple of 8, or 0 for none.
+    /// Maximum size of a trace's stack copy: a multiple of 8, or 0 for none.
     pub stack_bytes: u32,
     /// Number of valid entries in `events`.
     pub n_events: u32,

@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The lock-free protocol of a configured ring: one writer that never waits and overwrites old
-//! traces, and readers with a read-only mapping.
+//! The lock-free protocol of a per-CPU ring: one writer that never waits and overwrites old traces,
+//! and consumers with a read-only mapping. A trace is one sample in a ring slot. Its payload
+//! (variable-length data) is in a separate ring of bytes.
 //!
 //! ```text
-//! writer of trace n                          reader of trace n
+//! writer of trace n                          consumer of trace n
 //!   sequence[n % slots] = n + 1                produced > n?
 //!   reserved = end of the payload              acquire fence          (pairs with B)
 //!   release fence  (A)                         copy slot and payload
@@ -13,10 +14,10 @@
 //!   produced = n + 1                           reserved - payload's start <= capacity?
 //! ```
 //!
-//! Fence B makes all of trace `n` visible to a reader that has seen `produced > n`. Fence A ensures
-//! that a reader that copied any word of a later trace or payload also sees the new `sequence` or
-//! `reserved`, and discards its copy. All accesses are relaxed and ordered by fences, because the
-//! reader's mapping is read-only.
+//! Fence B makes all of trace `n` visible to a consumer that has seen `produced > n`. Fence A
+//! ensures that a consumer that copied any word of a later trace or payload also sees the new
+//! `sequence` or `reserved`, and discards its copy. All accesses are relaxed and ordered by fences,
+//! because the consumer's mapping is read-only.
 
 use core::sync::atomic::{fence, AtomicU64, Ordering};
 
@@ -85,14 +86,15 @@ impl Claim {
         claim
     }
 
-    /// Reserves a payload for a trace that was claimed without one. The slot may be written first.
+    /// Reserves a payload for a trace that was claimed without one. The trace's slot may be written
+    /// before this call.
     #[inline]
     pub fn reserve<R: Shared>(&mut self, ring: &R, payload_bytes: u64) {
         let mut payload = ring.reserved().get();
         if payload_bytes != 0 {
-            let before_end = ring.capacity() - (payload & ring.capacity().wrapping_sub(1));
-            if payload_bytes > before_end {
-                payload = payload.wrapping_add(before_end);
+            let bytes_to_end = ring.capacity() - (payload & ring.capacity().wrapping_sub(1));
+            if payload_bytes > bytes_to_end {
+                payload = payload.wrapping_add(bytes_to_end);
             }
             ring.reserved().set(payload.wrapping_add(payload_bytes));
         }
@@ -110,7 +112,8 @@ impl Claim {
     }
 }
 
-/// A reader's position in one ring. Each trace before `current` was confirmed or counted in `lost`.
+/// A consumer's position in one ring. Each trace before `current` was confirmed or counted in
+/// `lost`.
 #[derive(Debug, Default)]
 pub struct Cursor {
     /// Number of the next trace to read.
@@ -123,12 +126,12 @@ impl Cursor {
     /// Returns the number of the next trace to copy, if any.
     #[inline]
     pub fn peek<R: Shared>(&mut self, ring: &R) -> Option<u64> {
-        let waiting = ring.produced().get().saturating_sub(self.current);
+        let pending = ring.produced().get().saturating_sub(self.current);
         R::Word::fence(Ordering::Acquire);
-        let lapped = waiting.saturating_sub(R::SLOTS);
-        self.lost += lapped;
-        self.current += lapped;
-        (waiting != 0).then_some(self.current)
+        let overwritten = pending.saturating_sub(R::SLOTS);
+        self.lost += overwritten;
+        self.current += overwritten;
+        (pending != 0).then_some(self.current)
     }
 
     /// Advances past the trace from [`Self::peek`], and returns whether the copy of it is intact.

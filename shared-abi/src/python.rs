@@ -1,20 +1,23 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! The ABI for CPython frames: the reader supplies struct offsets, and the module returns frames.
+//! The ABI for CPython frames: user space supplies struct offsets, and the kernel module returns
+//! frames.
 //!
-//! A trace's Python part is in the payload ring, before the trace's other payload:
+//! A trace is one sample in a ring. Its Python part is in the payload ring, which holds
+//! variable-length data, before the trace's other payload:
 //!
 //! ```text
 //! | frames, innermost first: key, position | descriptions of new code objects |
 //! ```
 //!
-//! A code object may be freed, or its process may exit, before the reader gets to the trace. So the
+//! A code object may be freed, or its process may exit, before user space reads the trace. So the
 //! first sample that uses it carries a description (name, file name and line table), and frames
-//! refer to it by a key that hashes the names.
+//! refer to it by a key that hashes the names. A frame's position word holds its bytecode offset,
+//! and flags.
 
 use core::mem::size_of;
 
-/// Maximum Python processes per session. Collisions in the PID table can lower this.
+/// Maximum Python processes per open device. Collisions in the PID table can lower this.
 pub const MAX_PYTHON_PROCESSES: usize = 4096;
 /// Maximum Python frames per trace, including frames that only mark an eval loop entry.
 pub const MAX_PYTHON_FRAMES: usize = 512;
@@ -95,7 +98,7 @@ pub const PYTHON_INDIRECT: u32 = 1 << 0;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofPython {
-    /// The process ID in the session's PID namespace.
+    /// The process ID in the PID namespace of the process that opened the device.
     pub pid: u32,
     /// The frame layout, such as [`PYTHON_ENTRY_FLAG`].
     pub style: u32,
@@ -143,7 +146,7 @@ impl SysprofPython {
     /// Returns whether the module accepts this layout.
     pub fn is_valid(&self) -> bool {
         use Field::*;
-        let is_near = |field, size| {
+        let is_in_object = |field, size| {
             let offset = self.offset(field);
             offset % size == 0 && offset + size <= MAX_PYTHON_OBJECT_BYTES as usize
         };
@@ -159,23 +162,24 @@ impl SysprofPython {
             AsciiText,
             WideText,
         ];
-        let is_index = self.style == PYTHON_FRAME_OBJECTS;
+        let has_32_bit_index = self.style == PYTHON_FRAME_OBJECTS;
         let unused = &self.offsets[WideText as usize + 1..];
         (1..=i32::MAX as u32).contains(&self.pid)
             && self.style <= PYTHON_ENTRY_FRAME
             && self.flags & !PYTHON_INDIRECT == 0
             && self.padding == 0
-            && pointers.into_iter().all(|field| is_near(field, 8))
-            && is_near(FrameInstruction, if is_index { 4 } else { 8 })
-            && is_near(FrameMark, 1)
-            && is_near(CodeFirstLine, 4)
+            && pointers.into_iter().all(|field| is_in_object(field, 8))
+            && is_in_object(FrameInstruction, if has_32_bit_index { 4 } else { 8 })
+            && is_in_object(FrameMark, 1)
+            && is_in_object(CodeFirstLine, 4)
             && unused.iter().all(|&offset| offset == 0)
     }
 }
 
 /// [`SysprofPythonPart::end`]: the walk reached the outermost frame.
 pub const PYTHON_END_WHOLE: u8 = 0;
-/// [`SysprofPythonPart::end`]: the stack was truncated at [`MAX_PYTHON_FRAMES`].
+/// [`SysprofPythonPart::end`]: the frame list is full, so the stack is truncated at
+/// [`MAX_PYTHON_FRAMES`].
 pub const PYTHON_END_FULL: u8 = 1;
 /// [`SysprofPythonPart::end`]: a frame was unreadable or invalid, so no frames are returned.
 pub const PYTHON_END_BROKEN: u8 = 2;
@@ -210,7 +214,7 @@ impl SysprofPythonPart {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofPythonCode {
-    /// The key that frames refer to. Never 0, which stands for code with unreadable names.
+    /// The key that frames refer to. Never 0, which represents code with unreadable names.
     pub key: u64,
     /// The first line number of the definition.
     pub first_line: u32,
@@ -248,13 +252,13 @@ impl SysprofPythonCode {
     }
 
     /// Decodes the struct from its in-memory words.
-    pub fn from_words([key, first, sizes]: [u64; PYTHON_CODE_WORDS]) -> Self {
+    pub fn from_words([key, line_and_widths, sizes]: [u64; PYTHON_CODE_WORDS]) -> Self {
         Self {
             key,
-            first_line: first as u32,
-            style: (first >> 32) as u16,
-            name_width: (first >> 48) as u8,
-            file_width: (first >> 56) as u8,
+            first_line: line_and_widths as u32,
+            style: (line_and_widths >> 32) as u16,
+            name_width: (line_and_widths >> 48) as u8,
+            file_width: (line_and_widths >> 56) as u8,
             name_bytes: sizes as u16,
             file_bytes: (sizes >> 16) as u16,
             line_bytes: (sizes >> 32) as u32,

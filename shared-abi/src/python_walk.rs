@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Walks one thread's CPython frames, and describes the code objects that they refer to.
+//! Walks one thread's CPython frames, and describes the code objects that they refer to. A
+//! description holds the name, file name and line table, and a frame refers to it by a hashed key.
 //!
 //! ```text
 //! _PyRuntime -> interpreter -> thread state -> frame -> frame -> ..
@@ -8,16 +9,16 @@
 //!                  next            next
 //! ```
 //!
-//! The module runs this in IRQ or NMI context on the sampled thread, so the frames cannot change.
-//! The process controls every value read, so all loops are bounded and nothing can panic.
+//! The kernel module runs this in IRQ or NMI context on the sampled thread, so the frames cannot
+//! change. The process controls every value read, so all loops are bounded and nothing can panic.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::python::*;
 
 /// A `pthread_t` is the address of `struct pthread`. On x86-64 it equals the thread pointer. On
-/// arm64 the struct ends at the thread pointer; in glibc and musl it is smaller than this, and no
-/// two such structs are this close.
+/// arm64 the struct ends at the thread pointer; in glibc and musl its size is below this limit, and
+/// two threads' structs are always further apart.
 const MAX_ID_BELOW_THREAD_POINTER: u64 = if cfg!(target_arch = "aarch64") {
     3072
 } else {
@@ -29,7 +30,7 @@ pub const MAX_SEARCH_STEPS: usize = 1024;
 pub const MAX_COPIES: usize = 4096;
 /// Budget cost of a copy that faults on a non-present page.
 pub const FAILED_COPY_COST: usize = 64;
-/// Copies reserved for frames. Descriptions can be deferred to a later walk.
+/// Part of the copy budget that is reserved for frames. Descriptions can wait for a later walk.
 const FRAME_COPY_RESERVE: usize = 4 * MAX_PYTHON_FRAMES;
 /// Longer names are truncated.
 const MAX_TEXT_BYTES: usize = 512;
@@ -40,7 +41,7 @@ const OBJECT_WORDS: usize = MAX_PYTHON_OBJECT_BYTES as usize / 8;
 const STRING_WORDS: usize = OBJECT_WORDS + MAX_TEXT_BYTES / 8;
 const FRAME_WORDS: usize = 2 * MAX_PYTHON_FRAMES;
 const DESCRIPTION_WORDS: usize = MAX_PYTHON_BYTES / 8 - FRAME_WORDS;
-const SENT_SLOTS: usize = 4096;
+const SENT_KEY_SLOTS: usize = 4096;
 const THREAD_SLOTS: usize = 64;
 const CACHE_SLOTS: usize = 8;
 
@@ -51,6 +52,7 @@ const STRING_STATE_OFFSET: usize = 32;
 const BYTES_DATA_OFFSET: u64 = 32;
 const STRING_IS_COMPACT: u64 = 1 << 5;
 const STRING_IS_ASCII: u64 = 1 << 6;
+/// Lowest value of a frame's `owner` that marks a shim frame, which only enters the eval loop.
 const FIRST_ENTRY_OWNER: u8 = 3;
 
 /// Most strings are this short, and so are read with their header in one copy.
@@ -59,11 +61,11 @@ const USUAL_FILE_WORDS: usize = 8;
 
 /// Size of the per-CPU workspace, which persists between walks and must start zeroed.
 pub const WORKSPACE_WORDS: usize =
-    OBJECT_WORDS + STRING_WORDS + FRAME_WORDS + DESCRIPTION_WORDS + SENT_SLOTS + THREAD_SLOTS;
+    OBJECT_WORDS + STRING_WORDS + FRAME_WORDS + DESCRIPTION_WORDS + SENT_KEY_SLOTS + THREAD_SLOTS;
 
 /// The result of a walk.
 pub struct Walked<'a> {
-    /// Two words per frame: key and position.
+    /// Two words per frame: the code object's key, and the bytecode offset with flags.
     pub frames: &'a [AtomicU64],
     /// Descriptions of the code objects that this workspace has not described recently.
     pub descriptions: &'a [AtomicU64],
@@ -83,9 +85,9 @@ pub struct Walk<'a, F> {
     frames: &'a [AtomicU64; FRAME_WORDS],
     descriptions: &'a [AtomicU64; DESCRIPTION_WORDS],
     /// Words used in `descriptions`.
-    described: usize,
+    description_words: usize,
     /// Keys already described, each tagged with its epoch.
-    sent: &'a [AtomicU64; SENT_SLOTS],
+    sent_keys: &'a [AtomicU64; SENT_KEY_SLOTS],
     /// Cache of thread state addresses, indexed by a hash of the thread pointer.
     threads: &'a [AtomicU64; THREAD_SLOTS],
     /// Nothing that this thread's frames refer to can be freed during the walk, so these two caches
@@ -101,7 +103,7 @@ struct HashCache([(u64, u64); CACHE_SLOTS]);
 impl HashCache {
     #[inline(always)]
     fn slot(&mut self, address: u64) -> &mut (u64, u64) {
-        &mut self.0[slot(address, CACHE_SLOTS)]
+        &mut self.0[hash_index(address, CACHE_SLOTS)]
     }
 }
 
@@ -129,7 +131,7 @@ fn mix(hash: u64, value: u64) -> u64 {
 }
 
 #[inline(always)]
-fn slot(value: u64, slots: usize) -> usize {
+fn hash_index(value: u64, slots: usize) -> usize {
     (value.wrapping_mul(GOLDEN_RATIO) >> 40) as usize % slots
 }
 
@@ -171,8 +173,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             string,
             frames,
             descriptions,
-            described: 0,
-            sent: rest.first_chunk()?,
+            description_words: 0,
+            sent_keys: rest.first_chunk()?,
             threads,
             codes: HashCache::default(),
             files: HashCache::default(),
@@ -182,25 +184,25 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     /// Walks the frames of the thread with this thread pointer. Returns `None` if it has none.
     #[inline(always)]
     pub fn of_thread(mut self, thread: u64) -> Option<Walked<'a>> {
-        let hint = &self.threads[slot(thread ^ self.layout.salt, THREAD_SLOTS)];
-        let hinted = self.thread_state(hint.load(Relaxed), thread);
-        let innermost = match hinted.and_then(|(_, frame)| frame) {
+        let cached_state = &self.threads[hash_index(thread ^ self.layout.salt, THREAD_SLOTS)];
+        let cached = self.thread_state(cached_state.load(Relaxed), thread);
+        let innermost = match cached.and_then(|(_, frame)| frame) {
             Some(frame) => frame,
             None => {
                 let (state, frame) = self.search(thread)?;
-                hint.store(state, Relaxed);
+                cached_state.store(state, Relaxed);
                 frame
             }
         };
         let (words, end) = self.frames(innermost).unwrap_or_else(|| {
             // The cached thread state may have been freed.
-            hint.store(0, Relaxed);
+            cached_state.store(0, Relaxed);
             (0, PYTHON_END_BROKEN)
         });
         Some(Walked {
             frames: self.frames.get(..words)?,
             // Return these even after a failed walk, because they are marked as sent.
-            descriptions: self.descriptions.get(..self.described)?,
+            descriptions: self.descriptions.get(..self.description_words)?,
             end,
         })
     }
@@ -219,10 +221,10 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         copied
     }
 
-    /// Copies an object to `self.object`, up to and including the field at offset `last`.
+    /// Copies an object to `self.object`, up to and including the field at offset `last_offset`.
     #[inline(always)]
-    fn load(&mut self, address: u64, last: usize) -> Option<()> {
-        let into = &self.object[..=last / 8 % OBJECT_WORDS];
+    fn load_object(&mut self, address: u64, last_offset: usize) -> Option<()> {
+        let into = &self.object[..=last_offset / 8 % OBJECT_WORDS];
         (address != 0 && self.copy(address, into) == into.len()).then_some(())
     }
 
@@ -232,30 +234,30 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     }
 
     #[inline(always)]
-    fn last_of<const N: usize>(&self, fields: [Field; N]) -> usize {
+    fn max_offset<const N: usize>(&self, fields: [Field; N]) -> usize {
         let offsets = fields.into_iter().map(|name| self.layout.offset(name));
         offsets.fold(0, usize::max)
     }
 
     /// Reads one pointer field, without copying the rest of a possibly large struct.
     #[inline(always)]
-    fn follow(&mut self, address: u64, name: Field) -> Option<u64> {
-        self.load(address.wrapping_add(self.layout.offset(name) as u64), 0)?;
+    fn read_pointer(&mut self, address: u64, name: Field) -> Option<u64> {
+        self.load_object(address.wrapping_add(self.layout.offset(name) as u64), 0)?;
         Some(field(self.object, 0))
     }
 
     /// Returns the next thread state, and this state's innermost frame if it belongs to `thread`.
     #[inline(always)]
     fn thread_state(&mut self, state: u64, thread: u64) -> Option<(u64, Option<u64>)> {
-        let last = self.last_of([Field::NextThread, Field::ThreadId, Field::ThreadFrame]);
-        self.load(state, last)?;
+        let last = self.max_offset([Field::NextThread, Field::ThreadId, Field::ThreadFrame]);
+        self.load_object(state, last)?;
         let next = self.get(Field::NextThread);
         if thread.wrapping_sub(self.get(Field::ThreadId)) > MAX_ID_BELOW_THREAD_POINTER {
             return Some((next, None));
         }
         let mut frame = Some(self.get(Field::ThreadFrame));
         if self.layout.flags & PYTHON_INDIRECT != 0 {
-            frame = self.follow(self.get(Field::ThreadFrame), Field::CFrameFrame);
+            frame = self.read_pointer(self.get(Field::ThreadFrame), Field::CFrameFrame);
         }
         Some((next, frame.filter(|&frame| frame != 0)))
     }
@@ -264,7 +266,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     /// thread's state has its creator's ID until the thread runs.
     #[inline(never)]
     fn search(&mut self, thread: u64) -> Option<(u64, u64)> {
-        let mut interpreter = self.follow(self.layout.runtime, Field::FirstInterpreter)?;
+        let mut interpreter = self.read_pointer(self.layout.runtime, Field::FirstInterpreter)?;
         let mut state = 0;
         for _ in 0..MAX_SEARCH_STEPS {
             if state != 0 {
@@ -273,8 +275,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
                     (next, None) => state = next,
                 }
             } else if interpreter != 0 {
-                state = self.follow(interpreter, Field::FirstThread)?;
-                interpreter = self.follow(interpreter, Field::NextInterpreter)?;
+                state = self.read_pointer(interpreter, Field::FirstThread)?;
+                interpreter = self.read_pointer(interpreter, Field::NextInterpreter)?;
             } else {
                 break;
             }
@@ -287,10 +289,10 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     fn frames(&mut self, mut frame: u64) -> Option<(usize, u8)> {
         use Field::*;
         let style = self.layout.style;
-        let last = self.last_of([FramePrevious, FrameCode, FrameInstruction, FrameMark]);
+        let last = self.max_offset([FramePrevious, FrameCode, FrameInstruction, FrameMark]);
         let out = self.frames;
         for index in 0..MAX_PYTHON_FRAMES {
-            self.load(frame, last)?;
+            self.load_object(frame, last)?;
             frame = self.get(FramePrevious);
             let code = self.get(FrameCode) & !3;
             let instruction = self.get(FrameInstruction);
@@ -298,11 +300,11 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             let (key, position) = if style == PYTHON_ENTRY_FRAME && mark >= FIRST_ENTRY_OWNER {
                 (0, PYTHON_IS_ENTRY | PYTHON_NO_CODE)
             } else {
-                let first = code.wrapping_add(self.layout.offset(CodeInstructions) as u64);
+                let bytecode = code.wrapping_add(self.layout.offset(CodeInstructions) as u64);
                 let (offset, is_entry) = match style {
                     PYTHON_FRAME_OBJECTS => (instruction << 1, true),
-                    PYTHON_ENTRY_FLAG => (instruction.wrapping_sub(first), mark != 0),
-                    _ => (instruction.wrapping_sub(first), false),
+                    PYTHON_ENTRY_FLAG => (instruction.wrapping_sub(bytecode), mark != 0),
+                    _ => (instruction.wrapping_sub(bytecode), false),
                 };
                 let flags = if is_entry { PYTHON_IS_ENTRY } else { 0 };
                 (self.key(code)?, u64::from(offset as u32) | flags)
@@ -316,16 +318,17 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         Some((FRAME_WORDS, PYTHON_END_FULL))
     }
 
-    /// Returns a code object's key, and describes it if new. Returns `None` for any other type.
+    /// Returns a code object's key, and describes it if new. Returns `None` if the object at
+    /// `address` is not a code object.
     #[inline(always)]
     fn key(&mut self, address: u64) -> Option<u64> {
         use Field::*;
-        let (known, key) = *self.codes.slot(address);
-        if known == address && address != 0 {
+        let (cached_address, key) = *self.codes.slot(address);
+        if cached_address == address && address != 0 {
             return Some(key);
         }
-        let last = self.last_of([CodeName, CodeFile, CodeLines, CodeFirstLine]);
-        self.load(address, last.max(SIZE_OFFSET))?;
+        let last = self.max_offset([CodeName, CodeFile, CodeLines, CodeFirstLine]);
+        self.load_object(address, last.max(SIZE_OFFSET))?;
         if field(self.object, TYPE_OFFSET) != self.layout.code_type {
             return None;
         }
@@ -337,7 +340,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         };
         // The instruction count, or in 3.10 the argument count.
         let size = field(self.object, SIZE_OFFSET);
-        let key = self.identify(code, size).unwrap_or(0);
+        let key = self.compute_key(code, size).unwrap_or(0);
         *self.codes.slot(address) = (address, key);
         Some(key)
     }
@@ -345,18 +348,19 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     /// Computes a code object's key. The allocator immediately reuses the addresses of freed code
     /// objects and strings, so the key hashes the name and file name, which every walk rereads.
     #[inline(always)]
-    fn identify(&mut self, code: Code, size: u64) -> Option<u64> {
-        let (known, mut file_hash) = *self.files.slot(code.file);
-        if known != code.file {
+    fn compute_key(&mut self, code: Code, size: u64) -> Option<u64> {
+        let (cached_address, mut file_hash) = *self.files.slot(code.file);
+        if cached_address != code.file {
             file_hash = self.hash(self.layout.salt, code.file, USUAL_FILE_WORDS)?;
             *self.files.slot(code.file) = (code.file, file_hash);
         }
-        let shape = (size << 32) | u64::from(code.first_line);
-        let seed = mix(mix(file_hash, shape), code.lines);
+        let size_and_line = (size << 32) | u64::from(code.first_line);
+        let seed = mix(mix(file_hash, size_and_line), code.lines);
         let key = self.hash(seed, code.name, USUAL_NAME_WORDS)? | 1;
-        // Two-way associative, or two keys in one stack could evict each other on every walk.
-        let index = slot(key, SENT_SLOTS);
-        let [newer, older] = [index & !1, index | 1].map(|index| &self.sent[index]);
+        // `sent_keys` is two-way associative. Otherwise two keys in one stack could evict each
+        // other on every walk.
+        let index = hash_index(key, SENT_KEY_SLOTS);
+        let [newer, older] = [index & !1, index | 1].map(|index| &self.sent_keys[index]);
         let tag = key.wrapping_add(self.epoch << 1);
         let is_sent = newer.load(Relaxed) == tag || older.load(Relaxed) == tag;
         let may_describe = self.copies_left > FRAME_COPY_RESERVE;
@@ -392,11 +396,11 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             self.layout.offset(Field::WideText) / 8
         };
         let bytes = length.saturating_mul(width).min(MAX_TEXT_BYTES as u64) as usize;
-        let whole = self.string.get(..start + bytes.div_ceil(8))?;
-        if whole.len() > copied && self.copy(address, whole) != whole.len() {
+        let with_header = self.string.get(..start + bytes.div_ceil(8))?;
+        if with_header.len() > copied && self.copy(address, with_header) != with_header.len() {
             return None;
         }
-        let words = whole.get(start..)?;
+        let words = with_header.get(start..)?;
         if let Some(last) = words.last().filter(|_| bytes % 8 != 0) {
             let text_bits = !(u64::MAX << (bytes % 8 * 8));
             last.store(last.load(Relaxed) & text_bits, Relaxed);
@@ -412,7 +416,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     #[cold]
     #[inline(never)]
     fn describe(&mut self, key: u64, code: Code) -> Option<()> {
-        let out = self.descriptions.get(self.described..)?;
+        let out = self.descriptions.get(self.description_words..)?;
         let (header, out) = out.split_first_chunk::<PYTHON_CODE_WORDS>()?;
         let name = self.text(code.name, USUAL_NAME_WORDS)?;
         let out = append(out, name.words)?;
@@ -420,10 +424,10 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let out = append(out, file.words)?;
 
         // The line table's page is not present if the process has never touched it.
-        let has_lines = self.load(code.lines, SIZE_OFFSET).is_some();
+        let has_lines = self.load_object(code.lines, SIZE_OFFSET).is_some();
         let size = field(self.object, SIZE_OFFSET).min(MAX_LINE_BYTES as u64) as usize;
-        let wanted = if has_lines { size } else { 0 };
-        let into = out.get(..wanted.div_ceil(8))?;
+        let line_bytes = if has_lines { size } else { 0 };
+        let into = out.get(..line_bytes.div_ceil(8))?;
         let copied = self
             .copy(code.lines.wrapping_add(BYTES_DATA_OFFSET), into)
             .min(into.len());
@@ -435,12 +439,12 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             file_width: file.width,
             name_bytes: name.bytes as u16,
             file_bytes: file.bytes as u16,
-            line_bytes: wanted.min(copied * 8) as u32,
+            line_bytes: line_bytes.min(copied * 8) as u32,
         };
         for (slot, word) in header.iter().zip(description.to_words()) {
             slot.store(word, Relaxed);
         }
-        self.described = DESCRIPTION_WORDS - out.len() + copied;
+        self.description_words = DESCRIPTION_WORDS - out.len() + copied;
         Some(())
     }
 }

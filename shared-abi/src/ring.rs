@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 
-//! Layout of one CPU's ring in a configured session: trace slots, sample metadata and payloads.
+//! Layout of one CPU's ring in a configured session (one open of the device). Each sample has a
+//! trace (a slot with its addresses), metadata, and possibly a payload: variable-length data such
+//! as the stack copy, which holds the bytes of the sampled user stack.
 //!
 //! ```text
 //! 0                 CONTROL_OFFSET        PAYLOAD_OFFSET        ring_bytes
@@ -19,15 +21,16 @@ pub const CONTROL_OFFSET: usize = 0x102000;
 /// Byte offset of a ring's payload area.
 pub const PAYLOAD_OFFSET: usize = 0x110000;
 
-/// The walk reached a null frame pointer or return address.
+/// The frame-pointer walk reached a null frame pointer or return address.
 pub const END_OF_CHAIN: u8 = 0;
 /// The walk reached an unreadable frame.
 pub const END_UNREADABLE: u8 = 1;
 /// The walk reached a frame pointer that was misaligned or did not point up the stack.
 pub const END_NO_PROGRESS: u8 = 2;
-/// The trace is full, so the stack is truncated.
+/// The stack is truncated: the trace is full, at [`MAX_ADDRESSES`](super::MAX_ADDRESSES).
 pub const END_FULL: u8 = 3;
-/// No user stack: a kernel thread, a task in `exec` or exit, or an NMI in entry or exit code.
+/// No user stack: a kernel thread, a task in `exec` or exit, or an NMI in the kernel's entry or
+/// exit code.
 pub const END_NO_USER_STACK: u8 = 4;
 
 /// The sample interrupted the kernel.
@@ -36,7 +39,7 @@ pub const SAMPLE_IN_KERNEL: u8 = 1 << 0;
 pub const SAMPLE_32_BIT: u8 = 1 << 1;
 /// The file read was caused by a page fault, not by a system call.
 pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
-/// The payload has [`N_REGISTERS`] words after the stack.
+/// The payload has [`N_REGISTERS`] words after the stack copy.
 pub const SAMPLE_REGISTERS: u8 = 1 << 3;
 /// The trace has Python frames, which [`Ring::python`] locates.
 pub const SAMPLE_PYTHON: u8 = 1 << 4;
@@ -55,11 +58,11 @@ pub const N_REGISTERS: usize = if cfg!(any(target_arch = "aarch64", target_arch 
 pub const UNWIND_NONE: u8 = 0;
 /// Unwinding reached the outermost frame.
 pub const UNWIND_OUTERMOST: u8 = 1;
-/// The trace is full, so the stack is truncated.
+/// The stack is truncated: the trace is full, as for [`END_FULL`].
 pub const UNWIND_FULL: u8 = 2;
-/// The code is file-backed, and its table page is missing or stale.
+/// The code is file-backed, and its table page (the rules for 64 kB of it) is missing or stale.
 pub const UNWIND_NO_TABLE: u8 = 3;
-/// The rule defers this frame to the reader, or the address is not in file-backed code.
+/// The rule leaves this frame to user space, or the address is not in file-backed code.
 pub const UNWIND_NO_RULE: u8 = 4;
 /// The process's VMAs were being modified.
 pub const UNWIND_BUSY: u8 = 5;
@@ -88,11 +91,11 @@ pub struct SysprofSample {
     pub event: u16,
     /// Number of leading addresses that are kernel frames.
     pub n_kernel: u16,
-    /// Size of the user stack dump, which follows the name and starts at `sp` rounded down to 8.
+    /// Size of the stack copy, which follows the file name and starts at `sp` rounded down to 8.
     pub stack_bytes: u32,
     /// Length of the file name that starts the payload. The name is padded to a multiple of 8.
     pub name_bytes: u16,
-    /// One of `END_*`.
+    /// Why the frame-pointer walk ended: one of `END_*`.
     pub end: u8,
     /// Any of `SAMPLE_*`.
     pub flags: u8,
@@ -117,13 +120,13 @@ pub struct SysprofSample {
 }
 
 impl SysprofSample {
-    /// Returns whether the trace has a file name, a stack dump or registers.
+    /// Returns whether the trace has a file name, a stack copy or registers.
     #[inline]
     pub fn has_payload(&self) -> bool {
         self.stack_bytes != 0 || self.name_bytes != 0 || self.flags & SAMPLE_REGISTERS != 0
     }
 
-    /// Returns the payload's size: the padded name, the stack dump and the registers.
+    /// Returns the payload's size: the padded name, the stack copy and the registers.
     #[inline]
     pub fn payload_bytes(&self) -> usize {
         let has_registers = self.flags & SAMPLE_REGISTERS != 0;
@@ -135,18 +138,18 @@ impl SysprofSample {
 /// The result of in-kernel unwinding, stored in a sample's `reserved` words.
 ///
 /// A trace's first `n_unwound` user frames come from unwind tables. If the stack continues, the
-/// rest come from a frame-pointer walk that starts at the frame where the reader must resume. The
-/// sample's `sp`, `bp`, `bx` and stack dump belong to that frame.
+/// rest come from a frame-pointer walk that starts at the frame where user space must continue. The
+/// sample's `sp`, `bp`, `bx` and stack copy belong to that frame.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SysprofUnwind {
     /// Number of addresses, after the kernel frames, that came from unwind tables.
     pub n_unwound: u16,
-    /// One of `UNWIND_*`.
+    /// Why unwinding ended: one of `UNWIND_*`.
     pub end: u8,
     /// Zero.
     pub padding: u8,
-    /// Bytes omitted between the two halves of the stack dump.
+    /// If only the two ends of a large stack were copied, the bytes omitted between them.
     pub stack_gap: u32,
     /// Address at which unwinding stopped. For a caller, this is the return address minus one.
     pub address: u64,
@@ -265,7 +268,8 @@ impl<'a> Ring<'a> {
         }
     }
 
-    /// Writes a claimed trace's sample metadata, except `sequence`, which the claim sets.
+    /// Writes a trace's sample metadata, except `sequence`, which its
+    /// [`Claim`](super::protocol::Claim) has set.
     #[inline]
     pub fn set_sample(&self, number: u64, sample: &SysprofSample) {
         let words = self.sample_words(number);
@@ -292,12 +296,12 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn unwind(&self, number: u64) -> SysprofUnwind {
         let words = self.sample_words(number);
-        let first = words[12].get();
+        let summary = words[12].get();
         SysprofUnwind {
-            n_unwound: first as u16,
-            end: (first >> 16) as u8,
+            n_unwound: summary as u16,
+            end: (summary >> 16) as u8,
             padding: 0,
-            stack_gap: (first >> 32) as u32,
+            stack_gap: (summary >> 32) as u32,
             address: words[13].get(),
         }
     }

@@ -2,9 +2,10 @@
 
 //! Unwind tables: compact rules derived from CFI, their upload format, and the unwind step.
 //!
-//! The reader uploads a table in table pages, each covering 64 kB of file offsets. A table page is
-//! a sorted list of [`Row`]s, each valid from its `start` to the next row's. Only 64-bit code has
-//! tables.
+//! User space uploads a file's table to the kernel module in pieces called table pages, each with
+//! the rules for 64 kB of file offsets. A table page is not a memory page, and its size varies: it
+//! is a sorted list of [`Row`]s, each valid from its `start` to the next row's. Only 64-bit code
+//! has tables.
 //!
 //! On x86-64 a call pushes its return address:
 //!
@@ -16,17 +17,19 @@
 //! ```
 //!
 //! On arm64 a call puts it in the link register (LR), which the callee may save anywhere in its
-//! frame; see [`Rule::Link`]. On arm64, `bp` means `x29` and `bx` means LR.
+//! frame; see [`Rule::Link`]. The names with `Link` or `LINK` are the arm64 rules. Registers keep
+//! their x86 names: on arm64, `bp` means `x29` and `bx` means LR.
 //!
-//! The module steps in IRQ or NMI context on untrusted rows and stacks, so nothing here may panic.
+//! The kernel module unwinds in IRQ or NMI context, with untrusted rows and stacks, so nothing here
+//! may panic.
 
 use core::mem::{offset_of, size_of};
 
-/// Bytes of a file that one table page covers.
+/// Range of file offsets that one table page covers. This is not the size of the table page.
 pub const TABLE_PAGE_BYTES: u64 = 1 << 16;
 /// Tables cover only file offsets below this.
 pub const MAX_TABLE_OFFSET: u64 = 1 << 32;
-/// Maximum number of files with tables in one session.
+/// Maximum number of files with tables per open device.
 pub const MAX_TABLE_FILES: u32 = 4096;
 /// Value of [`SysprofTablePage::fd`] that selects the 64-bit vDSO.
 pub const TABLE_VDSO: i32 = -1;
@@ -49,16 +52,16 @@ pub const RULE_SIGNAL: u8 = 6;
 pub const RULE_FRAME_POINTER: u8 = 7;
 /// Row kind for [`Rule::Restart`].
 pub const RULE_RESTART: u8 = 8;
-/// Row kind for [`Rule::Link`] with an `sp`-based CFA.
+/// Row kind for arm64's [`Rule::Link`] with an `sp`-based CFA.
 pub const RULE_LINK_SP: u8 = 9;
-/// Row kind for [`Rule::Link`] with a `bp`-based CFA.
+/// Row kind for arm64's [`Rule::Link`] with a `bp`-based CFA.
 pub const RULE_LINK_BP: u8 = 10;
-/// Row kind for [`Rule::LinkSignal`].
+/// Row kind for arm64's [`Rule::LinkSignal`].
 pub const RULE_LINK_SIGNAL: u8 = 11;
-/// Row kind for [`Rule::LinkGoroutine`].
+/// Row kind for arm64's [`Rule::LinkGoroutine`].
 pub const RULE_LINK_GOROUTINE: u8 = 12;
 
-/// Mask in a row's `link` field: the offset of the saved LR, in words.
+/// Mask in an arm64 row's `link` field, which locates the saved LR: its offset in words.
 pub const LINK_WORDS: u16 = 0x3fff;
 /// Flag in `link`: the offset is upwards from the base register, not downwards from the CFA.
 pub const LINK_FROM_BASE: u16 = 0x4000;
@@ -120,9 +123,11 @@ pub enum Base {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Rule {
-    /// The reader resumes at this frame, from its `sp`, `bp` and `bx`.
+    /// The kernel module stops here, and user space continues from this frame's `sp`, `bp` and
+    /// `bx`.
     Stop,
-    /// The rule needs other registers, so the reader restarts from the sampled frame.
+    /// The rule needs a register that [`Frame`] does not track. The kernel module stops here, and
+    /// user space unwinds again from the sampled frame, where all registers are known.
     Restart,
     /// The CFA is `base + offset`.
     Offset {
@@ -139,7 +144,8 @@ pub enum Rule {
     Outermost,
     /// A lazy PLT of 16-byte stubs. The CFA is `sp + 8`, or `sp + 16` after the stub's push.
     Plt {
-        /// Offset in each stub of the instruction after the push: 11 for most linkers.
+        /// Offset in each stub of the instruction after the push: 11 for most linkers. From this
+        /// offset on, the pushed word is on the stack.
         pushed_from: u8,
     },
     /// The signal return trampoline, with a `ucontext_t` at `sp`. Callers are looked up at the
@@ -147,7 +153,8 @@ pub enum Rule {
     Signal,
     /// `bp` points at the caller's `bp` and the return address, on this stack or on another.
     FramePointer,
-    /// arm64: the CFA is `sp` or `bp`, plus `offset`.
+    /// arm64's [`Rule::Offset`], named after the link register: the CFA is `sp` or `bp`, plus
+    /// `offset`.
     Link {
         /// The CFA is based on `bp`, not `sp`.
         is_from_bp: bool,
@@ -180,7 +187,7 @@ pub struct Frame {
     pub sp: u64,
     /// `rbp`, or `x29`.
     pub bp: u64,
-    /// `rbx`, or LR. LR is 0 in a frame that has made a call.
+    /// `rbx`, or on arm64 the link register (LR). LR is 0 in a frame that has made a call.
     pub bx: u64,
 }
 
@@ -206,8 +213,8 @@ pub enum Step {
 ///
 /// ```text
 /// 63      40 39     24 23      16 15       8 7      0
-/// | offset  |  start  | bx_slot  | bp_slot  |  kind  |
-/// | offset  |  start  |        link         |  kind  |
+/// | offset  |  start  | bx_slot  | bp_slot  |  kind  |  x86-64
+/// | offset  |  start  |        link         |  kind  |  arm64
 /// ```
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -245,7 +252,7 @@ impl Row {
                 offset,
                 saved_at,
                 saves_bp,
-            } => match link_field(offset, saved_at, saves_bp).map(u16::to_le_bytes) {
+            } => match encode_link_field(offset, saved_at, saves_bp).map(u16::to_le_bytes) {
                 Some([low, high]) if is_from_bp => pack(RULE_LINK_BP, offset, low, high),
                 Some([low, high]) => pack(RULE_LINK_SP, offset, low, high),
                 None => pack(RULE_STOP, 0, 0, 0),
@@ -291,15 +298,15 @@ impl Row {
     }
 
     #[inline(always)]
-    fn link(self) -> u16 {
+    fn link_field(self) -> u16 {
         (self.0 >> 8) as u16
     }
 
     /// Returns the distance in bytes from the saved LR up to the CFA.
     #[inline(always)]
-    fn link_saved_at(self) -> u64 {
-        let bytes = u64::from(self.link() & LINK_WORDS) << 3;
-        if self.link() & LINK_FROM_BASE != 0 {
+    fn saved_lr_distance(self) -> u64 {
+        let bytes = u64::from(self.link_field() & LINK_WORDS) << 3;
+        if self.link_field() & LINK_FROM_BASE != 0 {
             self.offset().saturating_sub(bytes)
         } else {
             bytes
@@ -328,8 +335,8 @@ impl Row {
             RULE_LINK_SP | RULE_LINK_BP => Rule::Link {
                 is_from_bp: self.kind() == RULE_LINK_BP,
                 offset: self.offset() as u32,
-                saved_at: self.link_saved_at() as u32,
-                saves_bp: self.link() & LINK_SAVES_BP != 0,
+                saved_at: self.saved_lr_distance() as u32,
+                saves_bp: self.link_field() & LINK_SAVES_BP != 0,
             },
             RULE_LINK_SIGNAL => Rule::LinkSignal,
             RULE_LINK_GOROUTINE => Rule::LinkGoroutine {
@@ -345,27 +352,27 @@ impl Row {
         self.step_with_word(8, frame, read)
     }
 
-    /// [`Self::step`] with `word`-byte stack slots in a [`Rule::Offset`], for 32-bit x86.
+    /// [`Self::step`] with `word_size`-byte stack slots in a [`Rule::Offset`], for 32-bit x86.
     #[doc(hidden)]
     #[inline(always)]
     pub fn step_with_word(
         self,
-        word: u64,
+        word_size: u64,
         frame: &Frame,
         read: impl FnMut(u64) -> Option<u64>,
     ) -> Step {
         let caller = match self.kind() {
-            RULE_SP => self.step_from(frame.sp, word, frame, read),
-            RULE_BP => self.step_from(frame.bp, word, frame, read),
-            RULE_BX => self.step_from(frame.bx, word, frame, read),
+            RULE_SP => self.step_x86(frame.sp, word_size, frame, read),
+            RULE_BP => self.step_x86(frame.bp, word_size, frame, read),
+            RULE_BX => self.step_x86(frame.bx, word_size, frame, read),
             RULE_PLT => {
                 let has_pushed = frame.ip % PLT_STUB_BYTES >= self.offset();
                 let size = if has_pushed { 16 } else { 8 };
-                step_to(frame.sp.wrapping_add(size), 8, frame, read)
+                caller_at_cfa(frame.sp.wrapping_add(size), 8, frame, read)
             }
             RULE_FRAME_POINTER => follow_frame_pointer(frame, read),
-            RULE_LINK_SP => self.step_by_link(frame.sp, frame, read),
-            RULE_LINK_BP => self.step_by_link(frame.bp, frame, read),
+            RULE_LINK_SP => self.step_arm64(frame.sp, frame, read),
+            RULE_LINK_BP => self.step_arm64(frame.bp, frame, read),
             RULE_LINK_GOROUTINE => return_to_goroutine(self.offset(), frame, read),
             RULE_SIGNAL => return interrupted_frame(frame.sp, &X86_64_SIGNAL_FRAME, read),
             RULE_LINK_SIGNAL => return interrupted_frame(frame.sp, &ARM64_SIGNAL_FRAME, read),
@@ -377,17 +384,17 @@ impl Row {
     }
 
     #[inline(always)]
-    fn step_from(
+    fn step_x86(
         self,
         base: u64,
-        word: u64,
+        word_size: u64,
         frame: &Frame,
         mut read: impl FnMut(u64) -> Option<u64>,
     ) -> Option<Frame> {
         let cfa = base.wrapping_add(self.offset());
-        let mut caller = step_to(cfa, word, frame, &mut read)?;
+        let mut caller = caller_at_cfa(cfa, word_size, frame, &mut read)?;
         let mut restore = |slot: u8, current: u64| {
-            let address = cfa.wrapping_sub(u64::from(slot).wrapping_mul(word));
+            let address = cfa.wrapping_sub(u64::from(slot).wrapping_mul(word_size));
             // In an epilogue, CFI may still list a popped slot; the register is already restored.
             if slot == 0 || address < frame.sp {
                 return Some(current);
@@ -400,7 +407,7 @@ impl Row {
     }
 
     #[inline(always)]
-    fn step_by_link(
+    fn step_arm64(
         self,
         base: u64,
         frame: &Frame,
@@ -408,19 +415,21 @@ impl Row {
     ) -> Option<Frame> {
         let cfa = base.checked_add(self.offset())?;
         let mut caller = Frame {
+            // On arm64, `bx` holds LR: the return address, unless the function has saved it.
             ip: frame.bx,
             sp: cfa,
             bp: frame.bp,
             bx: 0,
         };
-        let saved_at = self.link_saved_at();
+        let saved_at = self.saved_lr_distance();
         if saved_at == 0 {
-            // The CFA may equal `sp`. The caller's frame is not empty, so the walk still advances.
+            // The CFA may equal `sp` in a leaf function. The caller's frame is not empty, because
+            // it has saved LR, so the walk still advances.
             return (caller.ip != 0 && cfa >= frame.sp).then_some(caller);
         }
         let slot = cfa.wrapping_sub(saved_at);
         caller.ip = read(slot)?;
-        if self.link() & LINK_SAVES_BP != 0 {
+        if self.link_field() & LINK_SAVES_BP != 0 {
             caller.bp = read(slot.wrapping_sub(8))?;
         }
         (cfa > frame.sp).then_some(caller)
@@ -428,7 +437,7 @@ impl Row {
 }
 
 /// Encodes the `link` field of a [`Rule::Link`], if its operands fit.
-fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
+fn encode_link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
     let words = |bytes: u32| {
         let words = u16::try_from(bytes / 8).ok()?;
         (bytes % 8 == 0 && words <= LINK_WORDS).then_some(words)
@@ -441,9 +450,9 @@ fn link_field(offset: u32, saved_at: u32, saves_bp: bool) -> Option<u16> {
 
 /// Returns the caller's frame for this CFA, without restoring callee-saved registers.
 #[inline(always)]
-fn step_to(
+fn caller_at_cfa(
     cfa: u64,
-    word: u64,
+    word_size: u64,
     frame: &Frame,
     mut read: impl FnMut(u64) -> Option<u64>,
 ) -> Option<Frame> {
@@ -451,7 +460,7 @@ fn step_to(
         return None;
     }
     Some(Frame {
-        ip: read(cfa.wrapping_sub(word))?,
+        ip: read(cfa.wrapping_sub(word_size))?,
         sp: cfa,
         ..*frame
     })
@@ -481,12 +490,13 @@ fn return_to_goroutine(
         0 => depth,
         _ => read(goroutine.wrapping_add(8))?.checked_sub(depth)?,
     };
-    let end = sp.checked_add(size)?;
+    let cfa = sp.checked_add(size)?;
     let caller = Frame {
         ip: read(sp)?,
-        sp: end,
-        // Go keeps `bp` a word below `sp`. With a null goroutine, its saved copy is overwritten.
-        bp: end.wrapping_sub(8),
+        sp: cfa,
+        // Go keeps `bp` a word below `sp`. Compute it instead of reading the saved `bp`, which has
+        // been overwritten if the goroutine is null.
+        bp: cfa.wrapping_sub(8),
         bx: 0,
     };
     (caller.sp != frame.sp).then_some(caller)
@@ -580,11 +590,11 @@ impl PageIndex {
     pub fn find(&self, rows: &[Row], offset: u16) -> Option<Row> {
         let bucket = usize::from(offset) / BUCKET_BYTES;
         let first = usize::from(*self.0.get(bucket)?);
-        let near = match self.0.get(bucket + 1) {
+        let candidates = match self.0.get(bucket + 1) {
             Some(&last) => rows.get(first..usize::from(last) + 1)?,
             None => rows.get(first..)?,
         };
-        let n_started = near.partition_point(|row| row.start() <= offset);
-        near.get(n_started.wrapping_sub(1)).copied()
+        let n_started = candidates.partition_point(|row| row.start() <= offset);
+        candidates.get(n_started.wrapping_sub(1)).copied()
     }
 }

@@ -33,7 +33,7 @@ macro_rules! constants {
     };
 }
 
-/// Returns C expressions from the released header, with their values in Rust.
+/// Returns C expressions from the released header, which must never change, with their Rust values.
 fn released_checks() -> Vec<(String, u64)> {
     let mut checks = Vec::new();
     layout!(checks, SysprofStackTrace: pid truncated n_addresses padding addresses);
@@ -54,7 +54,7 @@ fn released_checks() -> Vec<(String, u64)> {
 }
 
 /// Returns the same pairs for definitions that are not in the released header.
-fn later_checks() -> Vec<(String, u64)> {
+fn unreleased_checks() -> Vec<(String, u64)> {
     let mut checks = Vec::new();
     layout!(checks, SysprofExtendedConfig: base payload_bytes table_bytes);
     layout!(checks, SysprofUnwind: n_unwound end padding stack_gap address);
@@ -113,7 +113,7 @@ fn python_checks() -> Vec<(String, u64)> {
 }
 
 fn checks() -> Vec<(String, u64)> {
-    [released_checks(), later_checks(), python_checks()].concat()
+    [released_checks(), unreleased_checks(), python_checks()].concat()
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! Model-checks the ring protocol with loom, on a ring so small that the writer laps the reader.
+//! Model-checks the ring protocol with loom, on a ring so small that the writer overwrites traces
+//! (samples) that the consumer has not read.
 
 use std::sync::atomic::Ordering;
 
@@ -6,10 +7,11 @@ use loom::sync::atomic::{fence, AtomicU64};
 use loom::sync::Arc;
 use sysprof_abi::protocol::{Claim, Cursor, Shared, Word};
 
+/// An atomic that loom tracks. Without `FENCED`, its fences do nothing.
 #[derive(Default)]
-struct Cell<const FENCED: bool>(AtomicU64);
+struct LoomWord<const FENCED: bool>(AtomicU64);
 
-impl<const FENCED: bool> Word for Cell<FENCED> {
+impl<const FENCED: bool> Word for LoomWord<FENCED> {
     fn get(&self) -> u64 {
         self.0.load(Ordering::Relaxed)
     }
@@ -27,17 +29,17 @@ impl<const FENCED: bool> Word for Cell<FENCED> {
 
 /// Has two one-word slots and one payload word, so the payload is overwritten before the slot.
 #[derive(Default)]
-struct Tiny<const FENCED: bool> {
-    head: Cell<FENCED>,
-    produced: Cell<FENCED>,
-    reserved: Cell<FENCED>,
-    sequences: [Cell<FENCED>; 2],
-    slots: [Cell<FENCED>; 2],
-    payload: Cell<FENCED>,
+struct Ring<const FENCED: bool> {
+    head: LoomWord<FENCED>,
+    produced: LoomWord<FENCED>,
+    reserved: LoomWord<FENCED>,
+    sequences: [LoomWord<FENCED>; 2],
+    slots: [LoomWord<FENCED>; 2],
+    payload: LoomWord<FENCED>,
 }
 
-impl<const FENCED: bool> Shared for Tiny<FENCED> {
-    type Word = Cell<FENCED>;
+impl<const FENCED: bool> Shared for Ring<FENCED> {
+    type Word = LoomWord<FENCED>;
     const SLOTS: u64 = 2;
 
     fn head(&self) -> &Self::Word {
@@ -62,7 +64,7 @@ impl<const FENCED: bool> Shared for Tiny<FENCED> {
 }
 
 /// Reads the next trace, if any, and returns whether it was intact.
-fn read<const F: bool>(ring: &Tiny<F>, cursor: &mut Cursor, with_payload: bool) -> Option<bool> {
+fn read<const F: bool>(ring: &Ring<F>, cursor: &mut Cursor, with_payload: bool) -> Option<bool> {
     let number = cursor.peek(ring)?;
     let slot = ring.slots[number as usize % 2].get();
     let payload = with_payload.then(|| ring.payload.get());
@@ -74,17 +76,17 @@ fn read<const F: bool>(ring: &Tiny<F>, cursor: &mut Cursor, with_payload: bool) 
     Some(intact)
 }
 
-fn check<const FENCED: bool>(traces: u64, with_payload: bool) {
+fn check<const FENCED: bool>(n_traces: u64, with_payload: bool) {
     loom::model(move || {
-        let ring = Arc::new(Tiny::<FENCED>::default());
+        let ring = Arc::new(Ring::<FENCED>::default());
         let shared = ring.clone();
-        let reader = loom::thread::spawn(move || {
+        let consumer = loom::thread::spawn(move || {
             let mut cursor = Cursor::default();
             let delivered =
                 (0..2).filter(|_| read(&shared, &mut cursor, with_payload) == Some(true));
             (delivered.count() as u64, cursor)
         });
-        for _ in 0..traces {
+        for _ in 0..n_traces {
             let claim = Claim::new(&*ring, if with_payload { 8 } else { 0 });
             ring.slots[claim.number as usize % 2].set(100 + claim.number);
             if with_payload {
@@ -92,23 +94,23 @@ fn check<const FENCED: bool>(traces: u64, with_payload: bool) {
             }
             claim.publish(&*ring);
         }
-        let (mut delivered, mut cursor) = reader.join().unwrap();
+        let (mut delivered, mut cursor) = consumer.join().unwrap();
         while let Some(intact) = read(&ring, &mut cursor, with_payload) {
             delivered += u64::from(intact);
         }
-        assert_eq!(delivered + cursor.lost, traces);
+        assert_eq!(delivered + cursor.lost, n_traces);
         assert!(delivered >= 1, "the newest trace is always there");
-        assert_eq!(ring.head.get(), traces % 2);
+        assert_eq!(ring.head.get(), n_traces % 2);
     });
 }
 
 #[test]
-fn a_lapped_slot_is_counted_and_never_delivered() {
+fn an_overwritten_slot_is_counted_and_never_delivered() {
     check::<true>(3, false);
 }
 
 #[test]
-fn a_lapped_payload_is_counted_and_never_delivered() {
+fn an_overwritten_payload_is_counted_and_never_delivered() {
     check::<true>(2, true);
 }
 

@@ -1,4 +1,7 @@
 //! Tests the CPython frame walker on synthetic heaps.
+//!
+//! A walk returns two words per frame: a key that identifies the code object, and a bytecode
+//! offset. It also describes (sends the names and line table of) each code object whose key is new.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -22,7 +25,7 @@ struct Heap {
 }
 
 #[derive(Debug, PartialEq)]
-struct Found {
+struct WalkResult {
     frames: Vec<[u64; 2]>,
     descriptions: Vec<u64>,
     end: u8,
@@ -97,6 +100,7 @@ impl Heap {
         self.add(&[previous, code, code + 56 + offset, 0])
     }
 
+    /// Adds a shim frame, which marks a call of the eval loop and has no code.
     fn entry_frame(&mut self, previous: u64) -> u64 {
         self.add(&[previous, 0, 0, 3 << 8])
     }
@@ -107,7 +111,7 @@ impl Heap {
         state
     }
 
-    fn walk(&self) -> Option<Found> {
+    fn walk(&self) -> Option<WalkResult> {
         let read = |address: u64, into: &[AtomicU64]| {
             self.reads.set(self.reads.get() + 1);
             let index = address.wrapping_sub(BASE) as usize / 8;
@@ -120,7 +124,7 @@ impl Heap {
         let copy =
             |words: &[AtomicU64]| words.iter().map(|it| it.load(Relaxed)).collect::<Vec<_>>();
         let frames = copy(walked.frames);
-        Some(Found {
+        Some(WalkResult {
             frames: frames.chunks(2).map(|it| [it[0], it[1]]).collect(),
             descriptions: copy(walked.descriptions),
             end: walked.end,
@@ -183,15 +187,15 @@ fn code_at_a_reused_address_gets_a_new_key() {
 }
 
 #[test]
-fn foreign_and_frameless_thread_states_are_skipped() {
+fn other_threads_and_frameless_thread_states_are_skipped() {
     let (mut heap, frame, _) = in_function("f");
-    let own = heap.words[2];
+    let own_state = heap.words[2];
     let entry = heap.entry_frame(0);
     heap.thread(THREAD + 1, entry);
     heap.thread(THREAD, 0);
     assert_eq!(heap.walk().unwrap().frames.len(), 2);
     // The cached thread state now belongs to another thread.
-    *heap.word(own + 8) = THREAD + 2;
+    *heap.word(own_state + 8) = THREAD + 2;
     assert_eq!(heap.walk(), None);
     heap.thread(THREAD, frame);
     assert_eq!(heap.walk().unwrap().frames.len(), 2);
@@ -199,9 +203,9 @@ fn foreign_and_frameless_thread_states_are_skipped() {
 
 #[test]
 fn an_invalid_frame_discards_the_stack() {
-    for victim in 0..3 {
+    for corrupted in 0..3 {
         let (mut heap, frame, code) = in_function("f");
-        *heap.word([frame, frame + 8, code + 8][victim]) = 8;
+        *heap.word([frame, frame + 8, code + 8][corrupted]) = 8;
         let found = heap.walk().unwrap();
         assert_eq!((found.frames.len(), found.end), (0, PYTHON_END_BROKEN));
     }
@@ -221,6 +225,7 @@ fn cyclic_lists_terminate() {
     *heap.word(frame) = frame;
     let found = heap.walk().unwrap();
     assert_eq!(found.frames.len(), MAX_PYTHON_FRAMES);
+    // The frame list is full, so the stack is truncated.
     assert_eq!(found.end, PYTHON_END_FULL);
 
     let mut heap = Heap::new();
@@ -231,7 +236,7 @@ fn cyclic_lists_terminate() {
 }
 
 /// Builds a maximum-depth stack with a distinct code object per frame, each passed to `change`.
-fn deepest(change: impl Fn(&mut Heap, u64)) -> Heap {
+fn deepest_stack(change: impl Fn(&mut Heap, u64)) -> Heap {
     let mut heap = Heap::new();
     let mut frame = 0;
     for number in 0..MAX_PYTHON_FRAMES {
@@ -246,7 +251,7 @@ fn deepest(change: impl Fn(&mut Heap, u64)) -> Heap {
 
 #[test]
 fn the_deepest_stack_fits_the_copy_budget() {
-    let heap = deepest(|_, _| {});
+    let heap = deepest_stack(|_, _| {});
     let found = heap.walk().unwrap();
     assert_eq!(found.end, PYTHON_END_WHOLE);
     assert!(found.frames.iter().all(|&[key, _]| key != 0));
@@ -255,7 +260,7 @@ fn the_deepest_stack_fits_the_copy_budget() {
 
 #[test]
 fn repeated_faults_exhaust_the_copy_budget() {
-    let heap = deepest(|heap, code| {
+    let heap = deepest_stack(|heap, code| {
         let name = code + heap.layout.offset(Field::CodeName) as u64;
         *heap.word(name) = 8;
     });
@@ -275,8 +280,8 @@ fn descriptions_that_do_not_fit_are_deferred() {
         frame = heap.frame(frame, code, 0);
     }
     heap.thread(THREAD, frame);
-    let words_of_one = PYTHON_CODE_WORDS + 2 + 2048;
-    let counts = [(); 5].map(|()| heap.walk().unwrap().descriptions.len() / words_of_one);
+    let description_words = PYTHON_CODE_WORDS + 2 + 2048;
+    let counts = [(); 5].map(|()| heap.walk().unwrap().descriptions.len() / description_words);
     assert_eq!(counts, [3, 3, 3, 1, 0]);
 }
 
@@ -299,8 +304,14 @@ fn random_heaps_and_layouts_never_panic_or_hang() {
         heap.layout = layout;
         heap.now = random();
         for _ in 0..3 {
-            let near = BASE + random() % (8 * words.len() as u64);
-            let values = [near & !7, near, random(), random() % 300, !(random() % 64)];
+            let inside = BASE + random() % (8 * words.len() as u64);
+            let values = [
+                inside & !7,
+                inside,
+                random(),
+                random() % 300,
+                !(random() % 64),
+            ];
             heap.words[random() as usize % words.len()] = values[random() as usize % 5];
         }
         // A sample may read a layout while it is being rewritten.

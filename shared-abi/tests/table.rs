@@ -1,4 +1,7 @@
-//! Tests unwind table rows, the table page index and the unwind step.
+//! Tests unwind table rows (packed rules), the unwind step, and the index of a table page, which
+//! holds the rows for 64 kB of a file.
+//!
+//! The rules named `Link*` are arm64's, for which `bx` holds the link register (LR).
 
 use sysprof_abi::table::*;
 
@@ -18,7 +21,7 @@ fn offset(base: Base, offset: u32, bp_slot: u8, bx_slot: u8) -> Rule {
     }
 }
 
-fn link(is_from_bp: bool, offset: u32, saved_at: u32) -> Rule {
+fn arm64(is_from_bp: bool, offset: u32, saved_at: u32) -> Rule {
     Rule::Link {
         is_from_bp,
         offset,
@@ -54,9 +57,9 @@ fn a_rule_round_trips_or_becomes_stop() {
         offset(Base::Bx, 32, 0, 4),
         Rule::LinkSignal,
         Rule::LinkGoroutine { size: 1 << 23 },
-        link(false, 0, 0),
-        link(true, 1 << 23, 8),
-        link(false, 1 << 23, (1 << 23) - 8),
+        arm64(false, 0, 0),
+        arm64(true, 1 << 23, 8),
+        arm64(false, 1 << 23, (1 << 23) - 8),
     ];
     for rule in rules {
         let row = Row::new(u16::MAX, rule);
@@ -65,9 +68,9 @@ fn a_rule_round_trips_or_becomes_stop() {
     for invalid in [
         offset(Base::Sp, 1 << 24, 0, 0),
         Rule::Plt { pushed_from: 16 },
-        link(false, 1 << 24, 8),
-        link(false, 1 << 23, 1 << 22),
-        link(false, 32, 12),
+        arm64(false, 1 << 24, 8),
+        arm64(false, 1 << 23, 1 << 22),
+        arm64(false, 32, 12),
     ] {
         assert_eq!(Row::new(7, invalid), Row::new(7, Rule::Stop));
     }
@@ -91,11 +94,14 @@ fn saved_registers_are_restored_unless_they_were_popped() {
         ..caller(0x8018)
     };
     assert_eq!(step(offset(Base::Sp, 24, 2, 3), FRAME), Step::Caller(both));
-    let one = Frame {
+    let only_bp = Frame {
         bp: 0x8000 + 1,
         ..caller(0x8010)
     };
-    assert_eq!(step(offset(Base::Sp, 16, 2, 3), FRAME), Step::Caller(one));
+    assert_eq!(
+        step(offset(Base::Sp, 16, 2, 3), FRAME),
+        Step::Caller(only_bp)
+    );
 }
 
 #[test]
@@ -112,12 +118,12 @@ fn a_step_must_move_up_a_readable_stack() {
 
 #[test]
 fn lr_is_valid_for_one_step_only() {
-    let Step::Caller(first) = step(link(false, 0, 0), FRAME) else {
+    let Step::Caller(first) = step(arm64(false, 0, 0), FRAME) else {
         panic!("no frame");
     };
     assert_eq!((first.ip, first.sp, first.bx), (FRAME.bx, FRAME.sp, 0));
-    assert_eq!(step(link(false, 16, 0), first), Step::Broken);
-    assert_eq!(step(link(false, 0, 8), first), Step::Broken);
+    assert_eq!(step(arm64(false, 16, 0), first), Step::Broken);
+    assert_eq!(step(arm64(false, 0, 8), first), Step::Broken);
 }
 
 #[test]
@@ -132,7 +138,7 @@ fn a_frame_record_may_be_at_either_end_of_a_frame() {
                 bp: record + 1,
                 bx: 0,
             };
-            let found = step(link(is_from_bp, SIZE, saved_at), FRAME);
+            let found = step(arm64(is_from_bp, SIZE, saved_at), FRAME);
             assert_eq!(found, Step::Caller(expected));
         }
     }
@@ -203,9 +209,9 @@ fn only_canonical_rows_are_accepted() {
     for kind in 0..=255 {
         for bit in (8..24).chain(40..64).map(|bit| 1 << bit).chain([0]) {
             let row = Row(kind | bit);
-            // Every bit of a link row is meaningful, but some rules have two encodings.
-            let is_link = matches!(row.rule(), Rule::Link { .. });
-            let is_canonical = is_link || row == Row::new(0, row.rule());
+            // Every bit of an arm64 row is meaningful, but some rules have two encodings.
+            let is_arm64 = matches!(row.rule(), Rule::Link { .. });
+            let is_canonical = is_arm64 || row == Row::new(0, row.rule());
             assert_eq!(PageIndex::new(&[row]).is_some(), is_canonical, "{row:x?}");
         }
     }

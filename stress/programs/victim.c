@@ -25,7 +25,7 @@ static void NAME(void)
 int main(int argc, char **argv)
 {
 	void (*spin)(void) = NAME;
-	void *place = (void *)0x10000000;
+	void *address = (void *)0x10000000;
 	int file = -1;
 	char byte;
 
@@ -36,12 +36,12 @@ int main(int argc, char **argv)
 			file = open(argv[1], O_RDWR);
 			flags = MAP_FIXED | MAP_SHARED;
 		}
-		if (mmap(place, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, flags, file, 0) != place)
+		if (mmap(address, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, flags, file, 0) != address)
 			return 1;
 		if (!strcmp(argv[1], "short"))
 			return 0;
-		spin = memcpy(place, loop, sizeof(loop));
-		__builtin___clear_cache(place, (char *)place + sizeof(loop));
+		spin = memcpy(address, loop, sizeof(loop));
+		__builtin___clear_cache(address, (char *)address + sizeof(loop));
 	}
 	if (read(0, &byte, 1) != 1)
 		return 1;

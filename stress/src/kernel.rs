@@ -1,4 +1,5 @@
-//! Controls the guest's kernel: module loading, CPU hotplug, and checks for taints and leaks.
+//! Controls the kernel of the guest (the QEMU test VM): module loading, CPU hotplug, and checks for
+//! taints and leaks.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};

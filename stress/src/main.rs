@@ -20,6 +20,7 @@ const DEADLINE: Duration = Duration::from_secs(3600);
 /// Limit of the polling backoff. In a slow guest, polling costs as much as the awaited work.
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
+/// The settings of this stress run.
 struct Run {
     seed: u64,
     is_short: bool,
@@ -27,6 +28,7 @@ struct Run {
 }
 
 impl Run {
+    /// Returns an iteration count: `short` for `scripts/stress --short`, and otherwise `full`.
     fn size(&self, short: usize, full: usize) -> usize {
         if self.is_short { short } else { full }
     }

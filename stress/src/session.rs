@@ -1,4 +1,5 @@
-//! A minimal reader: opens, configures and drains sessions with the same `Cursor` as the real one.
+//! A minimal client of the kernel module. It opens and configures sessions (open files of the
+//! device), and drains their rings with the same `Cursor` that sysprof-rs uses.
 
 use std::fs::File;
 use std::io;
@@ -18,9 +19,10 @@ pub const PROC_FILE: &str = "/proc/sysprof-trace";
 pub const AREA_BYTES: usize = abi::AREA_WORDS * 8;
 pub const TRACE_BYTES: usize = abi::TRACE_WORDS * 8;
 
-/// The flags that the real reader sets for in-kernel unwinding.
+/// The flags that sysprof-rs sets for in-kernel unwinding.
 pub const UNWINDING: u32 = abi::CONFIG_UNWIND | abi::CONFIG_REGISTERS | abi::CONFIG_SWITCH_STACKS;
 
+/// Returns an event that takes a sample on every occurrence.
 const fn every(kind: u32, config: u64) -> SysprofEvent {
     SysprofEvent {
         kind,
@@ -106,7 +108,7 @@ impl Settings {
         settings.flags(flags).stack([0, 8, 1024][random.usize(..3)])
     }
 
-    /// The result points into `self`.
+    /// Returns the ioctl argument, whose `threads` pointer refers to `self.threads`.
     pub fn config(&self) -> SysprofConfig {
         let mut config = SysprofConfig {
             size: size_of::<SysprofConfig>() as u32,
@@ -146,10 +148,12 @@ pub fn count(file: &File, name: &str) -> u64 {
     kernel::parse_field(&fdinfo(file), &format!("sysprof-{name}:"))
 }
 
+/// Returns the error number, or 0 on success.
 pub fn errno<T>(result: io::Result<T>) -> i32 {
     result.map_or_else(|error| error.raw_os_error().unwrap(), |_| 0)
 }
 
+/// A copy of one sample: its ring slot, metadata and payload (file name, stack copy, registers).
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub cpu: usize,
@@ -248,7 +252,7 @@ impl Session {
 
 /// Checks that no rate or session quota has leaked, by using all of both.
 pub fn assert_limits_are_free() {
-    // These wait for an `exec` that never happens, so they take no samples.
+    // These sessions wait for an `exec` that never happens, so they take no samples.
     let idle = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);
     let fastest = [(); 2].map(|()| Session::new(&idle(abi::MAX_RATE)).unwrap());
     for session in &fastest {

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Permission checks, and the trait impls that let ioctl arguments be copied from and to userspace.
+//! Permission checks, and the trait impls that let ioctl arguments be copied from and to user
+//! space.
 
 use kernel::prelude::*;
 use kernel::transmute::{AsBytes, FromBytes};
@@ -30,7 +31,8 @@ pub(crate) fn may_see_kernel() -> bool {
     sysprof_perf_allow_kernel() == 0 && sysprof_locked_down() == 0
 }
 
-/// The session owner's credentials, for a ptrace-style check before reading a task's memory.
+/// The credentials of the process that configured sampling, for a ptrace-style check before reading
+/// a task's memory.
 pub(crate) struct PtraceCreds {
     may_read_any: bool,
     uid: u32,

@@ -30,14 +30,14 @@ pub(crate) struct Task {
     pub(crate) ip: u64,
     pub(crate) sp: u64,
     pub(crate) bp: u64,
-    /// On arm64, the link register.
+    /// `rbx`, or the link register on arm64.
     pub(crate) bx: u64,
     /// Initial stack pointer of the main thread.
     pub(crate) start_stack: u64,
     pub(crate) thread_pointer: u64,
     /// 0 for the idle task and for tasks outside the PID namespace.
     pub(crate) pid: i32,
-    /// 0 if `pid` is, and for an exiting thread that has released its ID.
+    /// 0 whenever `pid` is 0, and for an exiting thread that has released its ID.
     pub(crate) tid: i32,
     /// False for a kernel thread, during `execve`, and after an exiting task has dropped its `mm`.
     pub(crate) has_user_regs: bool,

@@ -47,12 +47,12 @@ pub(crate) struct Attr {
     pub(crate) kind: u32,
     pub(crate) is_frequency: bool,
     pub(crate) inherit: bool,
-    pub(crate) on_exec: bool,
+    pub(crate) enable_on_exec: bool,
     /// Sample the idle task too (clock events only).
-    pub(crate) when_idle: bool,
+    pub(crate) samples_idle: bool,
 }
 
-assert_layout!(Attr = counter_attr: config period kind is_frequency inherit on_exec when_idle);
+assert_layout!(Attr = counter_attr: config period kind is_frequency inherit enable_on_exec samples_idle);
 
 /// `struct sysprof_overflow`.
 ///
@@ -64,21 +64,22 @@ pub(crate) struct Overflow {
     event: *mut c_void,
     regs: *mut c_void,
     pub(crate) period: u64,
-    pub(crate) address: u64,
+    pub(crate) data_address: u64,
     pub(crate) in_kernel: bool,
     /// Perf has throttled the counter until the next tick.
     pub(crate) throttled: bool,
     /// The idle task is current, though the CPU may be handling an IRQ.
     pub(crate) is_idle: bool,
     /// An NMI hit the kernel's entry or exit code, where the user `pt_regs` may be stale.
-    pub(crate) in_entry: bool,
+    pub(crate) in_entry_code: bool,
     /// The interrupt caused a KVM guest exit.
     pub(crate) in_guest: bool,
 }
 
-assert_layout!(Overflow = overflow: event regs period address in_kernel throttled is_idle in_entry in_guest);
+assert_layout!(Overflow = overflow: event regs period data_address in_kernel throttled is_idle in_entry_code in_guest);
 
 impl Overflow {
+    /// Sets the time until a clock event's next overflow.
     pub(crate) fn set_interval(&self, nanoseconds: u64) {
         // SAFETY: The event is alive by the invariant, and only this CPU is using the field.
         unsafe { sysprof_counter_set_period(self.event, nanoseconds) };
@@ -97,8 +98,9 @@ impl Overflow {
             return 0;
         }
         let words = out.as_ptr().cast_mut().cast();
-        // SAFETY: `regs` is valid by the invariant, and is from kernel mode. `out` holds `max`
-        // atomics, writable when shared, and `max` covers the one word that is always written.
+        // SAFETY: `regs` is valid by the invariant, and is from kernel mode. `out` holds at least
+        // `max` atomics, which are writable through a shared reference. `max` is at least 1, which
+        // covers the one word that is always written.
         unsafe { sysprof_kernel_stack(self.regs, words, out.len(), max) }
     }
 }

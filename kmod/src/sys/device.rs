@@ -34,8 +34,9 @@ unsafe extern "C" {
     fn sysprof_proc_remove(entry: *mut c_void);
 }
 
-/// State of an open file. Dropped on `release`, which comes after the last `munmap`.
-pub(crate) trait Readable: Sized + Send + Sync + 'static {
+/// The state of an open file, and the operations common to the device and the `/proc` file. Dropped
+/// on `release`, which comes after the last `munmap`.
+pub(crate) trait FileOps: Sized + Send + Sync + 'static {
     fn open(flags: u32) -> Result<Pin<KBox<Self>>>;
     fn read(&self, buffer: UserSliceWriter) -> Result<usize>;
     /// Returns the pollers' wait queue. It must always be the same one, and live as long as `self`.
@@ -43,7 +44,7 @@ pub(crate) trait Readable: Sized + Send + Sync + 'static {
     fn is_ready(&self) -> bool;
 }
 
-pub(crate) trait Device: Readable {
+pub(crate) trait DeviceOps: FileOps {
     fn ioctl(&self, command: u32, argument: UserPtr) -> Result;
     /// Accepts or rejects a new VMA. Called with `mmap_lock` held.
     fn mmap(&self, vma: &VmaNew, first_page: usize) -> Result;
@@ -62,7 +63,7 @@ fn status(result: Result) -> c_int {
     result.err().map_or(0, Error::to_errno)
 }
 
-impl<T: Readable> Ops<T> {
+impl<T: FileOps> Ops<T> {
     /// # Safety
     ///
     /// `open` succeeded for `file`, which is not released during `'a`.
@@ -167,7 +168,7 @@ impl<T: Readable> Ops<T> {
     }
 }
 
-impl<T: Device> Ops<T> {
+impl<T: DeviceOps> Ops<T> {
     const VM_OPERATIONS: &'static bindings::vm_operations_struct =
         &bindings::vm_operations_struct {
             fault: Some(Self::fault),
@@ -236,7 +237,7 @@ unsafe impl Send for MiscDevice {}
 unsafe impl Sync for MiscDevice {}
 
 impl MiscDevice {
-    pub(crate) fn register<T: Device>(name: &'static CStr) -> Result<Self> {
+    pub(crate) fn register<T: DeviceOps>(name: &'static CStr) -> Result<Self> {
         let operations = bindings::file_operations {
             unlocked_ioctl: Some(Ops::<T>::ioctl),
             // The ioctl arguments have the same layout for 32-bit and 64-bit callers.
@@ -280,7 +281,7 @@ impl Drop for MiscDevice {
 pub(crate) struct ProcFile(Handle);
 
 impl ProcFile {
-    pub(crate) fn register<T: Readable>(name: &'static CStr) -> Result<Self> {
+    pub(crate) fn register<T: FileOps>(name: &'static CStr) -> Result<Self> {
         let operations = bindings::file_operations {
             open: Some(Ops::<T>::open_holding_module),
             release: Some(Ops::<T>::release_holding_module),

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Notifies sessions when a CPU comes online.
+//! Notifies listeners when a CPU comes online.
 //!
 //! Listeners run from a workqueue, because creating a software counter takes the CPU hotplug lock,
 //! which is write-held during the hotplug callback. Going offline needs no notification, because
@@ -64,6 +64,8 @@ pub(crate) trait Listener: Send + Sync + 'static {
     fn online(&self, cpu: usize);
 }
 
+/// A listener's subscription to CPUs coming online. Dropping it unsubscribes.
+///
 /// # Invariants
 ///
 /// `watch` is from `sysprof_hotplug_watch`, owned by this value, and its data is `listener`.

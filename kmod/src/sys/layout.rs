@@ -7,41 +7,41 @@
 const LAYOUT: &[u8] = include_bytes!("layout.h");
 
 /// Finds the line of `layout.h` that starts with `prefix`, and returns the offset after the prefix.
-const fn find(prefix: &[u8]) -> usize {
-    let mut at = 0;
-    while at < LAYOUT.len() {
+const fn find_line(prefix: &[u8]) -> usize {
+    let mut offset = 0;
+    while offset < LAYOUT.len() {
         let mut matched = 0;
-        while matched < prefix.len() && LAYOUT[at + matched] == prefix[matched] {
+        while matched < prefix.len() && LAYOUT[offset + matched] == prefix[matched] {
             matched += 1;
         }
-        if matched == prefix.len() && LAYOUT[at + matched] == b',' {
-            return at + matched;
+        if matched == prefix.len() && LAYOUT[offset + matched] == b',' {
+            return offset + matched;
         }
-        while LAYOUT[at] != b'\n' {
-            at += 1;
+        while LAYOUT[offset] != b'\n' {
+            offset += 1;
         }
-        at += 1;
+        offset += 1;
     }
     panic!("layout.h is missing this line");
 }
 
 /// Returns whether exactly these numbers follow `prefix` in `layout.h`.
 pub(super) const fn has_line(prefix: &str, numbers: &[usize]) -> bool {
-    let mut at = find(prefix.as_bytes());
+    let mut offset = find_line(prefix.as_bytes());
     let mut index = 0;
     while index < numbers.len() {
-        at += ", ".len();
+        offset += ", ".len();
         let mut value = 0;
-        while LAYOUT[at].is_ascii_digit() {
-            value = value * 10 + (LAYOUT[at] - b'0') as usize;
-            at += 1;
+        while LAYOUT[offset].is_ascii_digit() {
+            value = value * 10 + (LAYOUT[offset] - b'0') as usize;
+            offset += 1;
         }
         if value != numbers[index] {
             return false;
         }
         index += 1;
     }
-    LAYOUT[at] == b')'
+    LAYOUT[offset] == b')'
 }
 
 pub(super) const fn field_size<T, F>(_: fn(&T) -> &F) -> usize {

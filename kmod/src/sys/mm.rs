@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Lockless VMA lookup in the current task's `mm`, by the same speculation that uprobes use.
+//! Lockless VMA lookup in the current task's `mm`, validated by a seqcount as in uprobes.
 
 use kernel::prelude::*;
 
@@ -9,7 +9,7 @@ use super::layout::assert_layout;
 
 unsafe extern "C" {
     fn sysprof_current_mm_state(out: *mut MmState);
-    fn sysprof_find_vma(address: u64, sequence: c_uint, out: *mut Vma) -> bool;
+    fn sysprof_find_vma(address: u64, lock_seq: c_uint, out: *mut Vma) -> bool;
 }
 
 /// `struct sysprof_mm_state`: identifies an `mm_struct` and the version of its VMAs.
@@ -19,10 +19,10 @@ pub(crate) struct MmState {
     /// Unique among all address spaces since boot.
     pub(crate) id: u64,
     /// `mm_lock_seq`, incremented on write-locking and unlocking `mmap_lock`. Odd while locked.
-    pub(crate) sequence: u32,
+    pub(crate) lock_seq: u32,
 }
 
-assert_layout!(MmState = mm_state: id sequence);
+assert_layout!(MmState = mm_state: id lock_seq);
 
 /// `struct sysprof_vma`. All zero if the address is unmapped.
 #[repr(C)]
@@ -31,14 +31,14 @@ pub(crate) struct Vma {
     pub(crate) start: u64,
     pub(crate) end: u64,
     /// File offset of `start`.
-    pub(crate) offset: u64,
+    pub(crate) file_offset: u64,
     /// Address of the file's inode, or 0. Only a lookup key: the inode may have been freed.
     pub(crate) inode: u64,
     pub(crate) is_executable: bool,
     pub(crate) is_vdso: bool,
 }
 
-assert_layout!(Vma = vma: start end offset inode is_executable is_vdso);
+assert_layout!(Vma = vma: start end file_offset inode is_executable is_vdso);
 
 impl MmState {
     #[inline]
@@ -53,6 +53,6 @@ impl MmState {
     pub(crate) fn find(&self, _: &Context, address: u64) -> Option<Vma> {
         let mut vma = Vma::default();
         // SAFETY: As in `current`. The lookup takes no lock and does not wait.
-        unsafe { sysprof_find_vma(address, self.sequence, &mut vma) }.then_some(vma)
+        unsafe { sysprof_find_vma(address, self.lock_seq, &mut vma) }.then_some(vma)
     }
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `vmalloc_user` allocations, which can be mapped into userspace, and system memory statistics.
+//! `vmalloc_user` allocations, which can be mapped into user space, and system memory statistics.
 
 use core::sync::atomic::AtomicU64;
 
@@ -35,6 +35,7 @@ pub(crate) struct Pages {
     bytes: usize,
 }
 
+/// One page of a [`Pages`], represented by its first word.
 pub(crate) struct Page<'a>(pub(super) &'a AtomicU64);
 
 impl Pages {
@@ -49,7 +50,7 @@ impl Pages {
     #[inline]
     pub(crate) fn words(&self) -> &[AtomicU64] {
         // SAFETY: By the invariant the memory is page-aligned, initialised and lives as long as
-        // `self`. The kernel accesses it only through these atomics, and userspace only reads it.
+        // `self`. The kernel accesses it only through these atomics, and user space only reads it.
         unsafe { core::slice::from_raw_parts(self.start.as_ptr().cast(), self.bytes / 8) }
     }
 

@@ -60,7 +60,7 @@ impl PinnedFile {
         unsafe { sysprof_pin_has_writer(self.0.as_ptr()) }
     }
 
-    /// Safe in any context.
+    /// Returns the inode's ctime. Safe in any context.
     pub(crate) fn ctime(&self) -> Time {
         // SAFETY: The pin is alive by the invariant.
         unsafe { sysprof_pin_ctime(self.0.as_ptr()) }
@@ -72,8 +72,8 @@ impl PinnedFile {
         unsafe { sysprof_pin_next_ctime(self.0.as_ptr()) }
     }
 
-    /// Returns `st_ctime` as `fstat` does. On filesystems with multigrain timestamps (most), this
-    /// gives the next change a fine-grained ctime. May sleep.
+    /// Returns `st_ctime` as `fstat` does. On filesystems with multigrain timestamps (most), the
+    /// query also makes the file's next change get a fine-grained ctime. May sleep.
     pub(crate) fn stat_ctime(&self) -> Result<Time> {
         let mut time = Time::default();
         // SAFETY: The pin is alive by the invariant, and the call only fills in `time`.

@@ -18,8 +18,8 @@ unsafe extern "C" {
 /// # Invariants
 ///
 /// Each slot is null or owns a reference from `Arc::into_raw`. A reference removed while the array
-/// is shared is kept for a grace period, which outlasts any [`Context`]: RCU waits for NMIs and for
-/// sections with IRQs disabled.
+/// is shared is kept for a grace period, which outlasts any [`Context`] (a section with IRQs
+/// disabled): RCU waits for NMIs and for sections with IRQs disabled.
 pub(crate) struct RcuArray<T> {
     slots: KVVec<AtomicPtr<T>>,
     _owns: PhantomData<Arc<T>>,

@@ -13,8 +13,8 @@ use super::layout::assert_layout;
 const N_TRACEPOINTS: c_uint = 2;
 
 unsafe extern "C" {
-    fn sysprof_probe_register(which: c_uint, probe: *const c_void) -> c_int;
-    fn sysprof_probe_unregister(which: c_uint, probe: *const c_void);
+    fn sysprof_probe_register(index: c_uint, probe: *const c_void) -> c_int;
+    fn sysprof_probe_unregister(index: c_uint, probe: *const c_void);
     safe fn sysprof_probe_synchronize();
     fn sysprof_page_cached(inode: *mut c_void, index: u64) -> bool;
     fn sysprof_inode_path(inode: *mut c_void, buffer: *mut u8, size: c_int) -> c_long;
@@ -34,14 +34,14 @@ pub(crate) struct FileRead {
     pub(crate) device: u64,
     pub(crate) ino: u64,
     /// Another tracepoint hit will report the same pages.
-    pub(crate) repeated: bool,
+    pub(crate) is_duplicate: bool,
     /// Another tracepoint hit will report the range from the first cached page onwards.
-    pub(crate) ends_at_cached: bool,
+    pub(crate) stops_at_cached_page: bool,
     /// Whether `spinlock_t`s, including the allocator's, may be taken. They sleep on PREEMPT_RT.
-    pub(crate) may_lock: bool,
+    pub(crate) may_take_spinlocks: bool,
 }
 
-assert_layout!(FileRead = file_read: inode first_page n_pages file_bytes device ino repeated ends_at_cached may_lock);
+assert_layout!(FileRead = file_read: inode first_page n_pages file_bytes device ino is_duplicate stops_at_cached_page may_take_spinlocks);
 
 impl FileRead {
     pub(crate) fn is_cached(&self, page: u64) -> bool {
@@ -54,7 +54,7 @@ impl FileRead {
     pub(crate) fn path<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         let size = c_int::try_from(buffer.len())
             .ok()
-            .filter(|_| self.may_lock)?;
+            .filter(|_| self.may_take_spinlocks)?;
         // SAFETY: The inode is alive by the invariant, and the buffer has `size` bytes.
         let start = unsafe { sysprof_inode_path(self.inode, buffer.as_mut_ptr(), size) };
         // The last byte is the NUL.
@@ -132,9 +132,9 @@ impl<L> Probe<L> {
 
 impl<L> Drop for Probe<L> {
     fn drop(&mut self) {
-        for which in 0..self.registered {
+        for index in 0..self.registered {
             // SAFETY: The probe is registered by the invariant.
-            unsafe { sysprof_probe_unregister(which, self.data()) };
+            unsafe { sysprof_probe_unregister(index, self.data()) };
         }
         // Wait for running probes, which still use the box.
         sysprof_probe_synchronize();

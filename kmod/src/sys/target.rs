@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Counted references to a session's target threads, its cgroup and its PID namespace.
+//! Counted references to the threads, cgroup and PID namespace that are being profiled.
 
 use kernel::pid_namespace::PidNamespace;
 use kernel::prelude::*;

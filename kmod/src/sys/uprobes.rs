@@ -17,7 +17,7 @@ unsafe extern "C" {
     safe fn sysprof_is_uretprobe_trampoline(address: u64) -> bool;
 }
 
-assert_layout!(ReturnInstance = return_instance: stack return_address);
+assert_layout!(ReturnInstance = return_instance: entry_sp return_address);
 
 impl Uretprobes for Context {
     const PAGE_BYTES: u64 = PAGE_SIZE as u64;

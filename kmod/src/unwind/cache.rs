@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Per-CPU cache of unwind table rows by address, and the fast unwinding loops that use it. Runs in
-//! IRQ or NMI context. Uses only `core`; tested on the host.
+//! Per-CPU cache of unwind table rows (packed unwind rules) by address, and the fast unwinding
+//! loops that use it. Runs in IRQ or NMI context. Uses only `core`; tested on the host.
 //!
 //! A key is the address plus a salt that hashes everything else the row depends on. The cache is
 //! therefore never flushed: when VMAs or tables change, old entries stop matching, and processes
@@ -16,16 +16,16 @@ pub(crate) const N_ENTRIES: usize = 1 << BITS;
 /// Fibonacci hashing multiplier: 2^64 divided by the golden ratio.
 pub(crate) const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Maximum window size in the fast loop. The two sentinels below are too large for any frame in
-/// such a window, so the bounds check on a word also rejects them.
-const MAX_WINDOW_WORDS: usize = 256;
+/// Maximum number of buffered stack words that the fast loop uses. The two sentinels below exceed
+/// any frame that fits in so few words, so the bounds check on a stack word also rejects them.
+const MAX_BUFFERED_WORDS: usize = 256;
 const NOT_FROM_SP: u32 = u32::MAX;
 const NOT_SAVED: u8 = u8::MAX;
 
-/// Frame size from which a separate copy of the frame's top is cheaper than copying all of it.
+/// Frame size from which it is cheaper to read only the top of each frame than the entire stack.
 pub(crate) const LARGE_FRAME_WORDS: u32 = 96;
 /// Words at the top of a frame: the return address and all callee-saved registers.
-const TOP_WORDS: usize = 7;
+const FRAME_TOP_WORDS: usize = 7;
 
 /// A key and its row, pre-decoded for the fast loop.
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub(crate) struct Entry {
     /// Frame size in words if the CFA is `sp`-based, or else `NOT_FROM_SP`.
     sp_words: AtomicU32,
     /// Words below the return address at which `bp` (low byte) and `bx` are saved.
-    depths: AtomicU16,
+    saved_depths: AtomicU16,
     /// Offset of the CFA from `bp`, or 0.
     bp_offset: AtomicU16,
 }
@@ -66,7 +66,7 @@ impl RuleCache<'_> {
     pub(crate) fn put(&self, address: u64, row: Row) {
         let mut sp_words = NOT_FROM_SP;
         let mut bp_offset = 0;
-        let mut depths = [NOT_SAVED; 2];
+        let mut saved_depths = [NOT_SAVED; 2];
         if let Rule::Offset {
             base,
             offset,
@@ -74,8 +74,9 @@ impl RuleCache<'_> {
             bx_slot,
         } = row.rule()
         {
-            // The return address is in slot 1, and slot 0 wraps to `NOT_SAVED`.
-            depths = [bp_slot.wrapping_sub(1), bx_slot.wrapping_sub(1)];
+            // Slots count words down from the CFA, so the return address is in slot 1. Slot 0 means
+            // "not saved", and wraps to `NOT_SAVED`.
+            saved_depths = [bp_slot.wrapping_sub(1), bx_slot.wrapping_sub(1)];
             match base {
                 Base::Sp if offset != 0 && offset % 8 == 0 => sp_words = offset / 8,
                 Base::Bp => bp_offset = u16::try_from(offset).unwrap_or(0),
@@ -87,32 +88,35 @@ impl RuleCache<'_> {
         let entry = &self.entries[index];
         entry.key.store(key, Relaxed);
         entry.sp_words.store(sp_words, Relaxed);
-        entry.depths.store(u16::from_le_bytes(depths), Relaxed);
+        entry
+            .saved_depths
+            .store(u16::from_le_bytes(saved_depths), Relaxed);
         entry.bp_offset.store(bp_offset, Relaxed);
         self.rows[index].store(row.0, Relaxed);
     }
 
-    /// Fast path for [`Row::step`], from the caller frame `frame`. Continues while the rows are
-    /// cached `sp` or `bp` offsets and the frames are in `window`, which starts at `base`. Writes
-    /// the unwound frames to `out` and returns their count. May overwrite one further slot.
+    /// Fast path for repeated [`Row::step`]s. `frame.ip` must be a return address. Continues while
+    /// the rows are cached `sp` or `bp` offsets and the frames are in `buffered`, the stack words
+    /// read from `base`. Writes the unwound frames to `out` and returns their count. May overwrite
+    /// one further word of `out`.
     ///
     /// This is most of a sample's cost. It is not inlined, so that its values stay in registers.
     #[inline(never)]
     pub(crate) fn unwind_fast(
         &self,
         base: u64,
-        window: &[AtomicU64],
+        buffered: &[AtomicU64],
         frame: &mut Frame,
         out: &[AtomicU64],
     ) -> usize {
-        let window = window.get(..MAX_WINDOW_WORDS).unwrap_or(window);
-        // The rotation gives a misaligned address a huge index, as it does one below the window.
+        let buffered = buffered.get(..MAX_BUFFERED_WORDS).unwrap_or(buffered);
+        // The rotation makes the index huge if an address is misaligned or below the buffer.
         let index_below =
             |cfa: u64| cfa.wrapping_sub(8).wrapping_sub(base).rotate_right(3) as usize;
         // Index of the frame's return address, which is the word below its `sp`.
         let mut index = index_below(frame.sp);
-        let wraps = base.checked_add(8 * MAX_WINDOW_WORDS as u64).is_none();
-        if index >= window.len() || wraps {
+        let wraps = base.checked_add(8 * MAX_BUFFERED_WORDS as u64).is_none();
+        if index >= buffered.len() || wraps {
             return 0;
         }
         let entries = self.entries;
@@ -120,37 +124,37 @@ impl RuleCache<'_> {
         let salt = self.salt.wrapping_sub(1);
         let mut ip = frame.ip;
         let mut count = 0;
-        while let Some(slot) = out.get(count) {
-            slot.store(ip, Relaxed);
+        while let Some(out_word) = out.get(count) {
+            out_word.store(ip, Relaxed);
             let key = ip.wrapping_add(salt);
             let entry = &entries[index_of(key)];
             if entry.key.load(Relaxed) != key {
                 break;
             }
             let mut next = index.wrapping_add(entry.sp_words.load(Relaxed) as usize);
-            if let Some(word) = window.get(next) {
+            if let Some(word) = buffered.get(next) {
                 ip = word.load(Relaxed);
             } else {
                 let offset = entry.bp_offset.load(Relaxed);
                 next = index_below(frame.bp.wrapping_add(offset.into()));
-                match window.get(next) {
+                match buffered.get(next) {
                     Some(word) if offset != 0 && next > index => ip = word.load(Relaxed),
                     _ => break,
                 }
             }
-            let depths = entry.depths.load(Relaxed);
-            if depths != u16::from_le_bytes([NOT_SAVED; 2]) {
+            let saved_depths = entry.saved_depths.load(Relaxed);
+            if saved_depths != u16::from_le_bytes([NOT_SAVED; 2]) {
                 let frame_words = next.wrapping_sub(index);
                 let restore = |depth: u8, register: &mut u64| {
                     // A slot below `sp` has already been popped.
                     if usize::from(depth) < frame_words {
-                        if let Some(word) = window.get(next.wrapping_sub(depth.into())) {
+                        if let Some(word) = buffered.get(next.wrapping_sub(depth.into())) {
                             *register = word.load(Relaxed);
                         }
                     }
                 };
-                restore(depths as u8, &mut frame.bp);
-                restore((depths >> 8) as u8, &mut frame.bx);
+                restore(saved_depths as u8, &mut frame.bp);
+                restore((saved_depths >> 8) as u8, &mut frame.bx);
             }
             index = next;
             count += 1;
@@ -191,12 +195,12 @@ impl RuleCache<'_> {
         frame: &mut Frame,
         out: &[AtomicU64],
     ) -> usize {
-        let buffer: [AtomicU64; TOP_WORDS] = Default::default();
+        let buffer: [AtomicU64; FRAME_TOP_WORDS] = Default::default();
         let mut count = 0;
-        while let Some(slot) = out.get(count) {
-            // `NOT_SAVED` wraps to slot 0.
+        while let Some(out_word) = out.get(count) {
+            // Convert the depths back to slots below the CFA. `NOT_SAVED` wraps to slot 0.
             let [bp_slot, bx_slot] = entry
-                .depths
+                .saved_depths
                 .load(Relaxed)
                 .to_le_bytes()
                 .map(|depth| depth.wrapping_add(1));
@@ -212,7 +216,7 @@ impl RuleCache<'_> {
             if read(cfa.wrapping_sub(size_of_val(top) as u64), top) != top.len() {
                 break;
             }
-            slot.store(frame.ip, Relaxed);
+            out_word.store(frame.ip, Relaxed);
             count += 1;
             frame.sp = cfa;
             for (slot, register) in [

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Finds the unwind table row for a code address in the current task. IRQ or NMI context.
+//! Finds the row (packed unwind rule) for a code address in the current task. A file's table is
+//! divided into table pages, each with the rows for 64 kB of the file. IRQ or NMI context.
 //!
 //! ```text
 //! address -> VMA -> (inode, file offset) -> the file's table -> table page -> row
@@ -18,7 +19,7 @@ struct CodeVma<'a> {
     start: u64,
     bytes: u64,
     /// File offset of `start`.
-    offset: u64,
+    file_offset: u64,
     table: &'a Table,
 }
 
@@ -27,7 +28,7 @@ pub(super) struct Lookup<'a> {
     store: &'a Store,
     mm: MmState,
     /// The last two VMAs, newest first. Most stacks alternate between a program and one library.
-    recent: [Option<CodeVma<'a>>; 2],
+    cached: [Option<CodeVma<'a>>; 2],
 }
 
 impl<'a> Lookup<'a> {
@@ -37,37 +38,39 @@ impl<'a> Lookup<'a> {
             context,
             store,
             mm,
-            recent: [None; 2],
+            cached: [None; 2],
         }
     }
 
     #[inline(never)]
     pub(super) fn row(&mut self, address: u64) -> Result<Row, End> {
         let contains = |code: &&CodeVma<'_>| address.wrapping_sub(code.start) < code.bytes;
-        let code = match self.recent.iter().flatten().find(contains) {
+        let code = match self.cached.iter().flatten().find(contains) {
             Some(&code) => code,
             None => {
-                let code = self.code(address)?;
-                self.recent = [Some(code), self.recent[0]];
+                let code = self.find_code_vma(address)?;
+                self.cached = [Some(code), self.cached[0]];
                 code
             }
         };
-        let offset = address.wrapping_sub(code.start).wrapping_add(code.offset);
-        code.table.row(offset).ok_or(End::NoTable)
+        let file_offset = address
+            .wrapping_sub(code.start)
+            .wrapping_add(code.file_offset);
+        code.table.row(file_offset).ok_or(End::NoTable)
     }
 
-    fn code(&self, address: u64) -> Result<CodeVma<'a>, End> {
+    fn find_code_vma(&self, address: u64) -> Result<CodeVma<'a>, End> {
         let vma = self.mm.find(self.context, address).ok_or(End::Busy)?;
         let key = if vma.is_vdso { VDSO_KEY } else { vma.inode };
         // JIT code may not maintain a frame pointer, and following `bp` would then skip a caller.
-        // Leave it to the reader, which has the stack dump and the JIT symbols.
+        // Leave it to user space, which has the stack copy and the JIT symbols.
         if key == 0 || !vma.is_executable {
             return Err(End::NoRule);
         }
         Ok(CodeVma {
             start: vma.start,
             bytes: vma.end.wrapping_sub(vma.start),
-            offset: vma.offset,
+            file_offset: vma.file_offset,
             table: self.store.find(self.context, key).ok_or(End::NoTable)?,
         })
     }

@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! The in-kernel unwinder, which uses tables that the reader derives from CFI and uploads by ioctl.
+//! The in-kernel unwinder, which uses tables that user space derives from CFI and uploads by ioctl.
+//!
+//! A table is uploaded on demand in table pages, each with the rows (packed unwind rules) for 64 kB
+//! of a file. A sample that needs a missing table page wakes the ring's consumer, which sends it.
 
 mod cache;
 mod lookup;
@@ -28,10 +31,10 @@ use walk::{End, Stack, Walked};
 
 /// Minimum nanoseconds between two wake-ups for missing table pages, per CPU.
 const MIN_WAKE_NS: u64 = 1_000_000;
-/// Backoff limit while wake-ups yield no table page, as for a file that the reader cannot open.
+/// Backoff limit while wake-ups lead to no upload, as for a file that user space cannot open.
 const MAX_WAKE_NS: u64 = 128 * MIN_WAKE_NS;
-/// Cached rows expire within 2^N nanoseconds. This drops the rows of a file that is rewritten while
-/// a process runs it, even if no lookup detects the change.
+/// Cached rows expire within `1 << CACHE_TTL_BITS` nanoseconds. This drops the rows of a file that
+/// is rewritten while a process runs it, even if no lookup detects the change.
 const CACHE_TTL_BITS: u32 = 32;
 
 /// Per-CPU rule cache and wake-up backoff. Only the sample in progress on that CPU uses it.
@@ -40,8 +43,8 @@ pub(crate) struct CpuState {
     rows: KVVec<AtomicU64>,
     last_wakeup: AtomicU64,
     backoff: AtomicU64,
-    /// Value of [`Store::pages_added`] at the last wake-up.
-    pages_added: AtomicU64,
+    /// Value of [`Store::n_uploads`] at the last wake-up.
+    n_uploads: AtomicU64,
 }
 
 impl CpuState {
@@ -59,25 +62,26 @@ impl CpuState {
             rows,
             last_wakeup: AtomicU64::new(0),
             backoff: AtomicU64::new(0),
-            pages_added: AtomicU64::new(0),
+            n_uploads: AtomicU64::new(0),
         })
     }
 
-    /// Returns whether to wake the reader for a missing table page, with exponential backoff.
-    fn may_wake(&self, now: u64, pages_added: u64) -> bool {
+    /// Returns whether to wake the consumer for a missing table page, with exponential backoff.
+    fn may_wake(&self, now: u64, n_uploads: u64) -> bool {
         let waited = now.wrapping_sub(self.last_wakeup.get());
-        let is_fresh = pages_added != self.pages_added.get() || waited > 2 * MAX_WAKE_NS;
-        let gap = if is_fresh {
+        let resets_backoff = n_uploads != self.n_uploads.get() || waited > 2 * MAX_WAKE_NS;
+        let min_interval = if resets_backoff {
             MIN_WAKE_NS
         } else {
             self.backoff.get()
         };
-        if waited < gap {
+        if waited < min_interval {
             return false;
         }
         self.last_wakeup.set(now);
-        self.backoff.set(gap.saturating_mul(2).min(MAX_WAKE_NS));
-        self.pages_added.set(pages_added);
+        self.backoff
+            .set(min_interval.saturating_mul(2).min(MAX_WAKE_NS));
+        self.n_uploads.set(n_uploads);
         true
     }
 }
@@ -110,16 +114,16 @@ impl Unwinder {
         UserSlice::new(argument, output.len())
             .writer()
             .write(&request)?;
-        let page = TablePage::new(user_array::<Row>(request.rows, request.n_rows)?)?;
-        let claimed = Time {
+        let table_page = TablePage::new(user_array::<Row>(request.rows, request.n_rows)?)?;
+        let expected_ctime = Time {
             seconds: request.ctime_seconds,
             nanoseconds: request.ctime_nanoseconds,
         };
         let version = match request.fd {
             table::TABLE_VDSO => None,
-            fd => Some(FileVersion::new(PinnedFile::new(fd)?, claimed)?),
+            fd => Some(FileVersion::new(PinnedFile::new(fd)?, expected_ctime)?),
         };
-        request.table = self.store.add(version, request.offset, page)?;
+        request.table = self.store.add(version, request.offset, table_page)?;
         output.write(&request)
     }
 
@@ -153,7 +157,7 @@ impl Unwinder {
         let mm = MmState::current(context);
         // Ignore the seqcount's low bit: cached rows stay valid during a VMA update, because newly
         // mapped code cannot be faulted in, and so cannot run, until the update completes.
-        let state = (now >> CACHE_TTL_BITS << 32) | u64::from(mm.sequence & !1);
+        let state = (now >> CACHE_TTL_BITS << 32) | u64::from(mm.lock_seq & !1);
         let salt = mix(mix(mix(self.seed, mm.id), state), self.store.generation());
         let cache = RuleCache {
             entries: cpu.entries.first_chunk()?,
@@ -168,10 +172,10 @@ impl Unwinder {
             bx: task.bx,
         };
         let stack = Stack::new(scratch, |address, into: &[AtomicU64]| {
-            user_stack::read_window(context, task, address, into)
+            user_stack::fill_buffer(context, task, address, into)
         });
         let walked = stack.unwind(sampled, &cache, |address| lookup.row(address), out);
-        let has_rest = !matches!(walked.end, End::Outermost | End::Full);
+        let is_unfinished = !matches!(walked.end, End::Outermost | End::Truncated);
         Some(Unwound {
             summary: SysprofUnwind {
                 n_unwound: walked.count as u16,
@@ -179,23 +183,25 @@ impl Unwinder {
                 address: walked.address,
                 ..SysprofUnwind::default()
             },
-            rest: has_rest.then_some(walked.frame),
-            needs_restart: has_rest && self.should_restart(task, &walked),
-            wakes_reader: walked.end == End::NoTable && cpu.may_wake(now, self.store.pages_added()),
+            resume_frame: is_unfinished.then_some(walked.frame),
+            needs_restart: is_unfinished && self.should_restart(task, &walked),
+            wakes_consumer: walked.end == End::NoTable && cpu.may_wake(now, self.store.n_uploads()),
         })
     }
 
-    /// Returns whether the reader should unwind from the sampled frame. Only there does it have the
-    /// registers that tables do not track, and any frame not yet unwound may need one of them.
+    /// Returns whether user space should unwind again from the sampled frame, which needs a stack
+    /// copy that reaches the frame where unwinding stopped. Tables track only `sp`, `bp` and `bx`.
+    /// The remaining frames may need another register, and those are known only at the sampled
+    /// frame.
     fn should_restart(&self, task: &Task, walked: &Walked) -> bool {
-        let in_use = user_stack::stack_in_use(task, task.sp);
-        let covered = match walked.end {
-            End::Restart => in_use.min(self.stack_bytes),
-            // These conditions are transient, so the larger dump costs little overall.
-            End::NoTable | End::Busy if in_use <= self.stack_bytes => in_use,
+        let stack_size = user_stack::bytes_to_stack_top(task, task.sp);
+        let copy_bytes = match walked.end {
+            End::Restart => stack_size.min(self.stack_bytes),
+            // These conditions are transient, so the larger stack copy costs little overall.
+            End::NoTable | End::Busy if stack_size <= self.stack_bytes => stack_size,
             _ => 0,
         };
-        walked.frame.sp.wrapping_sub(task.sp) < covered
+        walked.frame.sp.wrapping_sub(task.sp) < copy_bytes
     }
 }
 
@@ -214,7 +220,7 @@ where
 fn abi_end(end: End) -> u8 {
     match end {
         End::Outermost => abi::UNWIND_OUTERMOST,
-        End::Full => abi::UNWIND_FULL,
+        End::Truncated => abi::UNWIND_FULL,
         End::NoTable => abi::UNWIND_NO_TABLE,
         End::NoRule | End::Restart => abi::UNWIND_NO_RULE,
         End::Busy => abi::UNWIND_BUSY,

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! A session's unwind tables, keyed by inode. Ioctls update them under a mutex; samples use RCU.
+//! The unwind tables of a session (one open of the device), keyed by inode. Each is divided into
+//! table pages, which hold the rules for 64 kB of the file and are uploaded on demand. Ioctls
+//! update the tables under a mutex; samples read them under RCU.
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 
@@ -38,12 +40,12 @@ impl TablePage {
         // The allocator may round a size up to the next power of two.
         let bytes = size_of::<Self>().next_power_of_two()
             + size_of_val(rows.as_slice()).next_power_of_two();
-        let page = Self {
+        let table_page = Self {
             index: PageIndex::new(&rows).ok_or(EINVAL)?,
             rows,
             memory: Charge::memory(bytes as u64)?,
         };
-        Ok(KBox::new(page, GFP_KERNEL)?)
+        Ok(KBox::new(table_page, GFP_KERNEL)?)
     }
 }
 
@@ -54,14 +56,15 @@ pub(super) struct FileVersion {
 }
 
 impl FileVersion {
-    /// Checks that `st_ctime` still equals `claimed`, and that later changes will be detectable.
-    pub(super) fn new(file: PinnedFile, claimed: Time) -> Result<Self> {
+    /// Checks that `st_ctime` still equals `expected`, and that later changes will be detectable.
+    pub(super) fn new(file: PinnedFile, expected: Time) -> Result<Self> {
         let ctime = file.ctime();
-        // `write` updates ctime before the data, and a shared mapping may not update it at all.
+        // Reject a file that has a writer: `write` updates ctime before the data, and a shared
+        // mapping may not update it at all.
         if file.has_writer() {
             return Err(ETXTBSY);
         }
-        if file.stat_ctime()? != claimed {
+        if file.stat_ctime()? != expected {
             return Err(compat::estale());
         }
         // With coarse timestamps, another write in the same tick would not change the ctime.
@@ -83,7 +86,7 @@ pub(super) struct Table {
     /// `None` for the vDSO.
     version: Option<FileVersion>,
     is_stale: AtomicBool,
-    pages: KVVec<SetOnce<KBox<TablePage>>>,
+    table_pages: KVVec<SetOnce<KBox<TablePage>>>,
     memory: Charge,
 }
 
@@ -91,9 +94,9 @@ impl Table {
     /// Returns the row for a file offset. IRQ or NMI context.
     #[inline]
     pub(super) fn row(&self, offset: u64) -> Option<Row> {
-        let page = self.pages.get((offset / TABLE_PAGE_BYTES) as usize)?;
-        let page = page.as_ref()?;
-        page.index.find(&page.rows, offset as u16)
+        let table_page = self.table_pages.get((offset / TABLE_PAGE_BYTES) as usize)?;
+        let table_page = table_page.as_ref()?;
+        table_page.index.find(&table_page.rows, offset as u16)
     }
 
     fn is_current(&self) -> bool {
@@ -101,8 +104,11 @@ impl Table {
     }
 
     fn bytes(&self) -> u64 {
-        let pages = self.pages.iter().filter_map(SetOnce::as_ref);
-        self.memory.amount() + pages.map(|page| page.memory.amount()).sum::<u64>()
+        let table_pages = self.table_pages.iter().filter_map(SetOnce::as_ref);
+        self.memory.amount()
+            + table_pages
+                .map(|table_page| table_page.memory.amount())
+                .sum::<u64>()
     }
 }
 
@@ -119,7 +125,8 @@ pub(super) struct Store {
     slots: RcuArray<Table>,
     /// Incremented whenever cached rows may have become invalid.
     generation: AtomicU64,
-    pages_added: AtomicU64,
+    /// Number of table pages ever added.
+    n_uploads: AtomicU64,
     max_bytes: u64,
     /// Randomises slots, so that a table's number does not leak the inode's address.
     seed: u64,
@@ -142,7 +149,7 @@ impl Store {
         let store = pin_init!(Self {
             slots,
             generation: AtomicU64::new(0),
-            pages_added: AtomicU64::new(0),
+            n_uploads: AtomicU64::new(0),
             max_bytes,
             seed: random(),
             usage <- new_mutex!(Usage::default()),
@@ -153,7 +160,7 @@ impl Store {
 
     /// Returns the probe sequence for `key`.
     #[inline]
-    fn slots_of(&self, key: u64) -> impl Iterator<Item = usize> {
+    fn probe_sequence(&self, key: u64) -> impl Iterator<Item = usize> {
         let first = (mix(mix(self.seed, key), self.seed) >> (64 - SLOT_BITS)) as usize;
         (first..first + MAX_PROBES).map(|slot| slot % N_SLOTS)
     }
@@ -164,8 +171,8 @@ impl Store {
         self.generation.load(Acquire)
     }
 
-    pub(super) fn pages_added(&self) -> u64 {
-        self.pages_added.load(Relaxed)
+    pub(super) fn n_uploads(&self) -> u64 {
+        self.n_uploads.load(Relaxed)
     }
 
     /// Returns the number of tables and their size in bytes.
@@ -177,7 +184,7 @@ impl Store {
     /// Returns the table for `key`, unless its file has changed. IRQ or NMI context.
     pub(super) fn find<'a>(&'a self, context: &'a Context, key: u64) -> Option<&'a Table> {
         let table = self
-            .slots_of(key)
+            .probe_sequence(key)
             .filter_map(|slot| self.slots.get(context, slot))
             .find(|table| table.key == key)?;
         if table.is_current() {
@@ -194,42 +201,43 @@ impl Store {
         &self,
         version: Option<FileVersion>,
         offset: u64,
-        page: KBox<TablePage>,
+        table_page: KBox<TablePage>,
     ) -> Result<u64> {
         let key = version.as_ref().map_or(VDSO_KEY, |it| it.file.inode());
         let file_bytes = version
             .as_ref()
             .map_or(TABLE_PAGE_BYTES, |it| it.file.bytes());
-        let n_pages = file_bytes.min(MAX_TABLE_OFFSET).div_ceil(TABLE_PAGE_BYTES) as usize;
+        let n_table_pages = file_bytes.min(MAX_TABLE_OFFSET).div_ceil(TABLE_PAGE_BYTES) as usize;
         let index = (offset / TABLE_PAGE_BYTES) as usize;
-        if offset % TABLE_PAGE_BYTES != 0 || index >= n_pages {
+        if offset % TABLE_PAGE_BYTES != 0 || index >= n_table_pages {
             return Err(EINVAL);
         }
         let mut usage = self.usage.lock();
-        let mut known = self
-            .slots_of(key)
+        let mut existing = self
+            .probe_sequence(key)
             .filter_map(|slot| self.slots.cloned(slot))
             .find(|table| table.key == key);
-        if let Some(old) = known.take_if(|table| !table.is_current()) {
+        if let Some(old) = existing.take_if(|table| !table.is_current()) {
             self.remove_slots(&mut usage, &[old.number as usize % N_SLOTS])?;
         }
-        // The file may have changed during the wait, so that `known` is for a newer version.
+        // If the file changed while this call waited for the mutex, `existing` may describe a newer
+        // version of it than `table_page` does.
         if !version.as_ref().is_none_or(FileVersion::is_current) {
             return Err(compat::estale());
         }
-        let page_bytes = page.memory.amount();
-        let table = match known {
+        let added_bytes = table_page.memory.amount();
+        let table = match existing {
             Some(table) => table,
-            None => self.new_table(&mut usage, key, version, n_pages, page_bytes)?,
+            None => self.new_table(&mut usage, key, version, n_table_pages, added_bytes)?,
         };
-        let slot = table.pages.get(index).ok_or(EINVAL)?;
+        let slot = table.table_pages.get(index).ok_or(EINVAL)?;
         if slot.as_ref().is_none() {
-            if usage.bytes + page_bytes > self.max_bytes {
+            if usage.bytes + added_bytes > self.max_bytes {
                 return Err(ENOSPC);
             }
-            slot.populate(page);
-            usage.bytes += page_bytes;
-            self.pages_added.fetch_add(1, Relaxed);
+            slot.populate(table_page);
+            usage.bytes += added_bytes;
+            self.n_uploads.fetch_add(1, Relaxed);
         }
         Ok(table.number)
     }
@@ -241,20 +249,20 @@ impl Store {
         usage: &mut Usage,
         key: u64,
         version: Option<FileVersion>,
-        n_pages: usize,
-        page_bytes: u64,
+        n_table_pages: usize,
+        added_bytes: u64,
     ) -> Result<Arc<Table>> {
-        let list_bytes = n_pages * size_of::<SetOnce<KBox<TablePage>>>();
+        let list_bytes = n_table_pages * size_of::<SetOnce<KBox<TablePage>>>();
         let bytes = (size_of::<Table>() + list_bytes).next_power_of_two() as u64;
-        if usage.files >= MAX_TABLE_FILES || usage.bytes + bytes + page_bytes > self.max_bytes {
+        if usage.files >= MAX_TABLE_FILES || usage.bytes + bytes + added_bytes > self.max_bytes {
             return Err(ENOSPC);
         }
         let is_free = |&slot: &usize| self.slots.cloned(slot).is_none();
-        let slot = self.slots_of(key).find(is_free).ok_or(ENOSPC)?;
+        let slot = self.probe_sequence(key).find(is_free).ok_or(ENOSPC)?;
         let memory = Charge::memory(bytes)?;
-        let mut pages = KVVec::with_capacity(n_pages, GFP_KERNEL)?;
-        for _ in 0..n_pages {
-            pages.push(SetOnce::new(), GFP_KERNEL)?;
+        let mut table_pages = KVVec::with_capacity(n_table_pages, GFP_KERNEL)?;
+        for _ in 0..n_table_pages {
+            table_pages.push(SetOnce::new(), GFP_KERNEL)?;
         }
         usage.serial += 1;
         let table = Table {
@@ -262,7 +270,7 @@ impl Store {
             number: (usage.serial << SLOT_BITS) | slot as u64,
             version,
             is_stale: AtomicBool::new(false),
-            pages,
+            table_pages,
             memory,
         };
         let table = Arc::new(table, GFP_KERNEL)?;

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Walks a user stack using unwind table rows. Uses only `core`; tested on the host.
+//! Walks a user stack using unwind table rows (packed unwind rules). Uses only `core`; tested on
+//! the host.
 //!
 //! This runs in IRQ or NMI context and must not sleep, allocate or panic. Every loop iteration
-//! consumes an address slot in the trace, which bounds the work.
+//! fills one word of the output, which bounds the work.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -12,24 +13,30 @@ use crate::abi::table::{Frame, Row, Step};
 use crate::abi::FRAME_INTERRUPTED;
 use crate::arch;
 
-/// Maximum distance of callee-saved registers below the return address, which a step reads first.
+/// Maximum distance of the callee-saved registers below the return address. A step reads the return
+/// address first, so a refill starts this far below it.
 const SAVED_BYTES: u64 = 48;
-/// After a frame this large the next is probably large too, so a full window would be wasted.
+/// After a frame this large the next is probably large too, so filling the buffer would be wasted.
 const LARGE_FRAME_BYTES: u64 = LARGE_FRAME_WORDS as u64 * 8;
-/// Window size after a large frame.
-const SMALL_WINDOW_WORDS: usize = 12;
+/// Words read at a time after a large frame.
+const SHORT_READ_WORDS: usize = 12;
 /// The smallest supported memory page size.
 const PAGE_BYTES: u64 = 4096;
 
+/// The reason that a walk ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum End {
     Outermost,
-    Full,
+    Truncated,
+    /// User space has not uploaded the rules for this code, or they are stale.
     NoTable,
     /// The rule is `Stop`, or the address is not in file-backed code.
     NoRule,
+    /// The rule needs a register that tables do not track.
     Restart,
+    /// The process's VMAs are being modified.
     Busy,
+    /// A stack word was unreadable, or a step did not move up the stack.
     Broken,
 }
 
@@ -38,33 +45,34 @@ pub(crate) struct Walked {
     /// Number of frames written. Includes `frame` only if `end` is `Outermost`.
     pub(crate) count: usize,
     pub(crate) end: End,
+    /// The frame at which the walk ended.
     pub(crate) frame: Frame,
     /// Address at which `frame`'s row is looked up.
     pub(crate) address: u64,
 }
 
-/// A user stack, copied one window at a time.
+/// A user stack, read through a buffer because each read of user memory has a high fixed cost.
 pub(crate) struct Stack<'a, F> {
-    /// Address of the window's first word.
+    /// User address of `buffered[0]`, the first stack word that has been read.
     base: u64,
-    window: &'a [AtomicU64],
+    buffered: &'a [AtomicU64],
     scratch: &'a [AtomicU64],
     /// Copies words from a user address, and returns how many were readable.
     read: F,
 }
 
 #[inline(always)]
-fn word_at(base: u64, window: &[AtomicU64], address: u64) -> Option<u64> {
-    // The rotation gives a misaligned address a huge index, as it does one below the window.
+fn word_at(base: u64, buffered: &[AtomicU64], address: u64) -> Option<u64> {
+    // The rotation makes the index huge if an address is misaligned or below the buffer.
     let index = address.wrapping_sub(base).rotate_right(3) as usize;
-    Some(window.get(index)?.load(Relaxed))
+    Some(buffered.get(index)?.load(Relaxed))
 }
 
 impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
     pub(crate) fn new(scratch: &'a [AtomicU64], read: F) -> Self {
         Self {
             base: 0,
-            window: &[],
+            buffered: &[],
             scratch,
             read,
         }
@@ -72,43 +80,43 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
 
     /// Reads the word at `address` while unwinding the frame at `sp`.
     #[inline(always)]
-    fn word(&mut self, address: u64, sp: u64) -> Option<u64> {
-        word_at(self.base, self.window, address).or_else(|| self.move_window(address, sp))
+    fn read_word(&mut self, address: u64, sp: u64) -> Option<u64> {
+        word_at(self.base, self.buffered, address).or_else(|| self.refill(address, sp))
     }
 
     #[inline(never)]
-    fn move_window(&mut self, address: u64, sp: u64) -> Option<u64> {
+    fn refill(&mut self, address: u64, sp: u64) -> Option<u64> {
         // Stay within this page: the one below may be untouched, and a copy stops at such a page.
         let below = SAVED_BYTES.min(address % PAGE_BYTES) & !7;
         self.base = address.wrapping_sub(below);
-        let into = match self.scratch.get(..SMALL_WINDOW_WORDS) {
+        let into = match self.scratch.get(..SHORT_READ_WORDS) {
             Some(small) if address.wrapping_sub(sp) >= LARGE_FRAME_BYTES => small,
             _ => self.scratch,
         };
         let words = (self.read)(self.base, into);
-        self.window = into.get(..words).unwrap_or_default();
-        word_at(self.base, self.window, address)
+        self.buffered = into.get(..words).unwrap_or_default();
+        word_at(self.base, self.buffered, address)
     }
 
-    /// Unwinds from `frame` into `out`. `find` looks up a row on a cache miss.
+    /// Unwinds from `frame` into `out`. `find_row` looks up a row on a cache miss.
     #[inline(always)]
     pub(crate) fn unwind(
         mut self,
         mut frame: Frame,
         cache: &RuleCache<'_>,
-        mut find: impl FnMut(u64) -> Result<Row, End>,
+        mut find_row: impl FnMut(u64) -> Result<Row, End>,
         out: &[AtomicU64],
     ) -> Walked {
         let mut count = 0usize;
         let mut address = frame.ip;
-        let mut flag = 0;
+        let mut signal_flag = 0;
         let end = loop {
             let Some(slot) = out.get(count) else {
-                break End::Full;
+                break End::Truncated;
             };
             let row = match cache.get(address) {
                 Some(row) => row,
-                None => match find(address) {
+                None => match find_row(address) {
                     Ok(row) => {
                         cache.put(address, row);
                         row
@@ -116,8 +124,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                     Err(end) => break end,
                 },
             };
-            slot.store(frame.ip | flag, Relaxed);
-            match row.step(&frame, |at| self.word(at, frame.sp)) {
+            slot.store(frame.ip | signal_flag, Relaxed);
+            match row.step(&frame, |at| self.read_word(at, frame.sp)) {
                 Step::Caller(caller) => {
                     frame = caller;
                     count = count.wrapping_add(1);
@@ -125,7 +133,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                     // The fast loops only handle return addresses that a call pushed on the stack.
                     if !arch::HAS_LINK_REGISTER {
                         let free = out.get(count..).unwrap_or_default();
-                        let more = cache.unwind_fast(self.base, self.window, &mut frame, free);
+                        let more = cache.unwind_fast(self.base, self.buffered, &mut frame, free);
                         count = count.wrapping_add(more);
                         let free = out.get(count..).unwrap_or_default();
                         let more = cache.unwind_large(&mut self.read, &mut frame, free);
@@ -133,13 +141,13 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
                     }
                     // Look up the call itself: it may be the last instruction of its function.
                     address = frame.ip.wrapping_sub(1);
-                    flag = 0;
+                    signal_flag = 0;
                 }
                 Step::Interrupted(interrupted) => {
                     frame = interrupted;
                     count = count.wrapping_add(1);
                     address = frame.ip;
-                    flag = FRAME_INTERRUPTED;
+                    signal_flag = FRAME_INTERRUPTED;
                 }
                 Step::Outermost => {
                     count = count.wrapping_add(1);

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /*
- * /dev/sysprof-test: stand-ins for a device's memory and for a KVM vCPU.
+ * /dev/sysprof-test: mocks of a device's memory and for a KVM vCPU.
  *
- * mmap() gives a page of RAM, mapped as drivers map MMIO: by its PFN at offset 0, and as an uncached
- * page with a `struct page` at any other. write() spins for a tick as a thread that runs a guest.
+ * mmap() maps a page of RAM in one of the ways that drivers map MMIO: as a PFN mapping at offset 0,
+ * and as an uncached page with a `struct page` at any other offset. write() spins for one tick with
+ * PF_VCPU set, like a thread that is running a KVM guest.
  */
 
 #include <linux/delay.h>

@@ -2,9 +2,10 @@
 /*
  * A PMU for emulated x86-64 guests, whose overflows arrive in real NMIs.
  *
- * Every generic hardware event counts the nanoseconds for which it has a counter. Each CPU's counters
- * are polled by a timer on another CPU, which sends an NMI IPI once one is due. So the NMI lands
- * wherever its CPU happens to be, in the entry code and with interrupts off too.
+ * Every generic hardware event counts the nanoseconds for which it is scheduled on a counter. Each
+ * CPU's counters are polled by a timer on another CPU, which sends an NMI IPI when an overflow is
+ * due. So the NMI can interrupt any code, including the kernel's entry code and sections with IRQs
+ * disabled.
  */
 
 #include <linux/hrtimer.h>
@@ -13,7 +14,7 @@
 #include <asm/apic.h>
 #include <asm/nmi.h>
 
-/* So few that a third event is multiplexed. */
+/* With only two counters, perf has to multiplex three events. */
 #define N_COUNTERS 2
 #define STOPPED U64_MAX
 #define MIN_POLL_NS (100 * NSEC_PER_USEC)
@@ -162,7 +163,7 @@ static enum hrtimer_restart poll_counters(struct hrtimer *timer)
 	u64 next = now + (atomic_read(&n_events) ? MAX_POLL_NS : UNUSED_POLL_NS);
 	bool is_due = false;
 
-	/* With one NMI in flight at most, none is merged with another or left unclaimed. */
+	/* Keep at most one NMI in flight, so that none is merged with another or left unhandled. */
 	if (cpu_online(pmu->cpu) && !smp_load_acquire(&pmu->nmi_pending)) {
 		for (unsigned int index = 0; index < N_COUNTERS; index++) {
 			const u64 deadline = READ_ONCE(pmu->counters[index].deadline);
@@ -203,7 +204,7 @@ static int __init test_pmu_init(void)
 	error = register_nmi_handler(NMI_LOCAL, test_pmu_nmi, 0, "sysprof-test");
 	if (error)
 		return error;
-	/* Generic hardware events go to the PMU of this type. */
+	/* Perf routes generic hardware events to the PMU that has type PERF_TYPE_RAW. */
 	error = perf_pmu_register(&test_pmu, "cpu", PERF_TYPE_RAW);
 	if (error) {
 		unregister_nmi_handler(NMI_LOCAL, "sysprof-test");

@@ -52,7 +52,8 @@ fn kernel_addresses(flags: u32) -> (u32, usize) {
     (session.config.flags, found.count())
 }
 
-/// Fills free memory with ones, then checks that every unused word that the module exposes is zero.
+/// Fills free memory with ones, then checks that every unused word that the kernel module exposes
+/// is zero.
 pub fn uninitialised(_: &Run) -> String {
     Region::new(16 << 10).fill(std::iter::repeat(!0));
 
@@ -61,7 +62,7 @@ pub fn uninitialised(_: &Run) -> String {
         assert_zero(ring.words(), "a new ring");
     }
     session::start(&session.file).unwrap();
-    // The stack is shorter than the dump size.
+    // The stack is shorter than the maximum stack copy.
     let stack = Region::populated(1);
     let frames = &stack.words()[500..];
     let traces = session.fault_with(chain(frames, 2, 1, 0));
@@ -85,6 +86,7 @@ pub fn uninitialised(_: &Run) -> String {
         }
     }
 
+    // The same for classic (sysprof 1.x) sessions, through `mmap` and through `read`.
     let bytes = AREA_BYTES.next_multiple_of(PAGE);
     let classic = Region::read_only(&File::open(DEVICE).unwrap(), 0, bytes).unwrap();
     assert_zero(&classic.words()[abi::AREA_WORDS..], "the area's last page");
@@ -117,6 +119,7 @@ fn in_pid_namespace(outsider: u32) {
     assert_eq!(errno(Session::new(&settings)), libc::ESRCH);
 }
 
+/// Checks which users, capabilities and namespaces may open the device and the `/proc` file.
 pub fn users(_: &Run) -> String {
     let expect = |status, change: &dyn Fn()| {
         Child::fork(|| {
@@ -149,6 +152,7 @@ pub fn users(_: &Run) -> String {
     "users, capabilities, a user namespace and a pid namespace".into()
 }
 
+/// Checks that no kernel address reaches a ring under kernel lockdown.
 pub fn lockdown(_: &Run) -> String {
     let (granted, before) = kernel_addresses(abi::CONFIG_KERNEL);
     assert!(granted == abi::CONFIG_KERNEL && before > 0);

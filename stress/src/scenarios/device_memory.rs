@@ -20,7 +20,8 @@ pub fn unread(_: &Run) -> String {
     add_rule(&sessions[2].file, &own_program(), CALLED_FROM_SP);
     let device = kernel::open_read_write(TEST_DEVICE).expect("scripts/vm --pmu");
 
-    // Two pages: the second is RAM in the first pass, then device memory. A stack starts in each.
+    // Map two pages. The second is RAM in the first pass, and device memory in the others. One
+    // stack starts in each page.
     for offset in [None].into_iter().chain(OFFSETS.map(Some)) {
         let mut region = Region::populated(2);
         if let Some(offset) = offset {
@@ -51,5 +52,5 @@ pub fn unread(_: &Run) -> String {
             assert_eq!(has_stepped, is_ram || n_in_ram != 0, "{unwound:x?}");
         }
     }
-    "a PFN mapping and an uncached page, by frame pointers, copy and tables".into()
+    "a PFN mapping and an uncached page, by frame pointers, stack copy and unwind tables".into()
 }

@@ -1,4 +1,5 @@
-//! NMIs in x86-64 syscall entry code, where `pt_regs` still holds the previous entry's registers.
+//! Tests NMI samples in x86-64 syscall entry code, where `pt_regs` still holds the previous entry's
+//! registers.
 
 use std::io::Read;
 use std::ops::Range;
@@ -22,7 +23,8 @@ struct EntryPath {
 }
 
 impl EntryPath {
-    /// `labels` has three symbols per variant: its start, its prologue's end and its end.
+    /// `labels` has three kernel symbols per variant of the path: the first of the path, the last
+    /// of its prologue, and the last of the path.
     fn new(labels: &[[&str; 3]], call: [u64; 2]) -> Self {
         let range = |first, last| kernel::symbol_range(first).start..kernel::symbol_range(last).end;
         Self {

@@ -1,4 +1,4 @@
-//! Injected allocation failures, and low memory.
+//! Tests the kernel module under injected allocation failures, and when memory is low.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -72,7 +72,7 @@ impl Injector {
     }
 }
 
-/// Checks that adding or dropping a table is all-or-nothing, whichever allocation fails.
+/// Checks that adding or dropping an unwind table is all-or-nothing, whichever allocation fails.
 fn failing_tables(injector: &mut Injector) {
     let settings = Settings::this_thread(&[FAULTS]).flags(abi::CONFIG_UNWIND);
     let program = super::tables::own_program();
@@ -127,6 +127,7 @@ pub fn allocations(run: &Run) -> String {
         let mut file = File::open(DEVICE).unwrap();
         injector.each(|injector| match injector.fail(|| settings.apply(&file)) {
             Some(_) => file = File::open(DEVICE).unwrap(),
+            // A failed ioctl must leave the session in its initial, classic (sysprof 1.x) mode.
             None => assert!(session::fdinfo(&file).contains("classic")),
         });
         drop(file);
@@ -179,7 +180,7 @@ pub fn allocations(run: &Run) -> String {
     kernel::load().unwrap();
     let (injected, refused) = (injector.injected, injector.refused);
     assert!(refused > 0);
-    format!("{injected} failures injected, {refused} calls refused")
+    format!("{injected} failures injected, {refused} calls failed")
 }
 
 /// Checks that ring allocation fails before the OOM killer kills this process, the largest.

@@ -14,6 +14,7 @@ use crate::{Run, eventually, kernel, random_sleep};
 struct Sessions {
     faults: Session,
     timer: Session,
+    /// The ring of a classic (sysprof 1.x) session, which all CPUs share.
     classic: Region,
     checks: u64,
 }
@@ -30,7 +31,7 @@ impl Sessions {
 
     fn assert_sampled_once(&mut self, cpu: usize) {
         process::set_affinity([cpu]);
-        // The module starts sampling a CPU shortly after it comes online.
+        // The kernel module starts sampling a CPU shortly after it comes online.
         let mut fault = || self.faults.fault_with(Registers::default());
         eventually("a page fault's trace", || !fault().is_empty());
         for _ in 0..5 {
@@ -54,7 +55,7 @@ impl Sessions {
     }
 }
 
-/// `scripts/stress` also runs this in a guest with 64 CPUs.
+/// Checks every CPU once. `scripts/stress` also runs this in a guest with 64 CPUs.
 pub fn cpus(_: &Run) -> String {
     let last = kernel::n_cpus() - 1;
     kernel::set_online(last, false);

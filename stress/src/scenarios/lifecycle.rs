@@ -1,4 +1,5 @@
-//! Races between module load, open, configure, `mmap`, close and module unload.
+//! Races loading and unloading the kernel module against the life of a session (one open file):
+//! open, configure, `mmap` and close.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -135,9 +136,10 @@ pub fn unload(run: &Run) -> String {
     let (refused, served) = (refused.into_inner(), served.into_inner());
     let sessions = served - refused;
     assert!(sessions >= rounds as u64 / 10 && busy > 0, "nothing raced");
-    format!("{rounds} rounds, {sessions} sessions, {refused} too late, rmmod refused {busy} times")
+    format!("{rounds} rounds, {sessions} sessions, {refused} too late, rmmod failed {busy} times")
 }
 
+/// Kills processes at random points in their sessions, and checks that no quota leaks.
 pub fn kill(run: &Run) -> String {
     let (rounds, mut random) = (run.size(10, 50), run.random(0));
     for round in 0..rounds {
@@ -154,7 +156,8 @@ pub fn kill(run: &Run) -> String {
     format!("{} kills", 2 * rounds)
 }
 
-/// Runs random operations on a shared file. Counts successful configurations and classic mappings.
+/// Runs random operations on a shared file. Counts successful configurations and mappings of the
+/// classic (sysprof 1.x) ring.
 fn random_ops(mut file: &File, random: &mut fastrand::Rng, [configured, classic]: &[AtomicU64; 2]) {
     for _ in 0..8 {
         let status = match random.u8(..8) {

@@ -1,4 +1,4 @@
-//! Sampling under fork storms, concurrent renames, excessive sampling rates and idle CPUs.
+//! Tests sampling under fork storms, concurrent renames, excessive sampling rates and idle CPUs.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -28,6 +28,7 @@ pub fn storms(run: &Run) -> String {
         cgroup_fd: std::os::fd::AsRawFd::as_raw_fd(&cgroup),
         ..Settings::system(&events).flags(abi::CONFIG_KERNEL | abi::CONFIG_CGROUP)
     };
+    // An unconfigured file is a classic (sysprof 1.x) session, which samples every CPU.
     let _classic = File::open(DEVICE).unwrap();
     let mut system = Session::started(&system.stack(2048));
     let storm = |stream| {
@@ -157,6 +158,7 @@ fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
     took
 }
 
+/// Checks that the kernel module throttles excessive sampling rates, so that the guest responds.
 pub fn overload(_: &Run) -> String {
     let new = |rate, window| {
         let settings = Settings::system(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
@@ -164,7 +166,7 @@ pub fn overload(_: &Run) -> String {
     };
     let share = abi::MAX_TOTAL_RATE / abi::MAX_SESSIONS;
     let mut results = Vec::new();
-    // In the last case the frames are so far apart that each needs its own copy.
+    // In the last case the frames are so far apart that each needs its own read of user memory.
     for (count, rate, window, stride) in [
         (2, abi::MAX_RATE, 8192, 2),
         (abi::MAX_SESSIONS, share, 0, 2),

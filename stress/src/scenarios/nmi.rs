@@ -1,4 +1,5 @@
-//! NMI samples that interrupt other samples. Needs a PMU: QEMU's on arm64, or `scripts/vm --pmu`.
+//! Tests NMI samples that interrupt other samples. Needs a PMU: QEMU's on arm64, or `scripts/vm
+//! --pmu`.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -12,9 +13,9 @@ use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, kernel, random_sleep};
 
-/// The first session mixes cycles with events handled with IRQs disabled, and so drops nested
-/// samples. The second has only cycles: it unwinds during the first one's VMA lookups and during
-/// `mmap`, while tables are added and dropped.
+/// The first session mixes cycles, which arrive in NMIs, with events whose handlers an NMI can
+/// interrupt, so it has to drop nested samples. The second has only cycles: it unwinds during the
+/// first one's VMA lookups and during `mmap`, while tables are added and dropped.
 pub fn nested(run: &Run) -> String {
     let flags = session::UNWINDING | abi::CONFIG_KERNEL;
     let started = |events| Session::started(&Settings::system(events).stack(1024).flags(flags));

@@ -19,8 +19,9 @@ use crate::sys::{self, UserPtr};
 use crate::{Run, random_sleep};
 
 const CODE_TYPE: u64 = 0x7777;
-/// Size of each heap object. The indices of the objects follow.
+/// Size of each heap object.
 const OBJECT_WORDS: usize = 8;
+/// Indices of the thread state and the innermost frame among the heap objects.
 const THREAD: usize = 2;
 const FRAME: usize = 3;
 const N_OBJECTS: usize = 8;
@@ -109,7 +110,7 @@ fn with_thread_pointer(body: impl FnOnce(u64) -> String + Send + 'static) -> Str
     thread.join().unwrap()
 }
 
-/// Returns the Python parts in the rings of a stopped or idle session.
+/// Returns the headers of the Python stacks in the rings of a stopped or idle session.
 fn parts(session: &Session) -> Vec<SysprofPythonPart> {
     let mut parts = Vec::new();
     for (region, _) in &session.rings {
@@ -128,6 +129,7 @@ fn check(part: &SysprofPythonPart) {
     assert!(part.bytes() <= MAX_PYTHON_BYTES, "{part:?}");
     match part.end {
         PYTHON_END_WHOLE => assert!((1..=MAX_PYTHON_FRAMES).contains(&n_frames), "{part:?}"),
+        // The frame list is full, so the stack is truncated.
         PYTHON_END_FULL => assert_eq!(n_frames, MAX_PYTHON_FRAMES),
         PYTHON_END_BROKEN => assert_eq!(n_frames, 0),
         _ => panic!("{part:?}"),

@@ -1,4 +1,5 @@
-//! Checks that readers that fall behind never get a torn trace. Every trace word is predictable.
+//! Checks that a ring's consumer never gets a torn trace (sample), however far it falls behind. The
+//! workload makes every word of a trace predictable.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -81,8 +82,8 @@ fn read(
     }
 }
 
-/// Runs two sessions, one with payloads. Each has a slow reader, and a reader that gets `SIGSTOP`
-/// and `SIGCONT` at random instructions.
+/// Runs two sessions, one of them with stack copies. Each has a slow consumer, and a consumer that
+/// gets `SIGSTOP` and `SIGCONT` at random instructions.
 pub fn slow_and_stopped(run: &Run) -> String {
     const EVENTS: u64 = abi::MAX_EVENTS as u64;
     let faults = run.size(2000, 64_000) as u64;
@@ -135,12 +136,14 @@ pub fn slow_and_stopped(run: &Run) -> String {
         let [delivered, verified, lost] = [0, 1, 2].map(|n| counts[n].load(Relaxed));
         let produced = produced[index / 2];
         assert_eq!(delivered + lost, produced);
-        assert!(verified > 0 && lost > 0, "the reader was never lapped");
+        assert!(verified > 0 && lost > 0, "the consumer never lost a trace");
         // No fault is missing, and none was mistaken for an unrelated one.
         let others = produced.checked_sub(faults * EVENTS).expect("all faults");
         assert!(delivered - verified <= others && others < 200 * EVENTS);
         (all_verified, all_lost) = (all_verified + verified, all_lost + lost);
     }
     let produced: u64 = produced.iter().sum();
-    format!("{produced} produced; two readers of each verified {all_verified} and lost {all_lost}")
+    format!(
+        "{produced} produced; two consumers of each verified {all_verified} and lost {all_lost}"
+    )
 }

@@ -1,4 +1,5 @@
-//! Runs `sysprof-rs record` as root against hostile processes, CPU hotplug and the test PMU.
+//! Runs `sysprof-rs record` as root against hostile processes, CPU hotplug and the emulated PMU of
+//! `scripts/vm --pmu`.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -87,7 +88,8 @@ fn shell(line: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Changes to a fresh directory with `honest` and `decoy`, which each spin in a function so named.
+/// Changes to a fresh directory with the programs `honest` and `decoy`. Each spins in a function
+/// that has the name of the program.
 fn enter_dir(run: &Run) {
     let [honest, decoy] = ["honest", "decoy"].map(|name| run.program(name));
     shell("rm -rf /run/stress; mkdir /run/stress");
@@ -141,16 +143,18 @@ pub fn side_band(run: &Run) -> String {
     format!("{} hotplugs with each backend", rounds + 1)
 }
 
-/// Commands that put something other than a regular file at `$P`. `$DECOY` has false symbols.
+/// Names and shell commands that put something other than a regular file at the path `$P`. `$DECOY`
+/// is a file with false symbols.
 const TRAPS: [(&str, &str); 6] = [
     ("fifo", "mkfifo $P"),
     ("zero", "mknod $P c 1 5"),
     ("link", "ln -s $DECOY $P"),
     ("fifolink", "ln -s /run/stress/bait $P"),
     ("kmsg", "ln -s /proc/kmsg $P"),
-    ("folder", "mkdir $P"),
+    ("dir", "mkdir $P"),
 ];
 
+/// Checks that the recorder neither follows nor blocks on what replaces a program or a perf map.
 pub fn hostile_files(run: &Run) -> String {
     let backends = &BACKENDS[..run.size(1, 2)];
     for backend in backends {
@@ -180,7 +184,7 @@ pub fn hostile_files(run: &Run) -> String {
 
         // A file truncated while mapped, then a path that is too long for the kernel to report.
         shell("cp honest code");
-        victim(&copy_named("cut"), &["/run/stress/code"], |_| ());
+        victim(&copy_named("truncated"), &["/run/stress/code"], |_| ());
         Child::fork(|| {
             for _ in 0..20 {
                 fs::create_dir("n".repeat(255)).unwrap();
@@ -203,7 +207,7 @@ pub fn hostile_files(run: &Run) -> String {
         }
         stacks.assert_has_frame("jit-plain", "generated_[j]");
         stacks.assert_has_frame("jit-huge", "xxx…_[j]");
-        stacks.assert_has_frame("cut", "code+0x");
+        stacks.assert_has_frame("truncated", "code+0x");
         assert!(stacks.0.lines().all(|line| line.len() < 8192));
     }
     let n_traps = 2 * TRAPS.len() + 5;

@@ -1,4 +1,7 @@
-//! Tests the frame-pointer walk on forged, corrupt and 32-bit stacks.
+//! Tests the kernel module's frame-pointer walk on forged, corrupt and 32-bit stacks.
+//!
+//! The `END_*` values say why a walk ended. `END_FULL` means that the sample's address list is
+//! full, so the stack is truncated.
 
 use std::fs::{self, File};
 use std::process::Command;
@@ -44,13 +47,17 @@ pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Regist
     at(next)
 }
 
-/// Sessions that dump none, some or all of the stack. All must produce the same frames.
-struct Walkers(Vec<Session>, usize);
+/// Sessions whose stack copy holds none, some or all of the stack. All must produce the same
+/// frames.
+struct Walkers {
+    sessions: Vec<Session>,
+    n_cases: usize,
+}
 
 impl Walkers {
     #[track_caller]
     fn expect(&mut self, registers: Registers, frames: u64, end: u8) {
-        for session in &mut self.0 {
+        for session in &mut self.sessions {
             let traces = session.fault_with(registers);
             let window = session.config.stack_bytes;
             let [trace] = &traces[..] else {
@@ -58,18 +65,22 @@ impl Walkers {
             };
             let found = (trace.addresses[1..].to_vec(), trace.sample.end);
             let expected = ((1..=frames).collect(), end);
-            assert_eq!(found, expected, "with a dump of {window} bytes");
+            assert_eq!(found, expected, "with a stack copy of {window} bytes");
             assert_eq!(trace.truncated, end == END_FULL);
             let Registers { sp, bp, .. } = registers;
             assert_eq!((trace.sample.sp, trace.sample.bp), (sp, bp));
         }
-        self.1 += 1;
+        self.n_cases += 1;
     }
 }
 
+/// Checks the frames and the end reason for hand-built frame-pointer chains.
 pub fn forged(_: &Run) -> String {
     let session = |bytes| Session::started(&Settings::this_thread(&[FAULTS]).stack(bytes));
-    let mut walkers = Walkers([0, 64, abi::MAX_STACK_BYTES].map(session).into(), 0);
+    let mut walkers = Walkers {
+        sessions: [0, 64, abi::MAX_STACK_BYTES].map(session).into(),
+        n_cases: 0,
+    };
     let region = Region::populated(3);
     let words = region.words();
 
@@ -96,12 +107,14 @@ pub fn forged(_: &Run) -> String {
     let before_guard = &words[words.len() - 8..];
     walkers.expect(chain(before_guard, 2, 1, 0), 4, END_OF_CHAIN);
 
-    // Without ASLR the main stack ends here, and a window extends past the user address limit.
+    // Without ASLR the main stack ends here, and a full-size read of the stack extends past the
+    // user address limit.
     let last = Region::page_at(LAST_PAGE).unwrap();
     let at_the_limit = &last.words()[PAGE_WORDS - 8..];
     walkers.expect(chain(at_the_limit, 2, 1, 0), 4, END_OF_CHAIN);
 
-    // A non-present page in a stack with a known end must not be mistaken for the chain's end.
+    // On the thread's real stack, whose top is known, the stack copy has zeros for a non-present
+    // page. The walk must report that page as `END_UNREADABLE`, not as `END_OF_CHAIN`.
     let local = [const { AtomicU64::new(0) }; 5 * PAGE_WORDS];
     let pages = &local[local.as_ptr().align_offset(PAGE)..][..4 * PAGE_WORDS];
     let registers = chain(pages, PAGE_WORDS, 1, 0);
@@ -125,12 +138,16 @@ pub fn forged(_: &Run) -> String {
     file.set_len(0).unwrap();
     walkers.expect(registers, 0, END_UNREADABLE);
     fs::remove_file("/tmp/stack").unwrap();
-    format!("{} stacks, each with three dump sizes", walkers.1)
+    format!(
+        "{} stacks, each with three stack copy sizes",
+        walkers.n_cases
+    )
 }
 
 /// Samples random registers that point into random memory, including the module's own rings.
 pub fn garbage(run: &Run) -> String {
     let (wanted, mut random) = (run.size(300, 5000) as u64, run.random(0));
+    // An unconfigured file is a classic (sysprof 1.x) session, which walks the same stacks.
     let classic = File::open(DEVICE).unwrap();
     let settings = Settings::this_thread(&[clock(1000)]).flags(abi::CONFIG_KERNEL);
     let mut session = Session::started(&settings.stack(16 << 10));
@@ -158,7 +175,7 @@ pub fn garbage(run: &Run) -> String {
     }
     let classic = session::count(&classic, "produced");
     assert!(classic > 0);
-    format!("{delivered} traces, and {classic} classic ones")
+    format!("{delivered} traces, and {classic} in the sysprof 1.x ring")
 }
 
 pub fn thirty_two_bit(run: &Run) -> String {

@@ -1,4 +1,7 @@
 //! Tests the in-kernel unwinder with random tables, concurrent table drops and remapped files.
+//!
+//! A file's unwind table is uploaded in table pages, each with the rows (packed rules) for 64 kB of
+//! the file. The rules named `Link*` are arm64's, and `UNWIND_FULL` means a truncated stack.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -16,6 +19,7 @@ use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::{self, process::Child};
 use crate::{Run, eventually, random_sleep};
 
+/// The rule at a function's first instruction on x86-64: the return address is at `sp`.
 pub const CALLED_FROM_SP: Rule = Rule::Offset {
     base: Base::Sp,
     offset: 8,
@@ -32,7 +36,7 @@ fn add_all(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u
     let mut table = 0;
     for offset in (0..file.metadata().unwrap().len()).step_by(TABLE_PAGE_BYTES as usize) {
         let rows = rows();
-        eventually("the tick after a file's last change", || {
+        eventually("a clock tick after the file's last change", || {
             match sys::add_table(session, file, offset, &rows) {
                 Ok(number) => table = number,
                 Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => return false,
@@ -276,7 +280,7 @@ pub fn remapped(run: &Run) -> String {
     let (stack, page) = memory.words().split_at(PAGE_WORDS);
     stack[0].store(code.address() + 8, Relaxed);
     let registers = Registers::with_sp(memory.address());
-    // A seqcount: odd during a remap, and twice the number of remaps.
+    // A seqcount: odd during a remap, and otherwise twice the number of remaps.
     let epoch = AtomicU64::new(0);
     let is_over = AtomicBool::new(false);
     let (mut checked, mut busy, mut others) = ([0; 2], 0, 0);

@@ -15,7 +15,8 @@ const TRACEFS: &str = "/sys/kernel/tracing";
 /// The faulting `ip`, and the return addresses of ten calls of `descend` and one of `run`.
 const N_FRAMES: usize = 12;
 
-/// Returns the program's output, and its fault's trace by frame pointers, stack dump and tables.
+/// Returns the program's output, and its fault's trace from three sessions: with frame pointers
+/// only, with a stack copy, and with unwind tables.
 fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
     let mut sessions = [(0, 0), (0, 4096), (abi::CONFIG_UNWIND, 0)].map(|(flags, stack_bytes)| {
         let settings = Settings::this_thread(&[FAULTS]).stack(stack_bytes);
@@ -39,7 +40,8 @@ fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
     (output, traces)
 }
 
-/// Checks that both walkers and the stack dump give the same addresses with and without a probe.
+/// Checks that both stack walkers and the stack copy give the same addresses with and without a
+/// probe.
 pub fn restored(run: &Run) -> String {
     for name in ["probed", "probed32"] {
         let program = run.program(name);
@@ -68,5 +70,5 @@ pub fn restored(run: &Run) -> String {
         let is_32_bit = unwound.sample.flags & abi::SAMPLE_32_BIT != 0;
         assert!(is_32_bit || usize::from(unwound.unwind.n_unwound) >= N_FRAMES - 1);
     }
-    "10 probed frames by frame pointers, copy and tables, in 64-bit and 32-bit code".into()
+    "10 probed frames by frame pointers, stack copy and tables, in 64-bit and 32-bit code".into()
 }

@@ -1,4 +1,5 @@
-//! Runs a few instructions with forged `sp`, `bp` and `bx` registers.
+//! Runs a few instructions with forged `sp`, `bp` and `bx` registers. On arm64, `bp` means `x29`
+//! and `bx` means the link register.
 
 use std::arch::asm;
 use std::sync::atomic::AtomicU64;

@@ -17,18 +17,21 @@ static bool sysprof_is_nmi_with_irqs_off(void)
 	return in_nmi() && (!get_irq_regs() || regs_irqs_disabled(get_irq_regs()));
 }
 
-/* A pseudo-NMI taken with IRQs enabled enters as an IRQ first, so it counts twice. */
-static inline unsigned int sysprof_arch_own_hardirqs(void)
+/*
+ * Returns the overflow handler's own share of hardirq_count(). A pseudo-NMI taken with IRQs enabled
+ * enters as an IRQ first, so it counts twice.
+ */
+static inline unsigned int sysprof_arch_handler_hardirqs(void)
 {
 	return in_nmi() && !sysprof_is_nmi_with_irqs_off() ? 2 : 1;
 }
 
-/* The entry code masks pseudo-NMIs too until task_pt_regs() is complete. */
-static inline bool sysprof_arch_in_entry(struct pt_regs *regs) { return false; }
+/* The kernel's entry code masks even pseudo-NMIs until task_pt_regs() is complete. */
+static inline bool sysprof_arch_in_entry_code(struct pt_regs *regs) { return false; }
 
 /*
  * AArch32 has several frame layouts and no way to tell them apart, so it gets no frame pointer.
- * Userspace writes tpidr_el0 directly, and the task's copy is updated only on a context switch.
+ * User space writes tpidr_el0 directly, and the task's copy is updated only on a context switch.
  * During a switch, that copy is correct and the register may already be the next task's.
  */
 static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *out)
@@ -38,6 +41,7 @@ static inline void sysprof_arch_task(struct pt_regs *regs, struct sysprof_task *
 	out->ip = regs->pc;
 	out->sp = user_stack_pointer(regs);
 	out->bp = is_64_bit ? regs->regs[29] : 0;
+	/* The ABI stores the link register in bx. */
 	out->bx = is_64_bit ? regs->regs[30] : regs->compat_lr;
 	out->thread_pointer = is_64_bit && !sysprof_is_nmi_with_irqs_off() ?
 		read_sysreg(tpidr_el0) : current->thread.uw.tp_value;
@@ -62,7 +66,7 @@ void sysprof_user_registers(u64 *out)
  * has nmi_uaccess_okay() for this). With software PAN, each copy loads the task's own page tables,
  * but under an ASID that the task may just have lost.
  */
-static bool sysprof_has_own_page_tables(void)
+static bool sysprof_current_pgd_is_loaded(void)
 {
 	const u64 address_bits = GENMASK_ULL(47, 1);
 	struct mm_struct *mm = current->mm;
@@ -95,7 +99,7 @@ static inline unsigned long sysprof_arch_copy(void *to, unsigned long from, unsi
 {
 	unsigned long done = 0, tco = 0;
 
-	if (!sysprof_has_own_page_tables())
+	if (!sysprof_current_pgd_is_loaded())
 		return 0;
 	if (system_supports_mte()) {
 		tco = read_sysreg_s(SYSPROF_TCO);
@@ -118,8 +122,8 @@ static inline u64 sysprof_arch_mm_id(struct mm_struct *mm) { return atomic64_rea
 
 /*
  * The only exported unwinder starts at its caller, so skip the overflow handler's own frames by
- * searching for regs->pc. The walk contains it for an IRQ, and as a return address for a software
- * event.
+ * searching for regs->pc. For an IRQ the walk contains that address as the interrupted pc, and for
+ * a software event as a return address.
  */
 unsigned long sysprof_kernel_stack(struct pt_regs *regs, u64 *out, unsigned long capacity, unsigned long max)
 {

@@ -10,7 +10,7 @@
 
 static unsigned int rate = 200;
 module_param(rate, uint, 0444);
-MODULE_PARM_DESC(rate, "Samples a second on each CPU in a classic session");
+MODULE_PARM_DESC(rate, "Samples per second on each CPU in a classic (sysprof 1.x) session");
 
 unsigned int sysprof_rate_parameter(void) { return rate; }
 void sysprof_synchronize_rcu(void) { synchronize_rcu(); }

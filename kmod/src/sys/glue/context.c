@@ -2,7 +2,7 @@
 /* Glue for context.rs: the interrupted task and its pt_regs. */
 
 struct sysprof_task {
-	u64 ip, sp, bp, bx;
+	u64 ip, sp, bp, bx; /* On arm64, bp is x29 and bx is the link register. */
 	u64 start_stack, thread_pointer;
 	s32 pid, tid;
 	bool has_user_regs, has_uretprobes, is_64_bit, in_syscall;
@@ -46,10 +46,11 @@ void sysprof_current_task(struct pid_namespace *ns, struct sysprof_task *out)
 	}
 }
 
-/* The hrtimer or NMI that runs this handler is itself included in hardirq_count(). */
+/* hardirq_count() includes the hrtimer or NMI that runs this overflow handler, so discount it. */
 bool sysprof_in_nested_irq(void)
 {
-	return in_serving_softirq() || hardirq_count() > sysprof_arch_own_hardirqs() * HARDIRQ_OFFSET;
+	return in_serving_softirq() ||
+	       hardirq_count() > sysprof_arch_handler_hardirqs() * HARDIRQ_OFFSET;
 }
 
 u64 sysprof_now(void) { return ktime_get_mono_fast_ns(); }

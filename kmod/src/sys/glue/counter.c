@@ -7,8 +7,8 @@
 struct sysprof_overflow {
 	struct perf_event *event;
 	struct pt_regs *regs;
-	u64 period, address;
-	bool in_kernel, throttled, is_idle, in_entry, in_guest;
+	u64 period, data_address;
+	bool in_kernel, throttled, is_idle, in_entry_code, in_guest;
 };
 
 struct sysprof_callback {
@@ -23,11 +23,11 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 		.event = event,
 		.regs = regs,
 		.period = data->period,
-		.address = data->sample_flags & PERF_SAMPLE_ADDR ? data->addr : 0,
+		.data_address = data->sample_flags & PERF_SAMPLE_ADDR ? data->addr : 0,
 		.in_kernel = !user_mode(regs),
 		.throttled = event->hw.interrupts == SYSPROF_THROTTLED,
 		.is_idle = is_idle_task(current),
-		.in_entry = sysprof_arch_in_entry(regs),
+		.in_entry_code = sysprof_arch_in_entry_code(regs),
 		/* perf_guest_state() is not exported. Tick accounting uses this flag too. */
 		.in_guest = current->flags & PF_VCPU && !event->attr.exclude_guest,
 	};
@@ -39,25 +39,25 @@ static void sysprof_overflow(struct perf_event *event, struct perf_sample_data *
 struct sysprof_counter_attr {
 	u64 config, period;
 	u32 kind;
-	bool is_frequency, inherit, on_exec, when_idle;
+	bool is_frequency, inherit, enable_on_exec, samples_idle;
 };
 
-struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *wanted, int cpu,
+struct perf_event *sysprof_counter_new(const struct sysprof_counter_attr *request, int cpu,
 				       struct task_struct *task, void *callback)
 {
 	struct perf_event_attr attr = {
 		.size = sizeof(attr),
-		.type = wanted->kind,
-		.config = wanted->config,
-		.sample_period = wanted->period,
-		.freq = wanted->is_frequency,
-		.inherit = wanted->inherit,
-		.disabled = wanted->on_exec,
-		.enable_on_exec = wanted->on_exec,
+		.type = request->kind,
+		.config = request->config,
+		.sample_period = request->period,
+		.freq = request->is_frequency,
+		.inherit = request->inherit,
+		.disabled = request->enable_on_exec,
+		.enable_on_exec = request->enable_on_exec,
 		/* KVM's mediated PMU cannot coexist with hardware events that count in guests. */
-		.exclude_guest = wanted->kind != PERF_TYPE_SOFTWARE,
+		.exclude_guest = request->kind != PERF_TYPE_SOFTWARE,
 		/* Arm PMUs reject exclude_idle, and x86 PMUs ignore it. */
-		.exclude_idle = wanted->kind == PERF_TYPE_SOFTWARE && !wanted->when_idle,
+		.exclude_idle = request->kind == PERF_TYPE_SOFTWARE && !request->samples_idle,
 	};
 
 	return perf_event_create_kernel_counter(&attr, cpu, task, sysprof_overflow, callback);

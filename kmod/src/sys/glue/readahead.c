@@ -4,7 +4,7 @@
 struct sysprof_file_read {
 	struct inode *inode;
 	u64 first_page, n_pages, file_bytes, device, ino;
-	bool repeated, ends_at_cached, may_lock;
+	bool is_duplicate, stops_at_cached_page, may_take_spinlocks;
 };
 
 struct sysprof_probe {
@@ -12,7 +12,7 @@ struct sysprof_probe {
 };
 
 static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *inode, pgoff_t index,
-			      unsigned long pages, bool by_order)
+			      unsigned long pages, bool is_ra_order)
 {
 	const struct sysprof_file_read read = {
 		.inode = inode,
@@ -21,11 +21,11 @@ static void sysprof_file_read(const struct sysprof_probe *probe, struct inode *i
 		.file_bytes = i_size_read(inode),
 		.device = new_encode_dev(inode->i_sb->s_dev),
 		.ino = inode->i_ino,
-		/* page_cache_ra_order() falls back to page_cache_ra_unbounded(). */
-		.repeated = by_order && !mapping_large_folio_support(inode->i_mapping),
-		.ends_at_cached = by_order,
-		/* Before 7.0, probes run with preemption disabled. */
-		.may_lock = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_RT),
+		/* Without large folios, page_cache_ra_order() calls page_cache_ra_unbounded(). */
+		.is_duplicate = is_ra_order && !mapping_large_folio_support(inode->i_mapping),
+		.stops_at_cached_page = is_ra_order,
+		/* Before Linux 7.0, probes run with preemption disabled. */
+		.may_take_spinlocks = preemptible() || !IS_ENABLED(CONFIG_PREEMPT_RT),
 	};
 
 	probe->file_read(probe, &read);
@@ -59,9 +59,9 @@ static void sysprof_match_tracepoint(struct tracepoint *tracepoint, void *wanted
 		WRITE_ONCE(((struct sysprof_tracepoint *)wanted)->found, tracepoint);
 }
 
-int sysprof_probe_register(unsigned int which, void *probe)
+int sysprof_probe_register(unsigned int index, void *probe)
 {
-	struct sysprof_tracepoint *wanted = &sysprof_tracepoints[which];
+	struct sysprof_tracepoint *wanted = &sysprof_tracepoints[index];
 
 	for_each_kernel_tracepoint(sysprof_match_tracepoint, wanted);
 	if (!wanted->found)
@@ -69,19 +69,19 @@ int sysprof_probe_register(unsigned int which, void *probe)
 	return tracepoint_probe_register(wanted->found, wanted->function, probe);
 }
 
-void sysprof_probe_unregister(unsigned int which, void *probe)
+void sysprof_probe_unregister(unsigned int index, void *probe)
 {
-	tracepoint_probe_unregister(sysprof_tracepoints[which].found,
-				    sysprof_tracepoints[which].function, probe);
+	tracepoint_probe_unregister(sysprof_tracepoints[index].found,
+				    sysprof_tracepoints[index].function, probe);
 }
 #else
-int sysprof_probe_register(unsigned int which, void *probe)
+int sysprof_probe_register(unsigned int index, void *probe)
 {
 	(void)sysprof_tracepoints;
 	return -EOPNOTSUPP;
 }
 
-void sysprof_probe_unregister(unsigned int which, void *probe) { }
+void sysprof_probe_unregister(unsigned int index, void *probe) { }
 #endif
 
 void sysprof_probe_synchronize(void) { tracepoint_synchronize_unregister(); }

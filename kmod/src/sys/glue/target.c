@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0
-/* Glue for target.rs: references to a session's target tasks and cgroup. */
+/* Glue for target.rs: references to the tasks and the cgroup that are being profiled. */
 
 bool sysprof_pid_ns_is_initial(struct pid_namespace *ns) { return ns->level == 0; }
 

@@ -3,11 +3,11 @@
 
 struct sysprof_mm_state {
 	u64 id;
-	u32 sequence;
+	u32 lock_seq;
 };
 
 struct sysprof_vma {
-	u64 start, end, offset, inode;
+	u64 start, end, file_offset, inode;
 	bool is_executable, is_vdso;
 };
 
@@ -25,7 +25,7 @@ void sysprof_current_mm_state(struct sysprof_mm_state *out)
 
 	if (mm) {
 		out->id = sysprof_arch_mm_id(mm);
-		out->sequence = raw_read_seqcount(&mm->mm_lock_seq);
+		out->lock_seq = raw_read_seqcount(&mm->mm_lock_seq);
 	}
 }
 
@@ -34,30 +34,30 @@ void sysprof_current_mm_state(struct sysprof_mm_state *out)
  * be reused while it is read; the seqcount retry then discards the result. If this interrupted a
  * writer, the seqcount is odd and the half-updated maple tree is never entered.
  */
-bool sysprof_find_vma(unsigned long address, unsigned int sequence, struct sysprof_vma *out)
+bool sysprof_find_vma(unsigned long address, unsigned int lock_seq, struct sysprof_vma *out)
 {
 	struct mm_struct *mm = current->mm;
 	struct vm_area_struct *vma;
 	struct file *file;
-	unsigned int found;
+	unsigned int current_seq;
 
 	guard(rcu)();
-	if (!mm || !mmap_lock_speculate_try_begin(mm, &found) || found != sequence)
+	if (!mm || !mmap_lock_speculate_try_begin(mm, &current_seq) || current_seq != lock_seq)
 		return false;
 	vma = vma_lookup(mm, address);
 	if (vma) {
 		file = READ_ONCE(vma->vm_file);
 		out->start = READ_ONCE(vma->vm_start);
 		out->end = READ_ONCE(vma->vm_end);
-		out->offset = file ? READ_ONCE(vma->vm_pgoff) << PAGE_SHIFT : 0;
+		out->file_offset = file ? READ_ONCE(vma->vm_pgoff) << PAGE_SHIFT : 0;
 		out->inode = file ? (unsigned long)READ_ONCE(file->f_inode) : 0;
 		out->is_executable = data_race(vma->vm_flags) & VM_EXEC;
 		out->is_vdso = !file && out->start == (unsigned long)READ_ONCE(mm->context.vdso);
 	}
-	return !mmap_lock_speculate_retry(mm, sequence);
+	return !mmap_lock_speculate_retry(mm, lock_seq);
 }
 
-/* The path reference keeps the filesystem mounted, which holding one of its inodes requires. */
+/* An inode may be held only while its filesystem is mounted, which the path reference ensures. */
 struct sysprof_pin {
 	struct path path;
 	struct inode *inode;

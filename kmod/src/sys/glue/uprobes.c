@@ -2,7 +2,7 @@
 /* Glue for uprobes.rs: the current task's pending uretprobes and their trampoline. */
 
 struct sysprof_return_instance {
-	u64 stack, return_address;
+	u64 entry_sp, return_address;
 };
 
 #if defined(CONFIG_UPROBES) && defined(CONFIG_PER_VMA_LOCK)

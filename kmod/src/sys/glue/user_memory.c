@@ -1,7 +1,10 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Glue for context.rs: all reads of the interrupted task's user memory. */
 
-/* A special entry is a PFN mapping, which may map anything. MMIO with a struct page is uncached. */
+/*
+ * Tests whether a page table entry maps RAM. A special entry is a PFN mapping, which may map a
+ * device. Device memory that has a struct page is recognised by being uncached.
+ */
 #define sysprof_maps_ram(level, entry) (!level##_special(entry) && sysprof_arch_is_cacheable(level##_val(entry)))
 
 /*

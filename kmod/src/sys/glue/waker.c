@@ -34,8 +34,8 @@ void sysprof_waker_free(struct sysprof_waker *waker)
 {
 	/*
 	 * The work can run on two CPUs at once, and irq_work_sync() waits only for the first. The
-	 * other is in an IRQ, or under RCU on PREEMPT_RT. Module unload waits for a grace period
-	 * too.
+	 * other runs in an IRQ, or under RCU on PREEMPT_RT, so a grace period waits for it. Module
+	 * unload waits for a grace period too.
 	 */
 	irq_work_sync(&waker->work);
 	kfree_rcu(waker, rcu);

@@ -12,13 +12,13 @@ u64 sysprof_user_address_mask(void) { return U64_MAX; }
  * or copies the registers to the top of the task's stack. The exit code reverses this, and is
  * treated the same.
  */
-static inline bool sysprof_arch_in_entry(struct pt_regs *regs)
+static inline bool sysprof_arch_in_entry_code(struct pt_regs *regs)
 {
 	struct pt_regs *user = task_pt_regs(current);
 
 	if (!in_nmi() || user_mode(regs))
 		return false;
-	/* SYSENTER loses ip and sp. The entry asm pushes zeros, which its C part replaces. */
+	/* SYSENTER loses ip and sp. The entry asm pushes zeros, which the C entry code replaces. */
 	return regs->sp < PAGE_OFFSET || regs->sp >= CPU_ENTRY_AREA_BASE ||
 	       (regs->sp > (unsigned long)user && regs->sp <= (unsigned long)(user + 1)) ||
 	       (!user_64bit_mode(user) && (!user->ip || !user->sp));
@@ -26,7 +26,8 @@ static inline bool sysprof_arch_in_entry(struct pt_regs *regs)
 
 /*
  * The 32-bit vDSO pushes bp, and uses the register to pass sp through SYSENTER or cx through
- * SYSCALL. The kernel reloads it only after enabling IRQs, so an hrtimer can see this state too.
+ * SYSCALL. The kernel reloads the real bp only after enabling IRQs, so an hrtimer can see this
+ * state too.
  */
 static noinline u64 sysprof_compat_bp(struct pt_regs *regs)
 {
@@ -62,7 +63,7 @@ void sysprof_user_registers(u64 *out)
 	memcpy(out, values, sizeof(values));
 }
 
-static inline unsigned int sysprof_arch_own_hardirqs(void) { return 1; }
+static inline unsigned int sysprof_arch_handler_hardirqs(void) { return 1; }
 static inline unsigned long sysprof_arch_untagged(unsigned long address) { return address; }
 
 /* Takes a leaf entry of any level. Linux's PAT maps PCD = PWT = 0 to write-back. */
