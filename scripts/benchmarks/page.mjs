@@ -1,7 +1,7 @@
 // Times an HTML report in headless Chromium. Prints a line per action: target, wall time and main-thread CPU time in
 // ms, then a title. The times are the medians in the slowest view.
 
-import { Browser } from "../../userspace/tests/host/page/browser.mjs";
+import { Browser } from "../../userspace/tests/host/browser/browser.mjs";
 
 const browser = await Browser.launch();
 const { page } = browser;

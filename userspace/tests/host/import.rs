@@ -221,7 +221,7 @@ fn any_input_may_be_compressed_and_several_are_merged() {
     let line = format!("#{}\n", "x".repeat(1 << 20));
     let frame = zstd::encode_all(line.as_bytes(), 1).unwrap();
     scratch.write("bomb", frame.repeat(1000));
-    assert!(scratch.fail(&["report", "bomb"]).contains("times its size"));
+    assert!(scratch.fail(&["report", "bomb"]).contains("per byte of"));
 }
 
 #[test]

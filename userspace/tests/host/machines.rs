@@ -196,7 +196,7 @@ fn rings_and_stack_dumps_shrink_or_fail_on_low_memory() {
     let little = [cpus, ("proc/meminfo", "MemAvailable: 3000 kB\n")];
     succeed(&mut on_machine(&scratch, &[], &little, &["true"]));
     assert_noted(&scratch, "Only 2 MB of memory is available");
-    assert_noted(&scratch, "16 kB of stack in place of 64 kB");
+    assert_noted(&scratch, "16 kB of stack instead of 64 kB");
     let none = [cpus, ("proc/meminfo", "MemAvailable: 100 kB\n")];
     let message = failure(&mut on_machine(&scratch, &[], &none, &["touch", "ran"]));
     assert!(message.contains("too little memory"), "{message}");

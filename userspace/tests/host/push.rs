@@ -109,7 +109,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
         "HTTP 500",
         "did not end cleanly",
         "not answer in time",
-        "accepts cuts again",
+        "accepts captures again",
     ] {
         assert!(log.contains(line), "{line}: {log}");
     }
