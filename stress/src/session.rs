@@ -20,10 +20,11 @@ pub const AREA_BYTES: usize = abi::AREA_WORDS * 8;
 pub const TRACE_BYTES: usize = abi::TRACE_WORDS * 8;
 
 /// The flags that sysprof-rs sets for in-kernel unwinding.
-pub const UNWINDING: u32 = abi::CONFIG_UNWIND | abi::CONFIG_REGISTERS | abi::CONFIG_SWITCH_STACKS;
+pub const UNWIND_FLAGS: u32 =
+    abi::CONFIG_UNWIND | abi::CONFIG_REGISTERS | abi::CONFIG_SWITCH_STACKS;
 
 /// Returns an event that takes a sample on every occurrence.
-const fn every(kind: u32, config: u64) -> SysprofEvent {
+const fn every_occurrence(kind: u32, config: u64) -> SysprofEvent {
     SysprofEvent {
         kind,
         flags: 0,
@@ -33,23 +34,23 @@ const fn every(kind: u32, config: u64) -> SysprofEvent {
 }
 
 /// Unlike a clock, page faults give an exact number of samples at chosen instructions.
-pub const FAULTS: SysprofEvent = every(abi::KIND_SOFTWARE, 2);
-pub const SWITCHES: SysprofEvent = every(abi::KIND_SOFTWARE, 3);
-pub const MIGRATIONS: SysprofEvent = every(abi::KIND_SOFTWARE, 4);
-pub const FILE_READS: SysprofEvent = every(abi::KIND_FILE_READ, 0);
+pub const FAULTS: SysprofEvent = every_occurrence(abi::KIND_SOFTWARE, 2);
+pub const SWITCHES: SysprofEvent = every_occurrence(abi::KIND_SOFTWARE, 3);
+pub const MIGRATIONS: SysprofEvent = every_occurrence(abi::KIND_SOFTWARE, 4);
+pub const FILE_READS: SysprofEvent = every_occurrence(abi::KIND_FILE_READ, 0);
 
 pub const fn clock(rate: u64) -> SysprofEvent {
     SysprofEvent {
         flags: abi::EVENT_FREQUENCY,
         period: rate,
-        ..every(abi::KIND_SOFTWARE, 0)
+        ..every_occurrence(abi::KIND_SOFTWARE, 0)
     }
 }
 
 pub const fn cycles(period: u64) -> SysprofEvent {
     SysprofEvent {
         period,
-        ..every(abi::KIND_HARDWARE, 0)
+        ..every_occurrence(abi::KIND_HARDWARE, 0)
     }
 }
 
@@ -104,7 +105,7 @@ impl Settings {
             1 => (thread, abi::CONFIG_INHERIT, abi::CONFIG_CPU_CLOCKS),
             _ => (thread, 0, abi::CONFIG_CPU_CLOCKS),
         };
-        let flags = required | (random.u32(..) & (optional | UNWINDING));
+        let flags = required | (random.u32(..) & (optional | UNWIND_FLAGS));
         settings.flags(flags).stack([0, 8, 1024][random.usize(..3)])
     }
 
@@ -251,7 +252,7 @@ impl Session {
 }
 
 /// Checks that no rate or session quota has leaked, by using all of both.
-pub fn assert_limits_are_free() {
+pub fn assert_no_quota_leaked() {
     // These sessions wait for an `exec` that never happens, so they take no samples.
     let idle = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);
     let fastest = [(); 2].map(|()| Session::new(&idle(abi::MAX_RATE)).unwrap());

@@ -156,12 +156,12 @@ mod tests {
 
     #[test]
     fn a_password_in_a_url_is_decoded() {
-        let of = |url: &str| basic_authorization(&url.parse().unwrap());
+        let header_of = |url: &str| basic_authorization(&url.parse().unwrap());
         assert_eq!(
-            of("http://me:p%40ss@host.example"),
+            header_of("http://me:p%40ss@host.example"),
             header("authorization", b"Basic bWU6cEBzcw==")
         );
-        assert_eq!(of("http://host.example/a@b"), None);
+        assert_eq!(header_of("http://host.example/a@b"), None);
     }
 
     #[test]

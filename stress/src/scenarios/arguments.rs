@@ -23,10 +23,10 @@ fn edge_value(random: &mut Rng) -> u64 {
     }
 }
 
-fn target<'a>(random: &mut Rng, buffer: &'a Region) -> UserPtr<'a> {
+fn random_pointer<'a>(random: &mut Rng, buffer: &'a Region) -> UserPtr<'a> {
     match random.u8(..8) {
         0 => UserPtr::NULL,
-        1 => UserPtr::wild(edge_value(random)),
+        1 => UserPtr::outside_user_space(edge_value(random)),
         2 => UserPtr::inside(buffer, buffer.bytes() - random.usize(..300)),
         _ => UserPtr::inside(buffer, 0),
     }
@@ -56,7 +56,7 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
         };
     }
     buffer.fill(words);
-    let result = sys::ioctl(file, abi::IOCTL_CONFIGURE, target(random, buffer));
+    let result = sys::ioctl(file, abi::IOCTL_CONFIGURE, random_pointer(random, buffer));
     let expected = [EPROTO, E2BIG, EINVAL, EFAULT, EBUSY, EBADF, ESRCH, ENOMEM];
     assert_ok_or(errno(result), &expected)
 }
@@ -75,7 +75,7 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
     if bytes < 3 << 20 {
         flags |= extra[random.usize(..4)];
     }
-    let mut region = match Region::of(file, offset, bytes, prot, flags) {
+    let mut region = match Region::of_file(file, offset, bytes, prot, flags) {
         Ok(region) => region,
         error => {
             let expected = [EINVAL, EPERM, EACCES, ENOMEM, EOVERFLOW, EOPNOTSUPP, EAGAIN];
@@ -119,20 +119,28 @@ pub fn random(run: &Run) -> String {
                         edge_value(random) as u32 | 1 << 16,
                     ];
                     let number = number[random.usize(..3)];
-                    let result = sys::ioctl(&file, number, UserPtr::wild(edge_value(random)));
+                    let result = sys::ioctl(
+                        &file,
+                        number,
+                        UserPtr::outside_user_space(edge_value(random)),
+                    );
                     let expected = [ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH, EFAULT];
                     assert_ok_or(errno(result), &expected);
                 }
                 4 | 5 if may_map_first || times_configured > 0 => {
                     mapped += u32::from(map(&file, random, &memory));
                 }
-                6 => match sys::read(&file, target(random, &buffer), edge_value(random) as usize) {
+                6 => match sys::read(
+                    &file,
+                    random_pointer(random, &buffer),
+                    edge_value(random) as usize,
+                ) {
                     Ok(bytes) => assert_eq!(bytes, 0),
                     error => _ = assert_ok_or(errno(error), &[EFAULT, EINVAL]),
                 },
                 _ => {
                     let bytes = [TRACE_BYTES, edge_value(random) as usize][random.usize(..2)];
-                    match sys::read(&proc_file, target(random, &buffer), bytes) {
+                    match sys::read(&proc_file, random_pointer(random, &buffer), bytes) {
                         Ok(bytes) => assert_eq!(bytes, TRACE_BYTES),
                         error => {
                             _ = assert_ok_or(errno(error), &[EFAULT, EINVAL, EAGAIN, EMSGSIZE])
@@ -148,6 +156,6 @@ pub fn random(run: &Run) -> String {
     }
     assert!(configured > 0 && mapped > 0, "no call was valid");
     drop(proc_file);
-    session::assert_limits_are_free();
+    session::assert_no_quota_leaked();
     format!("{calls} calls; {configured} configurations and {mapped} mappings accepted")
 }

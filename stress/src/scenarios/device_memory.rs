@@ -3,7 +3,7 @@
 use sysprof_abi::{self as abi, END_OF_CHAIN, END_UNREADABLE};
 
 use super::stacks::chain;
-use super::tables::{CALLED_FROM_SP, add_rule, own_program};
+use super::tables::{RETURN_ADDRESS_AT_SP, add_rule, own_program};
 use crate::session::{FAULTS, Session, Settings};
 use crate::sys::memory::{PAGE, PAGE_WORDS, Region};
 use crate::{Run, kernel};
@@ -13,11 +13,11 @@ const TEST_DEVICE: &str = "/dev/sysprof-test";
 const OFFSETS: [u64; 2] = [0, PAGE as u64];
 const SECRET: u64 = 0x5ec2_e700;
 
-pub fn unread(_: &Run) -> String {
+pub fn never_read(_: &Run) -> String {
     let mut sessions = [(0, 0), (0, 8192), (abi::CONFIG_UNWIND, 8192)].map(|(flags, bytes)| {
         Session::started(&Settings::this_thread(&[FAULTS]).flags(flags).stack(bytes))
     });
-    add_rule(&sessions[2].file, &own_program(), CALLED_FROM_SP);
+    add_rule(&sessions[2].file, &own_program(), RETURN_ADDRESS_AT_SP);
     let device = kernel::open_read_write(TEST_DEVICE).expect("scripts/vm --pmu");
 
     // Map two pages. The second is RAM in the first pass, and device memory in the others. One

@@ -18,8 +18,8 @@ struct EntryPath {
     /// Address of the user code that makes the call, and the return address into its caller.
     call: [u64; 2],
     in_prologue: usize,
-    right: usize,
-    wrong: usize,
+    n_right_caller: usize,
+    n_wrong_caller: usize,
 }
 
 impl EntryPath {
@@ -32,8 +32,8 @@ impl EntryPath {
             prologue: labels.iter().map(|it| range(it[0], it[1])).collect(),
             call,
             in_prologue: 0,
-            right: 0,
-            wrong: 0,
+            n_right_caller: 0,
+            n_wrong_caller: 0,
         }
     }
 
@@ -45,8 +45,8 @@ impl EntryPath {
             let is_right =
                 matches!(*user, [ip, next, ..] if ip.wrapping_sub(code) < 256 && next == caller);
             self.in_prologue += usize::from(is_in(&self.prologue, &kernel[0]));
-            self.right += usize::from(is_right);
-            self.wrong += usize::from(!is_right && !user.is_empty());
+            self.n_right_caller += usize::from(is_right);
+            self.n_wrong_caller += usize::from(!is_right && !user.is_empty());
         }
     }
 }
@@ -96,10 +96,10 @@ pub fn two_calls(run: &Run) -> String {
             });
             entries
                 .iter()
-                .all(|it| it.in_prologue.min(it.right) >= wanted)
+                .all(|it| it.in_prologue.min(it.n_right_caller) >= wanted)
         });
         child.kill().and_then(|()| child.wait()).unwrap();
-        entries.map(|it| [it.in_prologue, it.right, it.wrong])
+        entries.map(|it| [it.in_prologue, it.n_right_caller, it.n_wrong_caller])
     });
     let counts = counts.as_flattened();
     let text = format!("[in the prologue, right, wrong]: {counts:?}");

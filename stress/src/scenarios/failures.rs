@@ -23,7 +23,7 @@ struct Injector {
     next: usize,
     has_fired: bool,
     injected: usize,
-    refused: usize,
+    failed_calls: usize,
 }
 
 impl Injector {
@@ -43,14 +43,14 @@ impl Injector {
             next: 0,
             has_fired: false,
             injected: 0,
-            refused: 0,
+            failed_calls: 0,
         }
     }
 
     /// Runs `call` with a fault injected at its `self.next`th allocation.
     fn fail<T>(&mut self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
-        let (order, mut left) = (self.next.to_string(), [0; 2]);
-        self.control.write_all_at(order.as_bytes(), 0).unwrap();
+        let (countdown, mut left) = (self.next.to_string(), [0; 2]);
+        self.control.write_all_at(countdown.as_bytes(), 0).unwrap();
         let result = call();
         // If the countdown has not expired, the fault may hit either of these calls.
         let _ = self.control.read_at(&mut left, 0);
@@ -58,12 +58,12 @@ impl Injector {
         self.has_fired = left == *b"0\n";
         assert!(self.has_fired || result.is_ok(), "{:?}", result.err());
         self.injected += usize::from(self.has_fired);
-        self.refused += usize::from(result.is_err());
+        self.failed_calls += usize::from(result.is_err());
         result.ok()
     }
 
     /// Repeats `attempt`, which calls `fail` once, until every allocation in that call has failed.
-    fn each(&mut self, mut attempt: impl FnMut(&mut Self)) {
+    fn for_each_allocation(&mut self, mut attempt: impl FnMut(&mut Self)) {
         (self.next, self.has_fired) = (1, true);
         while self.has_fired {
             attempt(self);
@@ -83,11 +83,11 @@ fn failing_tables(injector: &mut Injector) {
         assert_eq!(session::count(&device, "tables"), 0);
         assert_eq!(session::count(&device, "table-bytes"), 0);
     };
-    injector.each(|injector| {
+    injector.for_each_allocation(|injector| {
         injector.fail(add);
         assert_none_is_left();
     });
-    injector.each(|injector| {
+    injector.for_each_allocation(|injector| {
         let table = add().unwrap();
         let dropped = injector.fail(|| sys::drop_tables(&device, &[table]));
         let n_tables = session::count(&device, "tables");
@@ -102,16 +102,16 @@ pub fn allocations(run: &Run) -> String {
     }
     let mut injector = Injector::new(run.size(7, 1));
     for path in [DEVICE, PROC_FILE] {
-        injector.each(|injector| drop(injector.fail(|| File::open(path))));
+        injector.for_each_allocation(|injector| drop(injector.fail(|| File::open(path))));
     }
     let mut proc_file = File::open(PROC_FILE).unwrap();
     let mut trace = [1; TRACE_BYTES];
-    injector.each(|injector| {
+    injector.for_each_allocation(|injector| {
         eventually("a trace", || sys::poll(proc_file.as_raw_fd(), 0));
         injector.fail(|| proc_file.read(&mut trace));
     });
     drop(proc_file);
-    injector.each(|injector| {
+    injector.for_each_allocation(|injector| {
         let file = File::open(DEVICE).unwrap();
         let first_word = |area: Region| area.words()[0].load(Relaxed);
         injector.fail(|| Region::read_only(&file, 0, AREA_BYTES).map(first_word));
@@ -125,7 +125,7 @@ pub fn allocations(run: &Run) -> String {
             .flags(abi::CONFIG_CPU_CLOCKS | abi::CONFIG_LATE_RINGS | abi::CONFIG_UNWIND),
     ] {
         let mut file = File::open(DEVICE).unwrap();
-        injector.each(|injector| match injector.fail(|| settings.apply(&file)) {
+        injector.for_each_allocation(|injector| match injector.fail(|| settings.apply(&file)) {
             Some(_) => file = File::open(DEVICE).unwrap(),
             // A failed ioctl must leave the session in its initial, classic (sysprof 1.x) mode.
             None => assert!(session::fdinfo(&file).contains("classic")),
@@ -133,7 +133,7 @@ pub fn allocations(run: &Run) -> String {
         drop(file);
 
         let mut session = Session::new(&settings).unwrap();
-        injector.each(|injector| {
+        injector.for_each_allocation(|injector| {
             let started = injector.fail(|| session::start(&session.file));
             let is_running = session::count(&session.file, "running") == 1;
             assert_eq!(is_running, started.is_some());
@@ -145,20 +145,20 @@ pub fn allocations(run: &Run) -> String {
             );
             session.stop();
         });
-        injector.each(|injector| {
+        injector.for_each_allocation(|injector| {
             session::start(&session.file).unwrap();
             injector.fail(|| session::stop(&session.file)).unwrap();
         });
         session::start(&session.file).unwrap();
-        injector.each(|injector| drop(injector.fail(|| Child::try_fork(|| ()))));
+        injector.for_each_allocation(|injector| drop(injector.fail(|| Child::try_fork(|| ()))));
         let file = File::open(run.program("nothing")).unwrap();
-        injector.each(|injector| {
+        injector.for_each_allocation(|injector| {
             sys::evict(&file);
             injector.fail(|| file.read_at(&mut [0], 0));
         });
     }
     failing_tables(&mut injector);
-    session::assert_limits_are_free();
+    session::assert_no_quota_leaked();
 
     // A failed load must not leave any process with an open file of the removed module.
     kernel::unload_when_unused();
@@ -170,7 +170,7 @@ pub fn allocations(run: &Run) -> String {
         }
     });
     let module = kernel::module_file();
-    injector.each(|injector| {
+    injector.for_each_allocation(|injector| {
         if injector.fail(|| sys::load_module(&module)).is_some() {
             eventually("rmmod", || kernel::unload().is_ok());
         }
@@ -178,9 +178,9 @@ pub fn allocations(run: &Run) -> String {
     });
     opener.kill();
     kernel::load().unwrap();
-    let (injected, refused) = (injector.injected, injector.refused);
-    assert!(refused > 0);
-    format!("{injected} failures injected, {refused} calls failed")
+    let (injected, failed_calls) = (injector.injected, injector.failed_calls);
+    assert!(failed_calls > 0);
+    format!("{injected} failures injected, {failed_calls} calls failed")
 }
 
 /// Checks that ring allocation fails before the OOM killer kills this process, the largest.

@@ -15,7 +15,7 @@ struct Sessions {
     faults: Session,
     timer: Session,
     /// The ring of a classic (sysprof 1.x) session, which all CPUs share.
-    classic: Region,
+    classic_ring: Region,
     checks: u64,
 }
 
@@ -24,7 +24,7 @@ impl Sessions {
         Self {
             faults: Session::started(&Settings::system(&[FAULTS])),
             timer: Session::started(&Settings::system(&[clock(50)])),
-            classic: Region::read_only(&File::open(DEVICE).unwrap(), 0, AREA_BYTES).unwrap(),
+            classic_ring: Region::read_only(&File::open(DEVICE).unwrap(), 0, AREA_BYTES).unwrap(),
             checks: 0,
         }
     }
@@ -44,7 +44,7 @@ impl Sessions {
         let (stack, mark) = (Region::populated(1), 0xc0de_0000 + self.checks);
         stack.words()[1].store(mark, Relaxed);
         let (sp, bp) = (stack.address(), stack.address());
-        let area = Area::new(self.classic.words()).unwrap();
+        let area = Area::new(self.classic_ring.words()).unwrap();
         let before = self.timer.produced_on(cpu);
         eventually("both timers", || {
             forge::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);

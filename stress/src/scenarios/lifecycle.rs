@@ -89,7 +89,7 @@ pub fn unload(run: &Run) -> String {
     const USERS: usize = 2;
     let rounds = run.size(20, 1000);
     let (round, mut busy) = (Barrier::new(USERS + 1), 0);
-    let [served, refused, unloaded] = [0; 3].map(AtomicU64::new);
+    let [attempts, too_late, unloaded] = [0; 3].map(AtomicU64::new);
     kernel::unload().unwrap();
     let user = |stream| {
         let mut random = run.random(stream);
@@ -104,14 +104,14 @@ pub fn unload(run: &Run) -> String {
                     std::process::exit(1);
                 }
                 if unloaded.load(Relaxed) > number {
-                    refused.fetch_add(1, Relaxed);
+                    too_late.fetch_add(1, Relaxed);
                     break;
                 }
                 random_sleep(&mut random, 20_000);
                 // Retrying too often would starve the module load in a slow guest.
                 thread::sleep(began.elapsed() / 16);
             }
-            served.fetch_add(1, Relaxed);
+            attempts.fetch_add(1, Relaxed);
         }
     };
     thread::scope(|scope| {
@@ -133,10 +133,10 @@ pub fn unload(run: &Run) -> String {
         }
     });
     kernel::load().unwrap();
-    let (refused, served) = (refused.into_inner(), served.into_inner());
-    let sessions = served - refused;
+    let (too_late, attempts) = (too_late.into_inner(), attempts.into_inner());
+    let sessions = attempts - too_late;
     assert!(sessions >= rounds as u64 / 10 && busy > 0, "nothing raced");
-    format!("{rounds} rounds, {sessions} sessions, {refused} too late, rmmod failed {busy} times")
+    format!("{rounds} rounds, {sessions} sessions, {too_late} too late, rmmod failed {busy} times")
 }
 
 /// Kills processes at random points in their sessions, and checks that no quota leaks.
@@ -152,7 +152,7 @@ pub fn kill(run: &Run) -> String {
             victim.kill();
         }
     }
-    session::assert_limits_are_free();
+    session::assert_no_quota_leaked();
     format!("{} kills", 2 * rounds)
 }
 
@@ -184,24 +184,24 @@ pub fn shared(run: &Run) -> String {
     let (rounds, mut n_configured) = (run.size(8, 50), 0);
     for round in 0..rounds {
         let (file, page) = (File::open(DEVICE).unwrap(), Region::shared(1));
-        let wins = page.words().first_chunk().unwrap();
+        let successes = page.words().first_chunk().unwrap();
         let two_threads = |process: usize| {
             thread::scope(|scope| {
                 for thread in 0..2 {
                     let (file, stream) = (&file, 4 * round + 2 * process + thread);
-                    scope.spawn(move || random_ops(file, &mut run.random(stream), wins));
+                    scope.spawn(move || random_ops(file, &mut run.random(stream), successes));
                 }
             });
         };
         let child = Child::fork(|| two_threads(1));
         two_threads(0);
         child.join();
-        let [configured, classic] = wins.each_ref().map(|count| count.load(Relaxed));
+        let [configured, classic] = successes.each_ref().map(|count| count.load(Relaxed));
         assert!(configured + classic.min(1) <= 1, "two kinds of session");
         let is_configured = session::fdinfo(&file).contains("configured");
         assert_eq!(is_configured, configured == 1);
         n_configured += configured;
     }
-    session::assert_limits_are_free();
+    session::assert_no_quota_leaked();
     format!("{rounds} files, {n_configured} of them configured, each once")
 }

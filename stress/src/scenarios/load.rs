@@ -48,8 +48,8 @@ pub fn storms(run: &Run) -> String {
     };
     let mut children = [1, 2, 3].map(|stream| Child::fork(move || storm(stream)));
     let pids = children.each_ref().map(|child| child.pid as u32);
-    let followers = Settings::threads(&pids, &[clock(500), FAULTS, FILE_READS]);
-    let mut followers = Session::new(&followers.flags(abi::CONFIG_INHERIT).stack(2048)).unwrap();
+    let inheriting = Settings::threads(&pids, &[clock(500), FAULTS, FILE_READS]);
+    let mut inheriting = Session::new(&inheriting.flags(abi::CONFIG_INHERIT).stack(2048)).unwrap();
     let (mut delivered, mut stackless) = (0, 0);
     let mut check = |trace: &Trace| {
         let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
@@ -60,19 +60,19 @@ pub fn storms(run: &Run) -> String {
         stackless += u64::from(user.is_empty());
     };
     while children.iter_mut().any(|child| child.try_wait().is_none()) {
-        let status = session::errno(session::start(&followers.file));
+        let status = session::errno(session::start(&inheriting.file));
         assert!(matches!(status, 0 | libc::ESRCH), "START: {status}");
         for _ in 0..5 {
             thread::sleep(Duration::from_millis(40));
-            delivered += system.drain(&mut check) + followers.drain(&mut check);
+            delivered += system.drain(&mut check) + inheriting.drain(&mut check);
         }
-        followers.stop();
+        inheriting.stop();
     }
     children.into_iter().for_each(Child::join);
     system.stop();
-    delivered += system.drain(&mut check) + followers.drain(&mut check);
-    let produced = [&system, &followers].map(|session| session::count(&session.file, "produced"));
-    let lost = system.lost() + followers.lost();
+    delivered += system.drain(&mut check) + inheriting.drain(&mut check);
+    let produced = [&system, &inheriting].map(|session| session::count(&session.file, "produced"));
+    let lost = system.lost() + inheriting.lost();
     assert_eq!(delivered + lost, produced.iter().sum());
     assert!(stackless > 0 && produced[1] > 0);
     let processes = 3 * rounds;
@@ -97,7 +97,7 @@ pub fn file_reads(run: &Run) -> String {
     });
     let file = File::open("/tmp/disk/data").unwrap();
     file.sync_all().unwrap();
-    let (wanted, mut named) = (run.size(50, 300), 0);
+    let (wanted, mut with_path) = (run.size(50, 300), 0);
     // Paging in this program's own code causes file reads too.
     let own_code = fs::read_to_string("/proc/self/maps").unwrap();
     let own_code: Vec<&str> = (own_code.lines())
@@ -112,15 +112,15 @@ pub fn file_reads(run: &Run) -> String {
             let name = String::from_utf8(name).unwrap();
             if !own_code.contains(&&*name) {
                 assert!(["/data", "/a/link", "/b/link"].contains(&&*name), "{name}");
-                named += 1;
+                with_path += 1;
             }
         });
-        named >= wanted
+        with_path >= wanted
     });
     renamer.kill();
     drop((file, session));
     shell("/run/vm/busybox umount /tmp/disk");
-    format!("{named} reads, all with paths")
+    format!("{with_path} reads, all with paths")
 }
 
 /// Spins on every CPU 500 frames deep until each session has 100 such traces. Returns how long ten
@@ -160,19 +160,19 @@ fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
 
 /// Checks that the kernel module throttles excessive sampling rates, so that the guest responds.
 pub fn overload(_: &Run) -> String {
-    let new = |rate, window| {
+    let new = |rate, stack_bytes| {
         let settings = Settings::system(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
-        Session::new(&settings.stack(window)).unwrap()
+        Session::new(&settings.stack(stack_bytes)).unwrap()
     };
-    let share = abi::MAX_TOTAL_RATE / abi::MAX_SESSIONS;
+    let rate_per_session = abi::MAX_TOTAL_RATE / abi::MAX_SESSIONS;
     let mut results = Vec::new();
     // In the last case the frames are so far apart that each needs its own read of user memory.
-    for (count, rate, window, stride) in [
+    for (count, rate, stack_bytes, stride) in [
         (2, abi::MAX_RATE, 8192, 2),
-        (abi::MAX_SESSIONS, share, 0, 2),
+        (abi::MAX_SESSIONS, rate_per_session, 0, 2),
         (1, 2000, abi::MAX_STACK_BYTES, 512),
     ] {
-        let mut sessions: Vec<Session> = (0..count).map(|_| new(rate, window)).collect();
+        let mut sessions: Vec<Session> = (0..count).map(|_| new(rate, stack_bytes)).collect();
         let took = time_under_load(&mut sessions, stride).as_millis();
         let throttled = |session: &Session| session::count(&session.file, "throttled");
         let throttled: u64 = sessions.iter().map(throttled).sum();

@@ -61,7 +61,7 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("marathon", "marathon", recorder::marathon),
     ("nmi", PMU, nmi::nested),
     ("syscall-entry", PMU, entry::two_calls),
-    ("device-memory", PMU, device_memory::unread),
+    ("device-memory", PMU, device_memory::never_read),
     ("multiplexing", PMU, recorder::multiplexing),
     ("vcpu", PMU, recorder::vcpu),
     ("uretprobes", "uretprobes", uretprobes::restored),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use sysprof_abi as abi;
 
-use super::tables::{CALLED_FROM_SP, add_rule, check, own_program};
+use super::tables::{RETURN_ADDRESS_AT_SP, add_rule, assert_invariants, own_program};
 use crate::session::{self, FAULTS, SWITCHES, Session, Settings, clock, cycles};
 use crate::sys::forge::{self, Registers};
 use crate::sys::memory::Region;
@@ -17,14 +17,17 @@ use crate::{Run, kernel, random_sleep};
 /// interrupt, so it has to drop nested samples. The second has only cycles: it unwinds during the
 /// first one's VMA lookups and during `mmap`, while tables are added and dropped.
 pub fn nested(run: &Run) -> String {
-    let flags = session::UNWINDING | abi::CONFIG_KERNEL;
+    let flags = session::UNWIND_FLAGS | abi::CONFIG_KERNEL;
     let started = |events| Session::started(&Settings::system(events).stack(1024).flags(flags));
     let mixed = [cycles(1_700_000), FAULTS, SWITCHES, clock(300)];
-    let alone = [cycles(1_100_000)];
-    let mut sessions = [started(&mixed[..]), started(&alone[..])];
+    let cycles_only = [cycles(1_100_000)];
+    let mut sessions = [started(&mixed[..]), started(&cycles_only[..])];
     let [lookup, mapping] = ["sysprof_find_vma", "do_mmap"].map(kernel::symbol_range);
     // Each `mmap` invalidates the rule cache. The stack has addresses in two files.
-    let code = [check as *const () as u64, libc::getpid as *const () as u64];
+    let code = [
+        assert_invariants as *const () as u64,
+        libc::getpid as *const () as u64,
+    ];
     let busy = [(); 2].map(|()| {
         Child::fork(|| {
             let stack = Region::populated(1);
@@ -46,10 +49,10 @@ pub fn nested(run: &Run) -> String {
             nested(&sessions[0])
         );
         for (index, session) in sessions.iter_mut().enumerate() {
-            let table = add_rule(&session.file, &own_program(), CALLED_FROM_SP);
+            let table = add_rule(&session.file, &own_program(), RETURN_ADDRESS_AT_SP);
             random_sleep(&mut random, 200_000);
             delivered[index] += session.drain(|trace| {
-                check(trace);
+                assert_invariants(trace);
                 let kernel = &trace.addresses[..trace.sample.n_kernel.into()];
                 let is_in = |function: &Range<u64>| kernel.iter().any(|it| function.contains(it));
                 let is_cycles = trace.sample.event == 0;
@@ -65,7 +68,7 @@ pub fn nested(run: &Run) -> String {
     busy.into_iter().for_each(Child::kill);
     for (session, delivered) in sessions.iter_mut().zip(&mut delivered) {
         session.stop();
-        *delivered += session.drain(check);
+        *delivered += session.drain(assert_invariants);
         let produced = session::count(&session.file, "produced");
         assert_eq!(*delivered + session.lost(), produced);
     }

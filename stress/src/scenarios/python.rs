@@ -11,7 +11,7 @@ use sysprof_abi::python::*;
 use sysprof_abi::{self as abi, Ring};
 
 use super::stacks::KERNEL_TEXT;
-use crate::session::{FAULTS, SWITCHES, Session, Settings, UNWINDING, clock, errno};
+use crate::session::{FAULTS, SWITCHES, Session, Settings, UNWIND_FLAGS, clock, errno};
 use crate::sys::forge::Registers;
 use crate::sys::memory::{self, PAGE_WORDS, Region};
 use crate::sys::process::Child;
@@ -184,9 +184,9 @@ pub fn garbage(run: &Run) -> String {
                 ends[usize::from(part.end)] += 1;
             }
         }
-        let [complete, full, broken] = ends;
+        let [complete, truncated, broken] = ends;
         assert!(complete > 0 && broken > 0, "{ends:?}");
-        format!("{complete} complete, {full} truncated and {broken} broken walks")
+        format!("{complete} complete, {truncated} truncated and {broken} broken walks")
     })
 }
 
@@ -198,15 +198,15 @@ pub fn exits(run: &Run) -> String {
     with_thread_pointer(move |thread| {
         let heap = Heap(Region::populated(2));
         let settings = Settings::system(&[clock(300), SWITCHES]).stack(1024);
-        let session = Session::started(&settings.flags(abi::CONFIG_PYTHON | UNWINDING));
+        let session = Session::started(&settings.flags(abi::CONFIG_PYTHON | UNWIND_FLAGS));
         let mut walks = 0;
         for round in 0..rounds {
             let mut own_random = random.fork();
-            let ends_itself = round % 2 == 0;
+            let exits_by_itself = round % 2 == 0;
             let child = Child::fork(|| {
                 thread::scope(|scope| {
                     scope.spawn(|| {
-                        for _ in 0..if ends_itself { 20 } else { u64::MAX } {
+                        for _ in 0..if exits_by_itself { 20 } else { u64::MAX } {
                             memory::discard(&heap.0.words()[..PAGE_WORDS]);
                             heap.fill(thread);
                             heap.word(FRAME, 0).store(heap.at(FRAME), Relaxed);
@@ -225,7 +225,7 @@ pub fn exits(run: &Run) -> String {
                 assert_eq!(set_python(&session, heap.layout(pid, random.u32(1..=3))), 0);
                 random_sleep(&mut random, 20_000);
             }
-            if ends_itself {
+            if exits_by_itself {
                 child.join();
             } else {
                 child.kill();

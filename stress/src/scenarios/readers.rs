@@ -12,7 +12,7 @@ use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::process::{self, Child};
 use crate::{Run, eventually, kernel, random_sleep};
 
-const DUMP_BYTES: u32 = 256;
+const STACK_COPY_BYTES: u32 = 256;
 const PAGES: u64 = 64;
 
 /// The writer's memory. Fault `n` is on page `n % PAGES`, with `n` in `bx`, and a stack whose depth
@@ -24,7 +24,7 @@ struct Workload {
 
 impl Workload {
     fn depth(n: u64) -> u64 {
-        DUMP_BYTES as u64 / 16 + n % 23
+        STACK_COPY_BYTES as u64 / 16 + n % 23
     }
 
     fn fault(&self, n: u64) {
@@ -41,7 +41,7 @@ impl Workload {
     }
 
     /// Panics on a torn trace. Returns false for the writer's few unrelated page faults.
-    fn verify(&self, trace: &Trace, window: u32) -> bool {
+    fn verify(&self, trace: &Trace, stack_bytes: u32) -> bool {
         let (sample, n) = (&trace.sample, trace.sample.bx);
         let offset = sample.data_address.wrapping_sub(self.pages.address());
         let in_workload = [
@@ -55,10 +55,10 @@ impl Workload {
         let is_intact = in_workload == [true; 2]
             && offset == n % PAGES * PAGE as u64
             && sample.end == abi::END_OF_CHAIN
-            && sample.stack_bytes == window
+            && sample.stack_bytes == stack_bytes
             && trace.addresses[1..].iter().copied().eq(returns())
             && (trace.payload.iter().skip(1).step_by(2).copied())
-                .eq(returns().take(window as usize / 16));
+                .eq(returns().take(stack_bytes as usize / 16));
         assert!(is_intact, "torn: {trace:x?}");
         true
     }
@@ -71,11 +71,12 @@ fn read(
     mut pause: impl FnMut() -> bool,
     counts: &[AtomicU64],
 ) {
-    let window = session.config.stack_bytes;
+    let stack_bytes = session.config.stack_bytes;
     let (mut delivered, mut verified, mut is_last) = (0, 0, false);
     while !is_last {
         is_last = pause();
-        delivered += session.drain(|trace| verified += u64::from(workload.verify(trace, window)));
+        delivered +=
+            session.drain(|trace| verified += u64::from(workload.verify(trace, stack_bytes)));
     }
     for (count, value) in counts.iter().zip([delivered, verified, session.lost()]) {
         count.store(value, Relaxed);
@@ -104,8 +105,8 @@ pub fn slow_and_stopped(run: &Run) -> String {
     });
     let settings = Settings::threads(&[writer.pid as u32], &[FAULTS; abi::MAX_EVENTS]);
     let mut sessions =
-        [0, DUMP_BYTES].map(|bytes| Session::started(&settings.clone().stack(bytes)));
-    let reader = |index: usize| {
+        [0, STACK_COPY_BYTES].map(|bytes| Session::started(&settings.clone().stack(bytes)));
+    let consumer = |index: usize| {
         let (mut random, is_slow) = (run.random(index + 1), index.is_multiple_of(2));
         let pause = || {
             random_sleep(&mut random, if is_slow { 50_000 } else { 2000 });
@@ -114,21 +115,21 @@ pub fn slow_and_stopped(run: &Run) -> String {
         let session = &mut sessions[index / 2];
         Child::fork(|| read(session, &workload, pause, &counts[3 * index..]))
     };
-    let readers = [0, 1, 2, 3].map(reader);
+    let consumers = [0, 1, 2, 3].map(consumer);
 
     let mut random = run.random(0);
     go.store(1, Relaxed);
     while writer.try_wait().is_none() {
         for signal in [libc::SIGSTOP, libc::SIGCONT] {
-            process::signal(readers[1].pid, signal);
-            process::signal(readers[3].pid, signal);
+            process::signal(consumers[1].pid, signal);
+            process::signal(consumers[3].pid, signal);
             random_sleep(&mut random, 200_000);
         }
     }
     writer.join();
     sessions.iter().for_each(Session::stop);
     done.store(1, Relaxed);
-    readers.into_iter().for_each(Child::join);
+    consumers.into_iter().for_each(Child::join);
 
     let produced = sessions.map(|session| session::count(&session.file, "produced"));
     let (mut all_verified, mut all_lost) = (0, 0);

@@ -52,19 +52,19 @@ impl Recorder {
         (files, kernel::parse_field(&status, "RssAnon:"))
     }
 
-    fn finish(mut self) -> Stacks {
+    fn finish(mut self) -> FoldedStacks {
         drop(self.0.stdin.take());
         eventually("the recorder's end", || {
             self.0.try_wait().unwrap().is_some()
         });
         assert!(self.0.wait().unwrap().success());
-        Stacks(shell("sysprof-rs report capture --format folded"))
+        FoldedStacks(shell("sysprof-rs report capture --format folded"))
     }
 }
 
-struct Stacks(String);
+struct FoldedStacks(String);
 
-impl Stacks {
+impl FoldedStacks {
     /// Returns the folded stacks of the process with this comm. Panics if there are none.
     #[track_caller]
     fn of(&self, process: &str) -> String {
@@ -145,7 +145,7 @@ pub fn side_band(run: &Run) -> String {
 
 /// Names and shell commands that put something other than a regular file at the path `$P`. `$DECOY`
 /// is a file with false symbols.
-const TRAPS: [(&str, &str); 6] = [
+const HOSTILE_FILES: [(&str, &str); 6] = [
     ("fifo", "mkfifo $P"),
     ("zero", "mknod $P c 1 5"),
     ("link", "ln -s $DECOY $P"),
@@ -161,13 +161,13 @@ pub fn hostile_files(run: &Run) -> String {
         enter_dir(run);
         shell("mkfifo bait; echo '10000000 1000 decoy' >map");
         // This child exits only if something opens the FIFO for reading.
-        let mut bait = Child::fork(|| drop(File::create("bait")));
+        let mut fifo_writer = Child::fork(|| drop(File::create("bait")));
         let recorder = Recorder::start(backend);
         let jit = |name: &str, line: &str| {
             let line = |pid| format!("P=/tmp/perf-{pid}.map DECOY=$PWD/map; {line}");
             victim(&copy_named(name), &["jit"], |pid| drop(shell(&line(pid))));
         };
-        for (name, trap) in TRAPS {
+        for (name, trap) in HOSTILE_FILES {
             jit(&format!("jit-{name}"), trap);
             recorder.while_stopped(|| {
                 victim(&copy_named(name), &[], |_| ());
@@ -197,8 +197,8 @@ pub fn hostile_files(run: &Run) -> String {
 
         let stacks = recorder.finish();
         assert!(!stacks.0.contains("decoy"), "misled:\n{}", stacks.0);
-        assert!(bait.try_wait().is_none(), "a FIFO was opened");
-        for (name, _) in TRAPS {
+        assert!(fifo_writer.try_wait().is_none(), "a FIFO was opened");
+        for (name, _) in HOSTILE_FILES {
             stacks.of(&format!("jit-{name}"));
             stacks.assert_has_frame(name, &format!("{name}+0x"));
         }
@@ -210,7 +210,7 @@ pub fn hostile_files(run: &Run) -> String {
         stacks.assert_has_frame("truncated", "code+0x");
         assert!(stacks.0.lines().all(|line| line.len() < 8192));
     }
-    let n_traps = 2 * TRAPS.len() + 5;
+    let n_traps = 2 * HOSTILE_FILES.len() + 5;
     format!("{n_traps} traps with {}", backends.join(" and "))
 }
 
@@ -301,7 +301,7 @@ pub fn vcpu(run: &Run) -> String {
     shell(&format!(
         "sysprof-rs record -q -b module -o capture -- {guest}"
     ));
-    let stacks = Stacks(shell("sysprof-rs report capture --format folded"));
+    let stacks = FoldedStacks(shell("sysprof-rs report capture --format folded"));
     stacks.assert_has_frame("dd", "write;[guest] ");
     let lines = stacks.of("dd");
     assert!(!lines.contains("delay"), "{lines}");

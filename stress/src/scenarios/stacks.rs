@@ -27,7 +27,7 @@ fn address(word: &AtomicU64) -> u64 {
     word.as_ptr() as u64
 }
 
-fn at(address: u64) -> Registers {
+fn registers_at(address: u64) -> Registers {
     Registers {
         sp: address,
         bp: address,
@@ -44,28 +44,28 @@ pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Regist
         frame[1].store(first + n as u64, Relaxed);
         next = address(&frame[0]);
     }
-    at(next)
+    registers_at(next)
 }
 
 /// Sessions whose stack copy holds none, some or all of the stack. All must produce the same
 /// frames.
-struct Walkers {
+struct Sessions {
     sessions: Vec<Session>,
     n_cases: usize,
 }
 
-impl Walkers {
+impl Sessions {
     #[track_caller]
     fn expect(&mut self, registers: Registers, frames: u64, end: u8) {
         for session in &mut self.sessions {
             let traces = session.fault_with(registers);
-            let window = session.config.stack_bytes;
+            let stack_bytes = session.config.stack_bytes;
             let [trace] = &traces[..] else {
                 panic!("{} traces of one fault", traces.len());
             };
             let found = (trace.addresses[1..].to_vec(), trace.sample.end);
             let expected = ((1..=frames).collect(), end);
-            assert_eq!(found, expected, "with a stack copy of {window} bytes");
+            assert_eq!(found, expected, "with a stack copy of {stack_bytes} bytes");
             assert_eq!(trace.truncated, end == END_FULL);
             let Registers { sp, bp, .. } = registers;
             assert_eq!((trace.sample.sp, trace.sample.bp), (sp, bp));
@@ -77,16 +77,16 @@ impl Walkers {
 /// Checks the frames and the end reason for hand-built frame-pointer chains.
 pub fn forged(_: &Run) -> String {
     let session = |bytes| Session::started(&Settings::this_thread(&[FAULTS]).stack(bytes));
-    let mut walkers = Walkers {
+    let mut sessions = Sessions {
         sessions: [0, 64, abi::MAX_STACK_BYTES].map(session).into(),
         n_cases: 0,
     };
     let region = Region::populated(3);
     let words = region.words();
 
-    walkers.expect(chain(&words[..20], 2, 1, 0), 10, END_OF_CHAIN);
-    walkers.expect(chain(&words[..2 * 511], 2, 1, 0), 511, END_OF_CHAIN);
-    walkers.expect(chain(&words[..2 * 512], 2, 1, 0), 511, END_FULL);
+    sessions.expect(chain(&words[..20], 2, 1, 0), 10, END_OF_CHAIN);
+    sessions.expect(chain(&words[..2 * 511], 2, 1, 0), 511, END_OF_CHAIN);
+    sessions.expect(chain(&words[..2 * 512], 2, 1, 0), 511, END_FULL);
     let (itself, guard) = (region.address(), region.address() + 3 * PAGE as u64);
     for (next, end) in [
         (itself, END_NO_PROGRESS),
@@ -99,19 +99,19 @@ pub fn forged(_: &Run) -> String {
         (8u64.wrapping_neg(), END_UNREADABLE),
         (16u64.wrapping_neg(), END_UNREADABLE),
     ] {
-        walkers.expect(chain(&words[..6], 2, 1, next), 3, end);
+        sessions.expect(chain(&words[..6], 2, 1, next), 3, end);
     }
-    for nowhere in [8, guard, KERNEL_TEXT, NOT_CANONICAL, 8u64.wrapping_neg()] {
-        walkers.expect(at(nowhere), 0, END_UNREADABLE);
+    for unmapped in [8, guard, KERNEL_TEXT, NOT_CANONICAL, 8u64.wrapping_neg()] {
+        sessions.expect(registers_at(unmapped), 0, END_UNREADABLE);
     }
     let before_guard = &words[words.len() - 8..];
-    walkers.expect(chain(before_guard, 2, 1, 0), 4, END_OF_CHAIN);
+    sessions.expect(chain(before_guard, 2, 1, 0), 4, END_OF_CHAIN);
 
     // Without ASLR the main stack ends here, and a full-size read of the stack extends past the
     // user address limit.
     let last = Region::page_at(LAST_PAGE).unwrap();
     let at_the_limit = &last.words()[PAGE_WORDS - 8..];
-    walkers.expect(chain(at_the_limit, 2, 1, 0), 4, END_OF_CHAIN);
+    sessions.expect(chain(at_the_limit, 2, 1, 0), 4, END_OF_CHAIN);
 
     // On the thread's real stack, whose top is known, the stack copy has zeros for a non-present
     // page. The walk must report that page as `END_UNREADABLE`, not as `END_OF_CHAIN`.
@@ -119,10 +119,10 @@ pub fn forged(_: &Run) -> String {
     let pages = &local[local.as_ptr().align_offset(PAGE)..][..4 * PAGE_WORDS];
     let registers = chain(pages, PAGE_WORDS, 1, 0);
     memory::discard(&pages[2 * PAGE_WORDS..3 * PAGE_WORDS]);
-    walkers.expect(registers, 2, END_UNREADABLE);
+    sessions.expect(registers, 2, END_UNREADABLE);
     pages[PAGE_WORDS].store(address(&pages[3 * PAGE_WORDS]), Relaxed);
     pages[3 * PAGE_WORDS + 1].store(3, Relaxed);
-    walkers.expect(registers, 3, END_OF_CHAIN);
+    sessions.expect(registers, 3, END_OF_CHAIN);
 
     // A file-backed stack: present, not present, then truncated.
     let mut options = File::options();
@@ -130,17 +130,17 @@ pub fn forged(_: &Run) -> String {
     let file = file.open("/tmp/stack").unwrap();
     file.set_len(PAGE as u64).unwrap();
     let prot = libc::PROT_READ | libc::PROT_WRITE;
-    let mapped = Region::of(&file, 0, PAGE, prot, libc::MAP_SHARED).unwrap();
+    let mapped = Region::of_file(&file, 0, PAGE, prot, libc::MAP_SHARED).unwrap();
     let registers = chain(&mapped.words()[..8], 2, 1, 0);
-    walkers.expect(registers, 4, END_OF_CHAIN);
+    sessions.expect(registers, 4, END_OF_CHAIN);
     memory::discard(mapped.words());
-    walkers.expect(registers, 0, END_UNREADABLE);
+    sessions.expect(registers, 0, END_UNREADABLE);
     file.set_len(0).unwrap();
-    walkers.expect(registers, 0, END_UNREADABLE);
+    sessions.expect(registers, 0, END_UNREADABLE);
     fs::remove_file("/tmp/stack").unwrap();
     format!(
         "{} stacks, each with three stack copy sizes",
-        walkers.n_cases
+        sessions.n_cases
     )
 }
 
@@ -153,7 +153,7 @@ pub fn garbage(run: &Run) -> String {
     let mut session = Session::started(&settings.stack(16 << 10));
     let region = Region::populated(4);
     let (ring, word) = (session.rings[0].0.address(), AtomicU64::new(0));
-    let mut any = || match random.u8(..8) {
+    let mut random_word = || match random.u8(..8) {
         0 => random.u64(..),
         1 => random.u64(..64).wrapping_neg(),
         2 => ring + 8 * random.u64(..abi::PAYLOAD_OFFSET as u64 / 4),
@@ -162,9 +162,9 @@ pub fn garbage(run: &Run) -> String {
     };
     let mut delivered = 0;
     while delivered < wanted {
-        region.fill(std::iter::repeat_with(&mut any));
+        region.fill(std::iter::repeat_with(&mut random_word));
         for _ in 0..20 {
-            let (a, b) = (any(), any());
+            let (a, b) = (random_word(), random_word());
             let (sp, bp) = (a.min(b), a.max(b));
             forge::run_with(Registers { sp, bp, bx: 0 }, &word, 300_000);
         }

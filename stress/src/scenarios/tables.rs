@@ -20,7 +20,7 @@ use crate::sys::{self, process::Child};
 use crate::{Run, eventually, random_sleep};
 
 /// The rule at a function's first instruction on x86-64: the return address is at `sp`.
-pub const CALLED_FROM_SP: Rule = Rule::Offset {
+pub const RETURN_ADDRESS_AT_SP: Rule = Rule::Offset {
     base: Base::Sp,
     offset: 8,
     bp_slot: 0,
@@ -32,7 +32,7 @@ pub fn own_program() -> File {
 }
 
 /// Uploads `rows()` for every table page of a file, and returns the table's number.
-fn add_all(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u64 {
+fn upload_table(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u64 {
     let mut table = 0;
     for offset in (0..file.metadata().unwrap().len()).step_by(TABLE_PAGE_BYTES as usize) {
         let rows = rows();
@@ -49,11 +49,11 @@ fn add_all(session: &File, file: &File, mut rows: impl FnMut() -> Vec<Row>) -> u
 }
 
 pub fn add_rule(session: &File, file: &File, rule: Rule) -> u64 {
-    add_all(session, file, || vec![Row::new(0, rule)])
+    upload_table(session, file, || vec![Row::new(0, rule)])
 }
 
 /// Checks the invariants that hold for a trace whatever the tables contain.
-pub fn check(trace: &Trace) {
+pub fn assert_invariants(trace: &Trace) {
     let SysprofUnwind { n_unwound, end, .. } = trace.unwind;
     let user = &trace.addresses[trace.sample.n_kernel.into()..];
     let (unwound, rest) = user.split_at(n_unwound.into());
@@ -125,16 +125,16 @@ pub fn random(run: &Run) -> String {
     let code = Region::code(&program, 32 * PAGE);
     let stack = Region::populated(2);
     let settings = Settings::this_thread(&[FAULTS, clock(200)]).stack(4096);
-    let mut session = Session::started(&settings.flags(session::UNWINDING));
+    let mut session = Session::started(&settings.flags(session::UNWIND_FLAGS));
     let mut ends = [0; abi::UNWIND_BROKEN as usize + 1];
     let mut deepest = 0;
     for _ in 0..run.size(8, 100) {
         let mut corrupted = random_page(&mut random);
-        let victim = random.usize(..corrupted.len());
-        corrupted[victim].0 ^= 1 << random.u32(..64);
+        let index = random.usize(..corrupted.len());
+        corrupted[index].0 ^= 1 << random.u32(..64);
         let status = errno(sys::add_table(&session.file, &program, 0, &corrupted));
         assert!(matches!(status, 0 | libc::EINVAL), "error {status}");
-        let table = add_all(&session.file, &program, || random_page(&mut random));
+        let table = upload_table(&session.file, &program, || random_page(&mut random));
         for _ in 0..25 {
             let value = |random: &mut Rng, in_code| match random.u8(..32) {
                 0 => random.u64(..),
@@ -146,7 +146,7 @@ pub fn random(run: &Run) -> String {
             let [sp, bp, bx] = [(); 3].map(|()| value(&mut random, 0));
             let traces = session.fault_with(Registers { sp, bp, bx });
             assert_eq!(traces.len(), 1);
-            check(&traces[0]);
+            assert_invariants(&traces[0]);
             ends[usize::from(traces[0].unwind.end)] += 1;
             deepest = deepest.max(traces[0].unwind.n_unwound);
         }
@@ -194,7 +194,7 @@ fn assert_files_unpinned() {
 pub fn dropped(run: &Run) -> String {
     let rounds = run.size(15, 300);
     let settings = Settings::system(&[clock(500), SWITCHES]).stack(1024);
-    let mut session = Session::started(&settings.flags(session::UNWINDING));
+    let mut session = Session::started(&settings.flags(session::UNWIND_FLAGS));
     let device = session.file.try_clone().unwrap();
     // Each `mmap` invalidates the rule cache, so that samples keep reading the tables.
     let busy = [(); 2].map(|()| {
@@ -218,7 +218,7 @@ pub fn dropped(run: &Run) -> String {
         while !threads.iter().all(|thread| thread.is_finished()) {
             thread::sleep(std::time::Duration::from_millis(20));
             session.drain(|trace| {
-                check(trace);
+                assert_invariants(trace);
                 assert!(trace.unwind.n_unwound <= 1, "{trace:x?}");
                 hits += u32::from(trace.unwind.end == abi::UNWIND_OUTERMOST);
                 missed += u32::from(trace.unwind.end == abi::UNWIND_NO_TABLE);
@@ -264,12 +264,13 @@ pub fn remapped(run: &Run) -> String {
     });
     let expected = [abi::UNWIND_OUTERMOST, abi::UNWIND_NO_RULE];
     let events = [clock(300), SWITCHES, FILE_READS];
-    let mut system = Session::started(&Settings::system(&events).flags(session::UNWINDING));
-    let mut own = Session::started(&Settings::this_thread(&[FAULTS]).flags(session::UNWINDING));
-    for session in [&system, &own] {
-        add_rule(&session.file, &own_program(), CALLED_FROM_SP);
+    let mut system = Session::started(&Settings::system(&events).flags(session::UNWIND_FLAGS));
+    let mut this_thread =
+        Session::started(&Settings::this_thread(&[FAULTS]).flags(session::UNWIND_FLAGS));
+    for session in [&system, &this_thread] {
+        add_rule(&session.file, &own_program(), RETURN_ADDRESS_AT_SP);
         let nothing = File::open(run.program("nothing")).unwrap();
-        add_rule(&session.file, &nothing, CALLED_FROM_SP);
+        add_rule(&session.file, &nothing, RETURN_ADDRESS_AT_SP);
         add_rule(&session.file, &files[0], Rule::Outermost);
         add_rule(&session.file, &files[1], Rule::Stop);
     }
@@ -304,8 +305,8 @@ pub fn remapped(run: &Run) -> String {
             forge::run_with(registers, &page[0], 0);
             let is_settled = before.is_multiple_of(2) && epoch.load(SeqCst) == before;
             let file = before as usize / 2 % 2;
-            own.drain(|trace| {
-                check(trace);
+            this_thread.drain(|trace| {
+                assert_invariants(trace);
                 if trace.sample.data_address != page[0].as_ptr() as u64
                     || trace.sample.sp < memory.address()
                 {
@@ -318,7 +319,7 @@ pub fn remapped(run: &Run) -> String {
                     checked[file] += 1;
                 }
             });
-            others += system.drain(check);
+            others += system.drain(assert_invariants);
         }
     });
     storm.kill();

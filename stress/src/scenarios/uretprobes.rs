@@ -45,20 +45,20 @@ fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
 pub fn restored(run: &Run) -> String {
     for name in ["probed", "probed32"] {
         let program = run.program(name);
-        let ([offset, _, return_address], [plain, ..]) = traces(&program);
-        assert_eq!(plain.addresses.len(), N_FRAMES);
-        assert_eq!(plain.addresses[1], return_address);
+        let ([offset, _, return_address], [unprobed, ..]) = traces(&program);
+        assert_eq!(unprobed.addresses.len(), N_FRAMES);
+        assert_eq!(unprobed.addresses[1], return_address);
 
         let probe = format!("r:{name} {}:{offset:#x}", program.display());
-        let switch = format!("{TRACEFS}/events/uprobes/{name}/enable");
+        let enable_file = format!("{TRACEFS}/events/uprobes/{name}/enable");
         kernel::write(&format!("{TRACEFS}/uprobe_events"), &probe);
-        kernel::write(&switch, "1");
+        kernel::write(&enable_file, "1");
         let ([.., trampoline], probed) = traces(&program);
-        kernel::write(&switch, "0");
+        kernel::write(&enable_file, "0");
 
         assert_ne!(trampoline, return_address, "the probe replaced nothing");
         for trace in &probed {
-            assert_eq!(trace.addresses, plain.addresses, "{trace:x?}");
+            assert_eq!(trace.addresses, unprobed.addresses, "{trace:x?}");
         }
         let [_, copied, unwound] = &probed;
         let halves = copied

@@ -17,7 +17,7 @@ pub struct Region {
     address: usize,
     bytes: usize,
     /// Size including the guard page, if any.
-    mapped: usize,
+    mapped_bytes: usize,
 }
 
 impl Region {
@@ -28,7 +28,7 @@ impl Region {
         Ok(Self {
             address: check(address as i64)? as usize,
             bytes,
-            mapped: bytes,
+            mapped_bytes: bytes,
         })
     }
 
@@ -59,17 +59,23 @@ impl Region {
         Self::map(address, PAGE, WRITABLE, flags, -1, 0)
     }
 
-    pub fn of(file: &File, offset: u64, bytes: usize, prot: i32, flags: i32) -> io::Result<Self> {
+    pub fn of_file(
+        file: &File,
+        offset: u64,
+        bytes: usize,
+        prot: i32,
+        flags: i32,
+    ) -> io::Result<Self> {
         Self::map(0, bytes, prot, flags, file.as_raw_fd(), offset)
     }
 
     pub fn read_only(file: &File, offset: u64, bytes: usize) -> io::Result<Self> {
-        Self::of(file, offset, bytes, libc::PROT_READ, libc::MAP_SHARED)
+        Self::of_file(file, offset, bytes, libc::PROT_READ, libc::MAP_SHARED)
     }
 
     /// Maps the start of `file` as executable code.
     pub fn code(file: &File, bytes: usize) -> Self {
-        Self::of(file, 0, bytes, EXECUTABLE, libc::MAP_PRIVATE).unwrap()
+        Self::of_file(file, 0, bytes, EXECUTABLE, libc::MAP_PRIVATE).unwrap()
     }
 
     pub fn address(&self) -> u64 {
@@ -129,8 +135,10 @@ impl Region {
     pub fn resize(&mut self, bytes: usize) -> io::Result<()> {
         let may_move = libc::MREMAP_MAYMOVE;
         // SAFETY: `self` owns the mapping, and nothing borrows it.
-        let address = unsafe { libc::mremap(self.address as _, self.mapped, bytes, may_move) };
-        (self.address, self.bytes, self.mapped) = (check(address as i64)? as usize, bytes, bytes);
+        let address =
+            unsafe { libc::mremap(self.address as _, self.mapped_bytes, bytes, may_move) };
+        (self.address, self.bytes, self.mapped_bytes) =
+            (check(address as i64)? as usize, bytes, bytes);
         Ok(())
     }
 }
@@ -138,7 +146,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         // SAFETY: `self` owns the mapping, and nothing borrows it.
-        unsafe { libc::munmap(self.address as _, self.mapped) };
+        unsafe { libc::munmap(self.address as _, self.mapped_bytes) };
     }
 }
 

@@ -50,7 +50,7 @@ impl<'a> UserPtr<'a> {
     }
 
     /// Returns an address outside the user address range.
-    pub fn wild(bits: u64) -> Self {
+    pub fn outside_user_space(bits: u64) -> Self {
         Self(bits | (1 << 63), std::marker::PhantomData)
     }
 }

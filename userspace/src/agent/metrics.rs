@@ -24,7 +24,7 @@ pub struct Counts {
     /// The share of CPU time that the last cut's samples account for, if known.
     pub coverage: Option<f64>,
     /// End time of the last written cut, in Unix seconds.
-    pub last_cut: u64,
+    pub last_cut_end: u64,
     pub pushed_cuts: u64,
     pub pushed_requests: u64,
     pub pushed_bytes: u64,
@@ -82,7 +82,7 @@ pub fn text(counts: &Counts, dir: &CutDir) -> String {
         (
             "last_cut_timestamp_seconds",
             "When the last capture ended.",
-            counts.last_cut,
+            counts.last_cut_end,
         ),
         ("folder_cuts", "Captures on disk.", dir.cuts() as u64),
         ("folder_bytes", "Size of the captures.", dir.bytes),

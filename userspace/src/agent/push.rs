@@ -19,8 +19,8 @@ pub fn run(shared: &Shared, server: &Server) {
     let mut pusher = Pusher::default();
     loop {
         match shared.when_queued(|| pusher.step(shared, server)) {
-            Wait::Pace(time) => std::thread::sleep(time),
-            Wait::BackOff { delay, retry_after } => {
+            Sleep::Pace(time) => std::thread::sleep(time),
+            Sleep::BackOff { delay, retry_after } => {
                 shared.back_off(with_jitter(delay, retry_after, fastrand::f64()));
             }
         }
@@ -28,7 +28,7 @@ pub fn run(shared: &Shared, server: &Server) {
 }
 
 /// How long to sleep before the next step.
-pub enum Wait {
+pub enum Sleep {
     Pace(Duration),
     BackOff {
         delay: Duration,
@@ -36,7 +36,7 @@ pub enum Wait {
     },
 }
 
-const NO_WAIT: Wait = Wait::Pace(Duration::ZERO);
+const NO_SLEEP: Sleep = Sleep::Pace(Duration::ZERO);
 
 #[derive(Default)]
 pub struct Pusher {
@@ -49,9 +49,9 @@ pub struct Pusher {
 
 impl Pusher {
     /// Encodes one cut or sends one request. Never sleeps.
-    pub fn step(&mut self, shared: &Shared, server: &Server) -> Wait {
+    pub fn step(&mut self, shared: &Shared, server: &Server) -> Sleep {
         let Some(id) = self.scheduler.next(&shared.lock().dir) else {
-            return NO_WAIT;
+            return NO_SLEEP;
         };
         match &self.encoded {
             Some((cut, requests)) if *cut == id.cut => {
@@ -64,10 +64,10 @@ impl Pusher {
         }
     }
 
-    fn encode(&mut self, shared: &Shared, server: &Server, id: RequestId) -> Wait {
+    fn encode(&mut self, shared: &Shared, server: &Server, id: RequestId) -> Sleep {
         self.encoded = None;
         let Some(path) = shared.lock().dir.file(id.cut) else {
-            return NO_WAIT;
+            return NO_SLEEP;
         };
         let requests = requests::encode(&path, server.protocol);
         sys::release_free_memory();
@@ -78,13 +78,13 @@ impl Pusher {
                 if (self.scheduler.unfinished(&shared.lock().dir, id.cut)).is_empty() {
                     shared.update(|state| state.dir.finish_cut(id.cut));
                 }
-                return NO_WAIT;
+                return NO_SLEEP;
             }
             // Running out of file descriptors or memory may be transient.
             Err(error) if error.is::<io::Error>() => {
                 Failure::retryable(format!("cannot read {}: {error}", path.display()))
             }
-            Err(error) => Failure::Refused(format!("{error:#}")),
+            Err(error) => Failure::Rejected(format!("{error:#}")),
         };
         self.record(shared, id, Err(failure), Duration::ZERO)
     }
@@ -96,7 +96,7 @@ impl Pusher {
         id: RequestId,
         outcome: Result<u64, Failure>,
         pause: Duration,
-    ) -> Wait {
+    ) -> Sleep {
         match outcome {
             Ok(bytes) => {
                 self.scheduler.on_accepted(id);
@@ -110,11 +110,11 @@ impl Pusher {
                         state.counts.pushed_cuts += 1;
                     }
                 });
-                Wait::Pace(pause)
+                Sleep::Pace(pause)
             }
-            Err(Failure::Refused(cause)) => {
+            Err(Failure::Rejected(cause)) => {
                 self.give_up(shared, id, &cause);
-                Wait::Pace(pause)
+                Sleep::Pace(pause)
             }
             Err(Failure::Retryable { cause, retry_after }) => {
                 let strikes = self.scheduler.on_failed(id, &cause);
@@ -123,7 +123,7 @@ impl Pusher {
                         "it kept failing while {strikes} later captures succeeded: {cause}"
                     );
                     self.give_up(shared, id, &cause);
-                    return Wait::Pace(pause.max(retry_after));
+                    return Sleep::Pace(pause.max(retry_after));
                 }
                 if strikes == 0 && self.logged_cause.as_ref() != Some(&cause) {
                     shared.log.warn(&format!(
@@ -133,14 +133,14 @@ impl Pusher {
                 }
                 shared.update(|state| state.counts.push_failures += 1);
                 let delay = delay(self.scheduler.failures_in_a_row);
-                Wait::BackOff { delay, retry_after }
+                Sleep::BackOff { delay, retry_after }
             }
         }
     }
 
     /// Abandons one request. The cut's other requests are still sent.
     fn give_up(&mut self, shared: &Shared, id: RequestId, cause: &str) {
-        self.scheduler.on_refused(id);
+        self.scheduler.on_abandoned(id);
         shared.update(|state| {
             let path = state.dir.file(id.cut);
             if let Some(path) = path.filter(|_| !state.dir.is_refused(id.cut)) {

@@ -13,7 +13,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use crate::analysis::{Filter, Selection};
-use crate::formats::server::{Part, ThreadDetail, series, split};
+use crate::formats::server::{Part, ThreadDetail, label_series, split};
 use crate::formats::{is_not_found, otlp, pyroscope};
 use crate::profile::{Detail, capture};
 
@@ -83,8 +83,8 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     let events = Selection::new(&profile, &Filter::default())?.per_event()?;
     // Group the samples by their labels, then split each group to fit the size limits.
     let mut parts = split(match protocol {
-        Protocol::Pyroscope => series(&events, ThreadDetail::ProcessName),
-        Protocol::Otlp => series(&events, ThreadDetail::Names),
+        Protocol::Pyroscope => label_series(&events, ThreadDetail::ProcessName),
+        Protocol::Otlp => label_series(&events, ThreadDetail::Names),
     });
     // With OTLP, drop the parts that hold only bytes read from disk. The OTLP encoding omits that
     // value, so they would be empty, and a Pyroscope server answers an empty OTLP request with 500.

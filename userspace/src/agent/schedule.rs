@@ -62,13 +62,13 @@ impl Scheduler {
         let stalest = failed().min_by_key(|(_, it)| it.last_failure);
         let [due, latest, stalest] = [due, latest, stalest].map(|it| it.map(|(&id, _)| id));
         let oldest = || Some(queue.iter().find_map(untried)?[0]);
-        let usual = || match self.failures_in_a_row as usize {
+        let in_order = || match self.failures_in_a_row as usize {
             0 => oldest(),
             1 => latest.or_else(oldest),
             // Vary the request, since that of one service may fail in every cut.
             count => (queue.iter().rev().find_map(untried)).map(|ids| ids[count % ids.len()]),
         };
-        due.or_else(usual).or(stalest)
+        due.or_else(in_order).or(stalest)
     }
 
     /// Returns the requests of an encoded cut that are still queued.
@@ -93,7 +93,7 @@ impl Scheduler {
         }
     }
 
-    pub fn on_refused(&mut self, id: RequestId) {
+    pub fn on_abandoned(&mut self, id: RequestId) {
         self.failed.remove(&id);
         self.failures_in_a_row = 0;
     }

@@ -28,7 +28,7 @@ const MAX_QUOTED_CHARS: usize = 300;
 #[derive(Debug, PartialEq)]
 pub enum Failure {
     /// Permanent: the server will never accept this request.
-    Refused(String),
+    Rejected(String),
     Retryable {
         cause: String,
         retry_after: Duration,
@@ -187,7 +187,7 @@ fn classify(protocol: Protocol, response: &Response, secrets: &[Header]) -> Resu
     let advice = match status {
         200..=299 if response.is_acknowledgement() => {
             return match otlp::rejected(body).filter(|_| is_otlp) {
-                Some((count, why)) => Err(Failure::Refused(format!(
+                Some((count, why)) => Err(Failure::Rejected(format!(
                     "the server rejected {count} of its profiles{}",
                     quote(&why, secrets)
                 ))),
@@ -210,7 +210,7 @@ fn classify(protocol: Protocol, response: &Response, secrets: &[Header]) -> Resu
             let why = otlp::status_message(body).filter(|_| is_otlp);
             let why = why.unwrap_or_else(|| String::from_utf8_lossy(body).into());
             let why = quote(&why, secrets);
-            return Err(Failure::Refused(format!(
+            return Err(Failure::Rejected(format!(
                 "the server rejected it with HTTP {status}{why}"
             )));
         }
@@ -264,24 +264,24 @@ mod tests {
 
     #[test]
     fn only_errors_about_the_request_itself_are_permanent() {
-        let is_refused = |status, answer: &[u8]| {
+        let is_rejected = |status, answer: &[u8]| {
             let response = Response {
                 status,
                 body: answer.into(),
                 ..Response::default()
             };
             let outcome = classify(Protocol::Otlp, &response, &[]);
-            outcome.err().map(|it| matches!(it, Failure::Refused(_)))
+            outcome.err().map(|it| matches!(it, Failure::Rejected(_)))
         };
         for status in [301, 401, 404, 429, 500, 503] {
-            assert_eq!(is_refused(status, b""), Some(false), "{status}");
+            assert_eq!(is_rejected(status, b""), Some(false), "{status}");
         }
         for status in [400, 413, 422] {
-            assert_eq!(is_refused(status, b""), Some(true), "{status}");
+            assert_eq!(is_rejected(status, b""), Some(true), "{status}");
         }
         // OTLP partial-success responses with zero and two rejected profiles.
-        assert_eq!(is_refused(200, b"\x0a\x00"), None);
-        assert_eq!(is_refused(200, b"\x0a\x02\x08\x02"), Some(true));
+        assert_eq!(is_rejected(200, b"\x0a\x00"), None);
+        assert_eq!(is_rejected(200, b"\x0a\x02\x08\x02"), Some(true));
     }
 
     #[test]
@@ -311,7 +311,7 @@ mod tests {
                 match classify(protocol, &response, &[]) {
                     Ok(()) => assert!(is_delivered, "{content_type} {body}"),
                     Err(Failure::Retryable { .. }) => assert!(!is_delivered, "{content_type}"),
-                    Err(refusal) => panic!("{refusal:?}"),
+                    Err(rejection) => panic!("{rejection:?}"),
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::cut_dir::{Clocks, CutDir};
 use super::metrics::Counts;
-use super::push::{Pusher, Wait};
+use super::push::{Pusher, Sleep};
 use super::schedule::MAX_STRIKES;
 use super::state::Shared;
 use super::testing::{BURST_BYTES, MAX_SAMPLES, MockServer, Reply, Totals};
@@ -175,7 +175,7 @@ impl Rig {
 
     fn step(&mut self) {
         let (shared, pusher) = self.agent.as_mut().unwrap();
-        let (Wait::Pace(time) | Wait::BackOff { delay: time, .. }) =
+        let (Sleep::Pace(time) | Sleep::BackOff { delay: time, .. }) =
             pusher.step(shared, &self.server);
         self.mock().now += time;
     }

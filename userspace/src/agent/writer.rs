@@ -49,6 +49,6 @@ fn write(state: &mut State, profile: &Profile) -> Result<()> {
     counts.cuts += 1;
     counts.samples += profile.sample_count();
     counts.written_bytes += bytes.len() as u64;
-    counts.last_cut = (info.start_time() + info.duration) / 1_000_000;
+    counts.last_cut_end = (info.start_time() + info.duration) / 1_000_000;
     Ok(())
 }

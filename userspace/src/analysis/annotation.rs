@@ -9,23 +9,23 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::Selection;
-use super::lines::Sums;
+use super::lines::WeightSums;
 use crate::code::symbols::SearchOptions;
-use crate::code::symbols::listing::{Instruction, Listing, NoCode};
+use crate::code::symbols::listing::{Disassembler, Instruction, ListingError};
 use crate::profile::{FileId, FunctionId, LocationId, Name, Profile};
 
 /// A function's disassembly, with the weight of each instruction.
 pub struct Annotation {
     pub function: FunctionId,
     /// Self weight, including inlined code.
-    pub own: u64,
+    pub self_weight: u64,
     pub total: u64,
-    pub instructions: Result<Vec<InstructionCost>, NoCode>,
+    pub instructions: Result<Vec<InstructionCost>, ListingError>,
 }
 
 pub struct InstructionCost {
     pub instruction: Instruction,
-    pub own: u64,
+    pub self_weight: u64,
     /// Includes callees, and signal or IRQ handlers that interrupted this instruction.
     pub total: u64,
     pub locations: Vec<LocationId>,
@@ -35,12 +35,12 @@ impl Annotation {
     /// Returns the instruction with the highest self weight, breaking ties by total weight.
     pub fn hottest(&self) -> Option<&InstructionCost> {
         let instructions = self.instructions.as_ref().ok()?.iter();
-        instructions.min_by_key(|cost| Reverse((cost.own, cost.total)))
+        instructions.min_by_key(|cost| Reverse((cost.self_weight, cost.total)))
     }
 }
 
 /// Returns the non-inlined function that contains a location.
-pub(super) fn physical_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
+pub(super) fn physical_function_at(profile: &Profile, location: LocationId) -> Option<FunctionId> {
     let outermost = profile.locations[location].frames.first();
     outermost.map(|frame| frame.function)
 }
@@ -59,7 +59,9 @@ pub fn physical_functions(selection: &Selection, function: Option<FunctionId>) -
             Some(_) => profile.walk(stack).find(contains_it),
             None => selection.self_frame(stack).map(|(location, _)| location),
         };
-        if let Some(physical) = location.and_then(|location| physical_at(profile, location)) {
+        if let Some(physical) =
+            location.and_then(|location| physical_function_at(profile, location))
+        {
             *weights.entry(physical).or_default() += weight;
         }
     }
@@ -74,7 +76,7 @@ pub fn physical_functions(selection: &Selection, function: Option<FunctionId>) -
 /// Annotates functions, opening each binary only once.
 pub struct Annotator<'a> {
     search: &'a SearchOptions,
-    listings: FxHashMap<FileId, Result<Listing, NoCode>>,
+    listings: FxHashMap<FileId, Result<Disassembler, ListingError>>,
 }
 
 impl<'a> Annotator<'a> {
@@ -86,23 +88,23 @@ impl<'a> Annotator<'a> {
     /// `function` must come from [`physical_functions`].
     pub fn annotate(&mut self, selection: &Selection, function: FunctionId) -> Annotation {
         let profile = selection.profile;
-        let mut overall = Sums::default();
-        let mut sampled: FxHashMap<LocationId, Sums> = FxHashMap::default();
+        let mut overall = WeightSums::default();
+        let mut sampled: FxHashMap<LocationId, WeightSums> = FxHashMap::default();
         for (stack, weight) in selection.stack_weights() {
             // With recursion the leaf location also occurs as a caller. Count it as self only once.
             let mut self_location = selection.self_frame(stack).map(|(location, _)| location);
             for location in profile.walk(stack) {
-                let is_own = self_location.take_if(|it| *it == location).is_some();
-                if physical_at(profile, location) == Some(function) {
-                    overall.add(stack, weight, is_own);
+                let is_self = self_location.take_if(|it| *it == location).is_some();
+                if physical_function_at(profile, location) == Some(function) {
+                    overall.add(stack, weight, is_self);
                     let sums = sampled.entry(location).or_default();
-                    sums.add(stack, weight, is_own);
+                    sums.add(stack, weight, is_self);
                 }
             }
         }
         Annotation {
             function,
-            own: overall.own,
+            self_weight: overall.self_weight,
             total: overall.total,
             instructions: self.instructions(profile, function, &sampled),
         }
@@ -114,8 +116,8 @@ impl<'a> Annotator<'a> {
         profile: &Profile,
         function: FunctionId,
         locations: &[LocationId],
-    ) -> Result<Vec<InstructionCost>, NoCode> {
-        let unweighted = locations.iter().map(|&id| (id, Sums::default()));
+    ) -> Result<Vec<InstructionCost>, ListingError> {
+        let unweighted = locations.iter().map(|&id| (id, WeightSums::default()));
         self.instructions(profile, function, &unweighted.collect())
     }
 
@@ -126,8 +128,12 @@ impl<'a> Annotator<'a> {
         listing.map_or(Vec::new(), |it| it.source_paths(location.offset))
     }
 
-    fn listing(&mut self, profile: &Profile, file: FileId) -> Result<&mut Listing, NoCode> {
-        let open = || Listing::open(&profile.files[file], self.search);
+    fn listing(
+        &mut self,
+        profile: &Profile,
+        file: FileId,
+    ) -> Result<&mut Disassembler, ListingError> {
+        let open = || Disassembler::open(&profile.files[file], self.search);
         let listing = self.listings.entry(file).or_insert_with(open);
         listing.as_mut().map_err(|why| *why)
     }
@@ -136,23 +142,23 @@ impl<'a> Annotator<'a> {
         &mut self,
         profile: &Profile,
         function: FunctionId,
-        sampled: &FxHashMap<LocationId, Sums>,
-    ) -> Result<Vec<InstructionCost>, NoCode> {
+        sampled: &FxHashMap<LocationId, WeightSums>,
+    ) -> Result<Vec<InstructionCost>, ListingError> {
         let offsets = sampled.keys().map(|&id| profile.locations[id].offset);
         let offsets: Vec<u64> = offsets.collect();
         let file = profile.functions[function].file;
         // A function in a kernel module has that module as its file, whereas its locations have the
         // kernel as theirs.
         if sampled.keys().any(|&id| profile.locations[id].file != file) {
-            return Err(NoCode::KernelModule);
+            return Err(ListingError::KernelModule);
         }
         if offsets.iter().all(|&offset| offset == 0) {
-            return Err(NoCode::NoAddresses);
+            return Err(ListingError::NoAddresses);
         }
         let listing = self.listing(profile, file)?;
         let unweighted = |instruction| InstructionCost {
             instruction,
-            own: 0,
+            self_weight: 0,
             total: 0,
             locations: Vec::new(),
         };
@@ -163,9 +169,9 @@ impl<'a> Annotator<'a> {
             // instruction.
             let address = listing.address(profile.locations[location].offset);
             let after = costs.partition_point(|cost| Some(cost.instruction.address) <= address);
-            let cost = &mut costs[after.checked_sub(1).ok_or(NoCode::NoExtent)?];
+            let cost = &mut costs[after.checked_sub(1).ok_or(ListingError::NoExtent)?];
             cost.locations.push(location);
-            cost.own += sums.own;
+            cost.self_weight += sums.self_weight;
             cost.total = cost.total.saturating_add(sums.total);
         }
         Ok(costs)

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
-use crate::profile::name::ALTERNATIVE;
+use crate::profile::name::CANDIDATE_SEPARATOR;
 
 /// The bracketed parts of a name to keep. Nested brackets are always stripped.
 #[derive(Clone, Copy, Default)]
 pub struct Keep {
     pub parameters: bool,
-    pub arguments: bool,
+    pub template_arguments: bool,
 }
 
 /// Demangler spellings and their source-level equivalents.
@@ -38,16 +38,16 @@ const SPELLINGS: [(&str, &str); 9] = [
 
 /// Strips a C++ or Rust name. Returns `None` if it has no brackets or is from another language.
 pub fn strip(name: &str, keep: Keep) -> Option<String> {
-    let first = name.bytes().position(|byte| b"<([".contains(&byte))?;
+    let first_bracket = name.bytes().position(|byte| b"<([".contains(&byte))?;
     // Code that may belong to several functions is named `a or b`. Strip each name separately.
-    if name.contains(ALTERNATIVE) {
+    if name.contains(CANDIDATE_SEPARATOR) {
         let short = |part: &str| strip(part, keep).unwrap_or_else(|| part.into());
-        let mut parts: Vec<_> = name.split(ALTERNATIVE).map(short).collect();
+        let mut parts: Vec<_> = name.split(CANDIDATE_SEPARATOR).map(short).collect();
         parts.dedup();
-        return Some(parts.join(ALTERNATIVE));
+        return Some(parts.join(CANDIDATE_SEPARATOR));
     }
     // Fast path: this runs on every name, and most are plain `scope::function(parameters)`.
-    let (plain, rest) = name.split_at(first);
+    let (plain, rest) = name.split_at(first_bracket);
     if !keep.parameters && is_plain_function(plain, rest) {
         return Some(plain.into());
     }
@@ -120,12 +120,12 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
             }
         } else if follows_name {
             short.truncate(before.len());
-            if keep.arguments {
+            if keep.template_arguments {
                 push_group(group, nesting, short)?;
             }
         } else if after.starts_with("::") && (short.is_empty() || inside.starts_with("impl ")) {
             // Rust's `<Type as Trait>::f`, `<Type>::f` and `module::<impl Trait for Type>::f`.
-            if keep.arguments {
+            if keep.template_arguments {
                 push_group(group, nesting, short)?;
             } else {
                 let implementor = implementor(inside);
@@ -139,7 +139,7 @@ fn strip_into(name: &str, keep: Keep, nesting: usize, short: &mut String) -> Opt
         } else if short.ends_with("::") && name.matches("::").count() > 1 {
             // This is Rust's `path::f::<T>`. Java's `Class::<init>` has only one `::`.
             short.truncate(short.len() - 2);
-            if keep.arguments {
+            if keep.template_arguments {
                 push_group(group, nesting, short)?;
             }
         } else {

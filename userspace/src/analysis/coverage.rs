@@ -5,16 +5,16 @@ use crate::profile::Info;
 
 /// The minimum CPU time for reporting coverage, in multiples of the measurement's resolution: a
 /// sampling period, plus a tick if the kernel accounts CPU time by ticks.
-const MIN_STEPS: u64 = 20;
+const MIN_RESOLUTION_MULTIPLE: u64 = 20;
 /// The longest scheduler tick (`HZ=100`).
 const TICK_NS: u64 = 10_000_000;
 /// The smallest unsampled share that is reported.
-const MIN_SHORTFALL: f64 = 0.1;
+const MIN_UNSAMPLED_SHARE: f64 = 0.1;
 /// A cause is reported if it explains at least 1/N of the unsampled time.
-const CAUSE_SHARE: u64 = 4;
+const MIN_CAUSE_ONE_IN: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shortfall {
+pub enum UnsampledCause {
     /// The time was spent in the kernel, which the user is not permitted to sample.
     Kernel,
     /// The kernel detached perf's per-thread counters, for example at process teardown: see
@@ -34,19 +34,19 @@ pub struct Coverage {
     pub sampled_ns: u64,
     pub period_ns: u64,
     /// Largest first. Empty unless the shortfall exceeds sampling error.
-    pub causes: Vec<Shortfall>,
+    pub causes: Vec<UnsampledCause>,
 }
 
 impl Coverage {
     /// Returns `None` if there is no CPU time accounting, or too little CPU time for an estimate.
     pub fn of(info: &Info) -> Option<Self> {
         let period_ns = info.events.iter().find_map(|event| event.period_ns)?;
-        let mut step = period_ns.max(1);
+        let mut resolution_ns = period_ns.max(1);
         if info.setup.accounted_by_ticks {
-            step = step.saturating_add(TICK_NS);
+            resolution_ns = resolution_ns.saturating_add(TICK_NS);
         }
         let cpu_ns = info.usage.cpu_ns;
-        if cpu_ns / step < MIN_STEPS {
+        if cpu_ns / resolution_ns < MIN_RESOLUTION_MULTIPLE {
             return None;
         }
         let mut coverage = Self {
@@ -56,10 +56,10 @@ impl Coverage {
             causes: Vec::new(),
         };
         // A count of n samples has a standard error of sqrt(n). Convert that to nanoseconds.
-        let noise = (cpu_ns as f64 * step as f64).sqrt();
-        let missing = cpu_ns - coverage.sampled_ns;
-        if missing as f64 > (3.0 * noise).max(MIN_SHORTFALL * cpu_ns as f64) {
-            coverage.causes = causes(info, missing, period_ns);
+        let noise = (cpu_ns as f64 * resolution_ns as f64).sqrt();
+        let unsampled_ns = cpu_ns - coverage.sampled_ns;
+        if unsampled_ns as f64 > (3.0 * noise).max(MIN_UNSAMPLED_SHARE * cpu_ns as f64) {
+            coverage.causes = causes(info, unsampled_ns, period_ns);
         }
         Some(coverage)
     }
@@ -70,37 +70,37 @@ impl Coverage {
 }
 
 /// Apportions the unsampled time among its causes, measured causes first.
-fn causes(info: &Info, missing: u64, period_ns: u64) -> Vec<Shortfall> {
+fn causes(info: &Info, unsampled_ns: u64, period_ns: u64) -> Vec<UnsampledCause> {
     let Info { setup, usage, .. } = info;
     let mut estimates = Vec::new();
     let mut detached_ns = usage.detached_ns;
     if setup.user_only {
-        estimates.push((Shortfall::Kernel, usage.kernel_ns));
+        estimates.push((UnsampledCause::Kernel, usage.kernel_ns));
         // Process teardown is already included in the kernel time.
         detached_ns = detached_ns.saturating_sub(usage.kernel_ns);
     }
     if setup.clock_per_thread {
-        estimates.push((Shortfall::Detached, detached_ns));
+        estimates.push((UnsampledCause::Detached, detached_ns));
         // A thread leaves up to one period unsampled per CPU that it ran on, usually one or two.
         let per_cpu_ns = usage.threads_started.saturating_mul(period_ns);
-        estimates.push((Shortfall::ShortThreads, per_cpu_ns.saturating_mul(2)));
+        estimates.push((UnsampledCause::ShortThreads, per_cpu_ns.saturating_mul(2)));
     }
     // Kernel time accounting is not available for every kind of target.
     let rest = if setup.user_only && usage.kernel_ns == 0 {
-        Shortfall::Kernel
+        UnsampledCause::Kernel
     } else if info.losses.throttles > 0 {
-        Shortfall::Throttled
+        UnsampledCause::Throttled
     } else {
-        Shortfall::LateTimer
+        UnsampledCause::LateTimer
     };
-    estimates.push((rest, missing));
+    estimates.push((rest, unsampled_ns));
 
-    let mut left = missing;
+    let mut unexplained_ns = unsampled_ns;
     for (_, estimate) in &mut estimates {
-        *estimate = left.min(*estimate);
-        left -= *estimate;
+        *estimate = unexplained_ns.min(*estimate);
+        unexplained_ns -= *estimate;
     }
-    estimates.retain(|&(_, estimate)| estimate >= missing / CAUSE_SHARE);
+    estimates.retain(|&(_, estimate)| estimate >= unsampled_ns / MIN_CAUSE_ONE_IN);
     estimates.sort_by_key(|&(_, estimate)| std::cmp::Reverse(estimate));
     estimates.into_iter().map(|(cause, _)| cause).collect()
 }
@@ -125,7 +125,7 @@ mod tests {
         info
     }
 
-    fn causes(info: &Info) -> Vec<Shortfall> {
+    fn causes(info: &Info) -> Vec<UnsampledCause> {
         Coverage::of(info).unwrap().causes
     }
 
@@ -140,13 +140,16 @@ mod tests {
     fn a_cause_is_reported_only_if_it_explains_the_shortfall() {
         let mut info = info(1000, 400);
         info.usage.threads_started = 8;
-        assert_eq!(causes(&info), [Shortfall::LateTimer]);
+        assert_eq!(causes(&info), [UnsampledCause::LateTimer]);
         info.usage.threads_started = 2500;
-        assert_eq!(causes(&info), [Shortfall::ShortThreads]);
+        assert_eq!(causes(&info), [UnsampledCause::ShortThreads]);
         info.usage.kernel_ns = 400 * MS;
-        assert_eq!(causes(&info), [Shortfall::ShortThreads]);
+        assert_eq!(causes(&info), [UnsampledCause::ShortThreads]);
         info.setup.user_only = true;
-        assert_eq!(causes(&info), [Shortfall::Kernel, Shortfall::ShortThreads]);
+        assert_eq!(
+            causes(&info),
+            [UnsampledCause::Kernel, UnsampledCause::ShortThreads]
+        );
     }
 
     #[test]
@@ -154,7 +157,7 @@ mod tests {
         for (cpu_ms, sampled_ms) in [(100, 70), (10_000, 9000)] {
             assert_eq!(causes(&info(cpu_ms, sampled_ms)), []);
             let short = info(cpu_ms, sampled_ms - 1);
-            assert_eq!(causes(&short), [Shortfall::LateTimer]);
+            assert_eq!(causes(&short), [UnsampledCause::LateTimer]);
         }
     }
 
@@ -177,12 +180,12 @@ mod tests {
         let mut info = info(1000, 400);
         info.usage.detached_ns = 200 * MS;
         info.usage.threads_started = 2500;
-        let expected = [Shortfall::ShortThreads, Shortfall::Detached];
+        let expected = [UnsampledCause::ShortThreads, UnsampledCause::Detached];
         assert_eq!(causes(&info), expected);
         info.setup.clock_per_thread = false;
-        assert_eq!(causes(&info), [Shortfall::LateTimer]);
+        assert_eq!(causes(&info), [UnsampledCause::LateTimer]);
         info.losses.throttles = 1;
-        assert_eq!(causes(&info), [Shortfall::Throttled]);
+        assert_eq!(causes(&info), [UnsampledCause::Throttled]);
     }
 
     #[test]
@@ -191,6 +194,9 @@ mod tests {
         info.setup.user_only = true;
         info.usage.kernel_ns = 300 * MS;
         info.usage.detached_ns = 300 * MS;
-        assert_eq!(causes(&info), [Shortfall::Kernel, Shortfall::LateTimer]);
+        assert_eq!(
+            causes(&info),
+            [UnsampledCause::Kernel, UnsampledCause::LateTimer]
+        );
     }
 }

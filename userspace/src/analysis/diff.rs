@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::noise::{SamplingError, critical_z, mean};
 use super::short_name::shorten;
-use super::{Accounting, Calls, Delta, Kind, NodeId, ROOT, Run, Symbol};
+use super::{CallTree, Delta, Kind, NodeId, ROOT, Run, Symbol, UnattributedTime};
 use crate::profile::{Name, Unit};
 
 /// The family-wise error rate: the probability that noise alone flags any function.
@@ -44,10 +44,10 @@ pub enum Basis {
 pub struct Change {
     pub symbol: Symbol,
     /// Shares, in percent.
-    pub own: Delta,
-    pub total: Delta,
+    pub self_share: Delta,
+    pub total_share: Delta,
     /// Absolute amounts, in the comparison's [`Scale`].
-    pub own_amount: Delta,
+    pub self_amount: Delta,
     pub total_amount: Delta,
 }
 
@@ -56,9 +56,9 @@ impl Change {
     fn unattributed(name: &str, amount: Delta) -> Self {
         Self {
             symbol: Symbol::without_file(Kind::Placeholder, Name::new(name)),
-            own: Delta::default(),
-            total: Delta::default(),
-            own_amount: amount,
+            self_share: Delta::default(),
+            total_share: Delta::default(),
+            self_amount: amount,
             total_amount: amount,
         }
     }
@@ -66,8 +66,8 @@ impl Change {
     /// Returns `[self, total]`.
     pub fn deltas(&self, basis: Basis) -> [Delta; 2] {
         match basis {
-            Basis::Amount => [self.own_amount, self.total_amount],
-            Basis::Share => [self.own, self.total],
+            Basis::Amount => [self.self_amount, self.total_amount],
+            Basis::Share => [self.self_share, self.total_share],
         }
     }
 
@@ -101,13 +101,16 @@ struct Runs {
     before: usize,
     /// Per run: the overall amount, and the effective number of independent samples.
     amounts: Vec<f64>,
-    observations: Vec<f64>,
+    effective_samples: Vec<f64>,
 }
 
 impl Comparison {
-    pub fn new(before: &Calls, after: &Calls) -> Self {
-        let accounting = Accounting::default();
-        let run = |calls| Run { calls, accounting };
+    pub fn new(before: &CallTree, after: &CallTree) -> Self {
+        let unattributed = UnattributedTime::default();
+        let run = |call_tree| Run {
+            call_tree,
+            unattributed,
+        };
         Self::of_runs(&[run(before)], &[run(after)])
     }
 
@@ -118,34 +121,41 @@ impl Comparison {
         let runs = Runs {
             before: before.len(),
             amounts: all.iter().map(|run| amount(run, scale, &all)).collect(),
-            observations: all.iter().map(|run| observations(run.calls)).collect(),
+            effective_samples: all
+                .iter()
+                .map(|run| effective_samples(run.call_tree))
+                .collect(),
         };
         // Per function: its self and total fractions in each run.
         let mut functions: FxHashMap<_, (&Symbol, Vec<f64>, Vec<f64>)> = FxHashMap::default();
-        for (index, Run { calls, .. }) in all.iter().enumerate() {
-            let overall = calls.weight().max(1) as f64;
-            for cost in calls.functions() {
-                let symbol = calls.symbol(cost.symbol);
+        for (index, Run { call_tree, .. }) in all.iter().enumerate() {
+            let overall = call_tree.total_weight().max(1) as f64;
+            for cost in call_tree.functions() {
+                let symbol = call_tree.symbol(cost.symbol);
                 let zeros = || (symbol, vec![0.0; all.len()], vec![0.0; all.len()]);
-                let (_, own, total) = functions.entry(key(symbol)).or_insert_with(zeros);
-                own[index] += cost.own as f64 / overall;
-                total[index] += cost.total as f64 / overall;
+                let (_, self_fractions, total_fractions) =
+                    functions.entry(key(symbol)).or_insert_with(zeros);
+                self_fractions[index] += cost.self_weight as f64 / overall;
+                total_fractions[index] += cost.total as f64 / overall;
             }
         }
-        let programs = program_names([before[0].calls, after[0].calls]);
-        functions.retain(|name, (_, own, _)| !programs.contains(name) || mean(own) > 0.0);
+        let processes = process_names([before[0].call_tree, after[0].call_tree]);
+        functions.retain(|name, (_, self_fractions, _)| {
+            !processes.contains(name) || mean(self_fractions) > 0.0
+        });
 
         let totals: f64 = functions.values().map(|it| runs.pooled(&it.2)).sum();
-        let compare = |(symbol, own, total): (&Symbol, Vec<f64>, Vec<f64>)| {
-            let own_z = critical_z(FAMILY_ALPHA * SELF_ALPHA_SHARE * runs.pooled(&own));
-            let total_z =
-                critical_z(FAMILY_ALPHA * (1.0 - SELF_ALPHA_SHARE) * runs.pooled(&total) / totals);
+        let compare = |(symbol, self_fractions, total_fractions): (&Symbol, Vec<f64>, Vec<f64>)| {
+            let self_z = critical_z(FAMILY_ALPHA * SELF_ALPHA_SHARE * runs.pooled(&self_fractions));
+            let total_z = critical_z(
+                FAMILY_ALPHA * (1.0 - SELF_ALPHA_SHARE) * runs.pooled(&total_fractions) / totals,
+            );
             Change {
                 symbol: symbol.clone(),
-                own: runs.share(&own, own_z),
-                total: runs.share(&total, total_z),
-                own_amount: runs.amount(&own, own_z),
-                total_amount: runs.amount(&total, total_z),
+                self_share: runs.share(&self_fractions, self_z),
+                total_share: runs.share(&total_fractions, total_z),
+                self_amount: runs.amount(&self_fractions, self_z),
+                total_amount: runs.amount(&total_fractions, total_z),
             }
         };
         let mut comparison = Self {
@@ -165,7 +175,8 @@ impl Comparison {
     }
 
     fn add_unsampled(&mut self, all: &[Run]) {
-        let unsampled: Option<Vec<f64>> = all.iter().map(|run| run.accounting.unsampled).collect();
+        let unsampled: Option<Vec<f64>> =
+            all.iter().map(|run| run.unattributed.unsampled).collect();
         let Some(unsampled) = unsampled else { return };
         let runs = &self.runs;
         let of_sampled = |part: fn(f64) -> f64| -> Vec<f64> {
@@ -184,11 +195,11 @@ impl Comparison {
     }
 
     fn add_cpu_wait(&mut self, all: &[Run]) {
-        if all.iter().any(|run| run.accounting.preempted.is_none()) {
+        if all.iter().any(|run| run.unattributed.preempted.is_none()) {
             return;
         }
-        let delta = |value: fn(&Accounting) -> f64| {
-            let values: Vec<f64> = all.iter().map(|run| value(&run.accounting)).collect();
+        let delta = |value: fn(&UnattributedTime) -> f64| {
+            let values: Vec<f64> = all.iter().map(|run| value(&run.unattributed)).collect();
             let (before, after) = values.split_at(self.runs.before);
             let (before, after) = (mean(before), mean(after));
             let noise = (after - before).abs();
@@ -199,16 +210,16 @@ impl Comparison {
             }
         };
         let preempted = delta(|it| it.preempted.unwrap_or(0.0));
-        let induced = delta(|it| it.induced_sleep).change();
-        if induced * self.overall.change() > 0.0 {
-            self.overall.noise += induced.abs();
+        let blocked_change = delta(|it| it.max_blocked_on_preempted).change();
+        if blocked_change * self.overall.change() > 0.0 {
+            self.overall.noise += blocked_change.abs();
         }
         // Time blocked on preempted threads also reflects load. A change in it can shift any
         // function's share by up to that change's share of the overall time.
-        let points = 100.0 * induced.abs() / self.overall.before.max(self.overall.after);
+        let points = 100.0 * blocked_change.abs() / self.overall.before.max(self.overall.after);
         for change in &mut self.changes {
-            change.own.noise += points;
-            change.total.noise += points;
+            change.self_share.noise += points;
+            change.total_share.noise += points;
         }
         self.cpu_wait = Some(Change::unattributed(CPU_WAIT, preempted));
     }
@@ -218,9 +229,9 @@ impl Comparison {
     pub fn sort(&mut self, basis: Basis) {
         self.changes.sort_by(|a, b| {
             let larger = |a: Delta, b: Delta| b.change().abs().total_cmp(&a.change().abs());
-            let [a_own, a_total] = a.deltas(basis);
-            let [b_own, b_total] = b.deltas(basis);
-            (larger(a_own, b_own).then(larger(a_total, b_total)))
+            let [a_self, a_total] = a.deltas(basis);
+            let [b_self, b_total] = b.deltas(basis);
+            (larger(a_self, b_self).then(larger(a_total, b_total)))
                 .then(a_total.after.total_cmp(&b_total.after))
                 .then_with(|| key(&a.symbol).cmp(&key(&b.symbol)))
         });
@@ -231,18 +242,18 @@ impl Comparison {
     pub fn node_deltas(
         &self,
         runs: &[Run],
-        shape: &Calls,
+        shape: &CallTree,
         basis: Basis,
     ) -> FxHashMap<NodeId, Delta> {
         /// Two-sided p = 0.001, so that among hundreds of boxes hardly one is coloured by chance.
         const Z: f64 = 3.3;
         let boxes = shape.tree.flame_boxes();
-        let match_run = |run: &Run| match_nodes(run.calls, shape, &boxes);
+        let match_run = |run: &Run| match_nodes(run.call_tree, shape, &boxes);
         let matched: Vec<_> = runs.iter().map(match_run).collect();
         let delta = |node: NodeId| {
-            let fraction = |(Run { calls, .. }, matched): (&Run, &FxHashMap<_, _>)| {
-                let total = matched.get(&node).map_or(0, |&it| calls.tree[it].total);
-                total as f64 / calls.weight().max(1) as f64
+            let fraction = |(Run { call_tree, .. }, matched): (&Run, &FxHashMap<_, _>)| {
+                let total = matched.get(&node).map_or(0, |&it| call_tree.tree[it].total);
+                total as f64 / call_tree.total_weight().max(1) as f64
             };
             let fractions: Vec<f64> = runs.iter().zip(&matched).map(fraction).collect();
             match basis {
@@ -269,8 +280,11 @@ impl Comparison {
 impl Runs {
     /// Returns a function's pooled fraction over all runs.
     fn pooled(&self, fractions: &[f64]) -> f64 {
-        let counts = fractions.iter().zip(&self.observations).map(|(a, b)| a * b);
-        (counts.sum::<f64>() / self.observations.iter().sum::<f64>()).min(1.0)
+        let counts = fractions
+            .iter()
+            .zip(&self.effective_samples)
+            .map(|(a, b)| a * b);
+        (counts.sum::<f64>() / self.effective_samples.iter().sum::<f64>()).min(1.0)
     }
 
     /// Returns the variance of the difference of the two sides' means, given each run's variance.
@@ -285,7 +299,7 @@ impl Runs {
     /// Runs a two-proportion z-test.
     fn share(&self, fractions: &[f64], z: f64) -> Delta {
         let share = self.pooled(fractions);
-        let spread = self.variance(|run| 1.0 / self.observations[run]);
+        let spread = self.variance(|run| 1.0 / self.effective_samples[run]);
         let sampling = SamplingError {
             variance: 100.0 * 100.0 * share * (1.0 - share) * spread,
             continuity: if share > 0.0 { 50.0 * spread } else { 0.0 },
@@ -299,7 +313,7 @@ impl Runs {
     fn amount(&self, fractions: &[f64], z: f64) -> Delta {
         let amounts = fractions.iter().zip(&self.amounts).map(|(a, b)| a * b);
         let amounts: Vec<f64> = amounts.collect();
-        let step = |run: usize| self.amounts[run] / self.observations[run];
+        let step = |run: usize| self.amounts[run] / self.effective_samples[run];
         let is_sampled = mean(&amounts) > 0.0;
         let sampling = SamplingError {
             variance: self.variance(|run| amounts[run] * step(run)),
@@ -316,7 +330,7 @@ impl Runs {
 
 /// Returns the scale shared by all runs, or `None` if they measure different things.
 fn common_scale(runs: &[Run]) -> Option<Scale> {
-    let measures = || runs.iter().map(|run| &run.calls.measure);
+    let measures = || runs.iter().map(|run| &run.call_tree.measure);
     let first = measures().next()?;
     if measures().all(|it| it.unit == Unit::Samples && it.period_ns.is_some()) {
         return Some(Scale::Microseconds);
@@ -333,16 +347,16 @@ fn common_scale(runs: &[Run]) -> Option<Scale> {
 
 /// Returns a run's overall weight in the common scale.
 fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
-    let is_clock = |run: &Run| run.calls.measure.period_ns.is_some();
-    let weight = run.calls.weight() as f64;
-    let amount = match (scale, run.calls.measure.period_ns) {
+    let is_clock = |run: &Run| run.call_tree.measure.period_ns.is_some();
+    let weight = run.call_tree.total_weight() as f64;
+    let amount = match (scale, run.call_tree.measure.period_ns) {
         (Some(Scale::Microseconds), Some(period)) => weight * period as f64 / 1000.0,
         // To compare with a capture, convert period-weighted folded stacks to sample counts.
-        (Some(Scale::Samples), _) if all.iter().any(is_clock) => observations(run.calls),
+        (Some(Scale::Samples), _) if all.iter().any(is_clock) => effective_samples(run.call_tree),
         _ => weight,
     };
     // Scale up for lost samples, assumed to be typical, so that loss does not look like a gain.
-    amount * (1.0 + run.accounting.lost)
+    amount * (1.0 + run.unattributed.lost_ratio)
 }
 
 /// Returns the key that identifies a function across runs: its name, and whether it is in the
@@ -352,20 +366,23 @@ fn key(symbol: &Symbol) -> (&str, bool) {
 }
 
 /// Returns the effective number of independent samples in a profile.
-fn observations(calls: &Calls) -> f64 {
-    let count = match calls.measure.unit {
-        Unit::Samples => calls.weight() / common_period(calls),
-        Unit::Events => calls.samples,
+fn effective_samples(call_tree: &CallTree) -> f64 {
+    let count = match call_tree.measure.unit {
+        Unit::Samples => call_tree.total_weight() / weight_per_sample(call_tree),
+        Unit::Events => call_tree.samples,
         // Off-CPU time is measured exactly, but varies between runs as if it were sampled.
-        Unit::Microseconds => calls.weight() / calls.measure.max_factor().max(1000),
+        Unit::Microseconds => call_tree.total_weight() / call_tree.measure.max_factor().max(1000),
     };
     count.max(1) as f64
 }
 
 /// Returns the weight of one sample. perf's folded stacks weight each sample by its period, such as
 /// 250,000 ns, which shows up as the GCD of all weights.
-fn common_period(calls: &Calls) -> u64 {
-    let weights = calls.tree.ids().map(|id| calls.tree[id].own);
+fn weight_per_sample(call_tree: &CallTree) -> u64 {
+    let weights = call_tree
+        .tree
+        .ids()
+        .map(|id| call_tree.tree[id].self_weight);
     let (mut divisor, mut stacks) = (0, 0);
     for mut weight in weights.filter(|&weight| weight > 0) {
         while weight > 0 {
@@ -383,24 +400,25 @@ fn common_period(calls: &Calls) -> u64 {
 
 /// If each tree has a single top-level node and their names differ, returns those nodes. That
 /// happens when two builds of one program have different file names.
-fn renamed_roots(before: &Calls, after: &Calls) -> Option<[NodeId; 2]> {
-    let only_root = |calls: &Calls| {
-        let mut roots = calls.tree.children(ROOT);
-        (roots.next()).filter(|&root| roots.next().is_none() && calls.tree[root].own == 0)
+fn renamed_roots(before: &CallTree, after: &CallTree) -> Option<[NodeId; 2]> {
+    let only_root = |call_tree: &CallTree| {
+        let mut roots = call_tree.tree.children(ROOT);
+        (roots.next())
+            .filter(|&root| roots.next().is_none() && call_tree.tree[root].self_weight == 0)
     };
     let (old, new) = (only_root(before)?, only_root(after)?);
     (before.symbol_at(old).name != after.symbol_at(new).name).then_some([old, new])
 }
 
 /// Returns names that may be process names, which folded stacks do not distinguish from functions.
-fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
+fn process_names(sides: [&CallTree; 2]) -> FxHashSet<(&str, bool)> {
     let renamed = renamed_roots(sides[0], sides[1]);
     let is_process = |symbol: &&Symbol| symbol.kind == Kind::Process;
     let mut names = FxHashSet::default();
-    for (side, calls) in sides.into_iter().enumerate() {
-        names.extend(renamed.map(|roots| key(calls.symbol_at(roots[side]))));
+    for (side, call_tree) in sides.into_iter().enumerate() {
+        names.extend(renamed.map(|roots| key(call_tree.symbol_at(roots[side]))));
         if !sides[1 - side].symbols.iter().any(|it| is_process(&it)) {
-            names.extend(calls.symbols.iter().filter(is_process).map(key));
+            names.extend(call_tree.symbols.iter().filter(is_process).map(key));
         }
     }
     names
@@ -408,10 +426,10 @@ fn program_names(sides: [&Calls; 2]) -> FxHashSet<(&str, bool)> {
 
 /// Maps each of `nodes` in `after` to the node in `before` with the same path of names, if any.
 /// `nodes` must start with the root and list parents before children.
-fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<NodeId, NodeId> {
-    fn edge(calls: &Calls, parent: NodeId, node: NodeId) -> (NodeId, (&str, bool), bool) {
-        let inlined = calls.tree[node].call.inlined();
-        (parent, key(calls.symbol_at(node)), inlined)
+fn match_nodes(before: &CallTree, after: &CallTree, nodes: &[NodeId]) -> FxHashMap<NodeId, NodeId> {
+    fn edge(call_tree: &CallTree, parent: NodeId, node: NodeId) -> (NodeId, (&str, bool), bool) {
+        let inlined = call_tree.tree[node].call.inlined();
+        (parent, key(call_tree.symbol_at(node)), inlined)
     }
     let renamed = renamed_roots(before, after);
     let (mut matched, mut children) = (FxHashMap::default(), FxHashMap::default());
@@ -435,10 +453,10 @@ fn match_nodes(before: &Calls, after: &Calls, nodes: &[NodeId]) -> FxHashMap<Nod
 mod tests {
     use super::*;
     use crate::analysis::Grouping;
-    use crate::analysis::calls::of_folded;
+    use crate::analysis::call_tree::of_folded;
 
     /// Simulates 5,000 samples over 200 functions, where `f0` has the share `hot`.
-    fn run(seed: u64, hot: f64) -> Calls {
+    fn run(seed: u64, hot: f64) -> CallTree {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut counts = [0; 200];
         for _ in 0..5000 {
@@ -450,7 +468,7 @@ mod tests {
         of_folded(&text, Grouping::Name)
     }
 
-    fn flagged(before: &Calls, after: &Calls) -> Vec<String> {
+    fn flagged(before: &CallTree, after: &CallTree) -> Vec<String> {
         let changes = Comparison::new(before, after).changes.into_iter();
         let significant =
             changes.filter(|change| change.significant_change(Basis::Share, 0.0).is_some());
@@ -466,7 +484,7 @@ mod tests {
     }
 
     /// Simulates a program whose `load` function has `load` samples, ±10% between runs.
-    fn memory_bound(seed: u64, load: f64) -> Calls {
+    fn memory_bound(seed: u64, load: f64) -> CallTree {
         let mut random = fastrand::Rng::with_seed(seed);
         let normal: f64 = (0..12).map(|_| random.f64() - 0.5).sum();
         let load = (load * (1.0 + 0.1 * normal)) as u64;
@@ -478,14 +496,17 @@ mod tests {
     fn repeated_runs_separate_variance_from_change() {
         let alarms = |runs: usize, load_after: f64| {
             let is_flagged = |&pair: &u64| {
-                let side = |first: u64, load: f64| -> Vec<Calls> {
+                let side = |first: u64, load: f64| -> Vec<CallTree> {
                     let seeds = (100 * pair + first..).take(runs);
                     seeds.map(|seed| memory_bound(seed, load)).collect()
                 };
-                let calls = [side(0, 2500.0), side(50, load_after)].concat();
-                let accounting = Accounting::default();
-                let run = |calls| Run { calls, accounting };
-                let all: Vec<Run> = calls.iter().map(run).collect();
+                let call_tree = [side(0, 2500.0), side(50, load_after)].concat();
+                let unattributed = UnattributedTime::default();
+                let run = |call_tree| Run {
+                    call_tree,
+                    unattributed,
+                };
+                let all: Vec<Run> = call_tree.iter().map(run).collect();
                 let changes = Comparison::of_runs(&all[..runs], &all[runs..]).changes;
                 (changes.iter()).any(|it| it.significant_change(Basis::Amount, 0.0).is_some())
             };

@@ -25,14 +25,16 @@ impl Tree {
     /// Returns the nodes to draw, widest first and then shallowest first. Parents therefore precede
     /// their children, and every prefix of the list is a tree.
     pub fn flame_boxes(&self) -> Vec<NodeId> {
-        let floor = self.min_box_weight();
+        let min_weight = self.min_box_weight();
         let mut candidates = BinaryHeap::from([(self[ROOT].total, Reverse((0u32, ROOT)))]);
         let mut boxes = Vec::new();
         while boxes.len() < MAX_BOXES
             && let Some((_, Reverse((depth, node)))) = candidates.pop()
         {
             boxes.push(node);
-            let wide = self.children(node).filter(|&id| self[id].total >= floor);
+            let wide = self
+                .children(node)
+                .filter(|&id| self[id].total >= min_weight);
             candidates.extend(wide.map(|id| (self[id].total, Reverse((depth + 1, id)))));
         }
         boxes

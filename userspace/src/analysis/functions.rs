@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::{Calls, Kind, NodeId, ROOT, Step, SymbolId};
+use super::{CallTree, Kind, NodeId, ROOT, Step, SymbolId};
 
 /// The weight of a function, or the part of it attributed to one caller.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub symbol: SymbolId,
-    pub own: u64,
+    pub self_weight: u64,
     pub total: u64,
 }
 
@@ -19,7 +19,7 @@ pub struct FunctionCost {
     pub symbol: SymbolId,
     /// Includes waits (off-CPU intervals), which are charged to the innermost user-space function
     /// instead of to scheduler frames.
-    pub own: u64,
+    pub self_weight: u64,
     pub total: u64,
     /// The off-CPU parts of `self_weight`.
     pub sleeping: u64,
@@ -28,7 +28,7 @@ pub struct FunctionCost {
     pub bytes: u64,
 }
 
-impl Calls {
+impl CallTree {
     /// Returns the cost of every symbol on a selected stack, by descending self, then total. Unlike
     /// [`Self::functions`], this includes processes and the root.
     pub fn costs(&self) -> Vec<FunctionCost> {
@@ -43,12 +43,12 @@ impl Calls {
             if !self.is_recursive(id) {
                 costs[index(id)].total += node.total;
             }
-            if node.own > 0 {
+            if node.self_weight > 0 {
                 let cost = &mut costs[index(self.self_node(id))];
-                cost.own += node.own;
+                cost.self_weight += node.self_weight;
                 match self.symbol_at(id).kind {
-                    Kind::Sleeping => cost.sleeping += node.own,
-                    Kind::Preempted => cost.preempted += node.own,
+                    Kind::Sleeping => cost.sleeping += node.self_weight,
+                    Kind::Preempted => cost.preempted += node.self_weight,
                     _ => {}
                 }
             }
@@ -63,7 +63,11 @@ impl Calls {
         costs.retain(|cost| cost.total > 0 || cost.bytes > 0);
         costs.sort_by_key(|cost| {
             let symbol = self.symbol(cost.symbol);
-            (Reverse((cost.own, cost.total)), &symbol.name, &symbol.file)
+            (
+                Reverse((cost.self_weight, cost.total)),
+                &symbol.name,
+                &symbol.file,
+            )
         });
         costs
     }
@@ -75,7 +79,7 @@ impl Calls {
         // A process has self weight only from samples with an empty stack.
         costs.retain(|cost| {
             let kind = self.symbol(cost.symbol).kind;
-            cost.own > 0 || !matches!(kind, Kind::Everything | Kind::Process)
+            cost.self_weight > 0 || !matches!(kind, Kind::Everything | Kind::Process)
         });
         costs
     }
@@ -104,17 +108,17 @@ impl Calls {
                 }
             }
             if step == Step::Enter(id)
-                && node.own > 0
+                && node.self_weight > 0
                 && let Some(caller) = caller_of(self.self_node(id))
             {
-                callers.entry(caller).or_default().0.own += node.own;
+                callers.entry(caller).or_default().0.self_weight += node.self_weight;
             }
         }
         let mut costs: Vec<_> = callers.into_values().map(|(cost, _)| cost).collect();
         costs.retain(|cost| cost.total > 0);
         costs.sort_by_key(|cost| {
             let name = &self.symbol(cost.symbol).name;
-            (Reverse((cost.total, cost.own)), name, cost.symbol)
+            (Reverse((cost.total, cost.self_weight)), name, cost.symbol)
         });
         costs
     }
@@ -124,8 +128,8 @@ impl Calls {
         if !self.symbol_at(leaf).kind.is_wait() {
             return leaf;
         }
-        let in_user_code = |&node: &NodeId| self.symbol_at(node).kind.is_user_code();
-        (self.tree.ancestry(leaf).find(in_user_code)).unwrap_or(self.tree[leaf].parent)
+        let in_user_space = |&node: &NodeId| self.symbol_at(node).kind.is_user_space();
+        (self.tree.ancestry(leaf).find(in_user_space)).unwrap_or(self.tree[leaf].parent)
     }
 }
 
@@ -133,51 +137,51 @@ impl Calls {
 mod tests {
     use itertools::Itertools;
 
-    use crate::analysis::calls::of_folded;
-    use crate::analysis::{Calls, Grouping, ROOT, SymbolId};
+    use crate::analysis::call_tree::of_folded;
+    use crate::analysis::{CallTree, Grouping, ROOT, SymbolId};
 
-    fn calls(text: &str) -> Calls {
+    fn call_tree(text: &str) -> CallTree {
         of_folded(text, Grouping::Function)
     }
 
-    fn name(calls: &Calls, symbol: SymbolId) -> &str {
-        &calls.symbol(symbol).name
+    fn name(call_tree: &CallTree, symbol: SymbolId) -> &str {
+        &call_tree.symbol(symbol).name
     }
 
-    fn id(calls: &Calls, name: &str) -> SymbolId {
-        let position = calls.symbols.iter().position(|s| &*s.name == name);
+    fn id(call_tree: &CallTree, name: &str) -> SymbolId {
+        let position = call_tree.symbols.iter().position(|s| &*s.name == name);
         position.unwrap() as SymbolId
     }
 
-    fn cost(calls: &Calls, name: &str) -> (u64, u64) {
-        let costs = calls.functions();
-        let cost = costs.iter().find(|cost| cost.symbol == id(calls, name));
-        (cost.unwrap().own, cost.unwrap().total)
+    fn cost(call_tree: &CallTree, name: &str) -> (u64, u64) {
+        let costs = call_tree.functions();
+        let cost = costs.iter().find(|cost| cost.symbol == id(call_tree, name));
+        (cost.unwrap().self_weight, cost.unwrap().total)
     }
 
     #[test]
     fn a_recursive_function_counts_once_in_its_total() {
-        let calls = calls("main;f;g;f;g;f 5\nmain;f;g 2\nmain 1\n");
-        assert_eq!(cost(&calls, "f"), (5, 7));
-        assert_eq!(cost(&calls, "g"), (2, 7));
-        assert_eq!(cost(&calls, "main"), (1, 8));
+        let call_tree = call_tree("main;f;g;f;g;f 5\nmain;f;g 2\nmain 1\n");
+        assert_eq!(cost(&call_tree, "f"), (5, 7));
+        assert_eq!(cost(&call_tree, "g"), (2, 7));
+        assert_eq!(cost(&call_tree, "main"), (1, 8));
     }
 
     #[test]
     fn a_caller_counts_once_for_each_stack() {
-        let calls = calls("main;f;g;f;g;f 5\nmain;f 2\nother;f;h 1\n");
-        let callers: Vec<_> = (calls.callers(id(&calls, "f")).iter())
-            .map(|cost| (name(&calls, cost.symbol), cost.own, cost.total))
+        let call_tree = call_tree("main;f;g;f;g;f 5\nmain;f 2\nother;f;h 1\n");
+        let callers: Vec<_> = (call_tree.callers(id(&call_tree, "f")).iter())
+            .map(|cost| (name(&call_tree, cost.symbol), cost.self_weight, cost.total))
             .collect();
         assert_eq!(callers, [("main", 2, 7), ("g", 5, 5), ("other", 0, 1)]);
     }
 
     #[test]
     fn descendants_merge_call_sites_and_fold_recursion() {
-        let calls = calls("a;f;g;f;h 5\nb;f;h 2\nb;f;g 1\nb 9\n");
-        let tree = calls.descendants(id(&calls, "f"));
-        let children: Vec<_> = (tree.heaviest_children(ROOT, 0, &calls.symbols).iter())
-            .map(|&node| (name(&calls, tree[node].call.symbol()), tree[node].total))
+        let call_tree = call_tree("a;f;g;f;h 5\nb;f;h 2\nb;f;g 1\nb 9\n");
+        let tree = call_tree.descendants(id(&call_tree, "f"));
+        let children: Vec<_> = (tree.heaviest_children(ROOT, 0, &call_tree.symbols).iter())
+            .map(|&node| (name(&call_tree, tree[node].call.symbol()), tree[node].total))
             .collect();
         assert_eq!((tree[ROOT].total, tree.ids().len()), (8, 3));
         assert_eq!(children, [("h", 7), ("g", 1)]);
@@ -185,10 +189,10 @@ mod tests {
 
     #[test]
     fn ancestors_go_to_any_depth_and_count_a_recursion_once() {
-        let calls = calls("main;a;f;g;f 5\nmain;b;a;f 2\nmain;b;f 1\n");
+        let call_tree = call_tree("main;a;f;g;f 5\nmain;b;a;f 2\nmain;b;f 1\n");
         let paths = |depth| {
-            let tree = calls.ancestors(id(&calls, "f"), depth);
-            let name_at = |node| name(&calls, tree[node].call.symbol());
+            let tree = call_tree.ancestors(id(&call_tree, "f"), depth);
+            let name_at = |node| name(&call_tree, tree[node].call.symbol());
             let path = |node| tree.ancestry(node).map(name_at).join(";");
             let line = |node| format!("{} {}", path(node), tree[node].total);
             tree.ids().map(line).sorted().collect_vec()
@@ -199,10 +203,10 @@ mod tests {
 
     #[test]
     fn waits_count_as_self_of_the_innermost_user_function() {
-        let calls = calls("main;nap;schedule_[k];[sleeping] 30\nmain;nap;[preempted] 4\n");
-        let nap = calls.functions()[0];
-        assert_eq!(nap.symbol, id(&calls, "nap"));
-        assert_eq!((nap.own, nap.sleeping, nap.preempted), (34, 30, 4));
-        assert_eq!(cost(&calls, "schedule"), (0, 30));
+        let call_tree = call_tree("main;nap;schedule_[k];[sleeping] 30\nmain;nap;[preempted] 4\n");
+        let nap = call_tree.functions()[0];
+        assert_eq!(nap.symbol, id(&call_tree, "nap"));
+        assert_eq!((nap.self_weight, nap.sleeping, nap.preempted), (34, 30, 4));
+        assert_eq!(cost(&call_tree, "schedule"), (0, 30));
     }
 }

@@ -15,7 +15,7 @@ use crate::profile::{
 const NONE: &str = "[none]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum By {
+pub enum GroupBy {
     /// The process, with its command line and its start and end times
     Process,
     Thread,
@@ -58,17 +58,17 @@ enum Key {
 }
 
 /// Returns the groups, heaviest first. `label` restricts [`By::Label`] to that key.
-pub fn groups<'a>(selection: &Selection<'a>, by: By, label: Option<&str>) -> Vec<Group<'a>> {
+pub fn groups<'a>(selection: &Selection<'a>, by: GroupBy, label: Option<&str>) -> Vec<Group<'a>> {
     // Merge samples first, so that the slower work runs once per distinct stack.
     let mut merged: FxHashMap<(u32, StackId), (&Sample, u64, u64)> = FxHashMap::default();
     for (sample, weight) in selection.samples() {
-        let owner = match by {
-            By::Cpu => sample.cpu.into(),
-            By::Library | By::Source => 0,
+        let group_id = match by {
+            GroupBy::Cpu => sample.cpu.into(),
+            GroupBy::Library | GroupBy::Source => 0,
             _ => sample.thread.0,
         };
         let sums = merged
-            .entry((owner, sample.stack))
+            .entry((group_id, sample.stack))
             .or_insert((sample, 0, 0));
         sums.1 += weight;
         sums.2 = sums.2.saturating_add(selection.count(sample));
@@ -99,7 +99,7 @@ pub fn groups<'a>(selection: &Selection<'a>, by: By, label: Option<&str>) -> Vec
 }
 
 /// A cheaper [`groups`] for processes or threads that omits sample counts and hottest functions.
-pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
+pub fn busiest<'a>(selection: &Selection<'a>, by: GroupBy) -> Vec<Group<'a>> {
     let mut threads: Vec<Option<(&Sample, u64)>> = vec![None; selection.profile.threads.len()];
     for (sample, weight) in selection.samples() {
         threads[sample.thread.index()].get_or_insert((sample, 0)).1 += weight;
@@ -117,14 +117,14 @@ pub fn busiest<'a>(selection: &Selection<'a>, by: By) -> Vec<Group<'a>> {
 
 fn key(
     profile: &Profile,
-    by: By,
+    by: GroupBy,
     label: Option<&str>,
     sample: &Sample,
     frame: Option<&Frame>,
 ) -> Key {
     let thread = &profile.threads[sample.thread];
     let labels = profile.labels_of(thread);
-    let or = |name: &str, otherwise| {
+    let name_or = |name: &str, otherwise| {
         Key::Named(Name::new(if name.is_empty() { otherwise } else { name }))
     };
     // If the cgroup is unknown, so are the unit and the container.
@@ -136,22 +136,22 @@ fn key(
     match by {
         // If the profile has no record of the process, only its comm distinguishes the program
         // before an `exec` from the one after it.
-        By::Process => Key::Process(
+        GroupBy::Process => Key::Process(
             thread.pid,
             thread.process_id.ok_or_else(|| thread.process.clone()),
         ),
-        By::Thread => Key::Thread(thread.pid, thread.tid, thread.name.clone()),
-        By::Cpu => Key::Cpu(sample.cpu),
-        By::Cgroup => or(labels.cgroup, UNKNOWN),
-        By::Unit => or(labels.unit(), fallback),
-        By::Container => or(labels.container(), fallback),
-        By::Host => or(labels.host, UNKNOWN),
-        By::Label => match label {
-            Some(key) => or(labels.get(key), NONE),
-            None => or(&labels_as_text(labels.labels), NONE),
+        GroupBy::Thread => Key::Thread(thread.pid, thread.tid, thread.name.clone()),
+        GroupBy::Cpu => Key::Cpu(sample.cpu),
+        GroupBy::Cgroup => name_or(labels.cgroup, UNKNOWN),
+        GroupBy::Unit => name_or(labels.unit(), fallback),
+        GroupBy::Container => name_or(labels.container(), fallback),
+        GroupBy::Host => name_or(labels.host, UNKNOWN),
+        GroupBy::Label => match label {
+            Some(key) => name_or(labels.get(key), NONE),
+            None => name_or(&labels_as_text(labels.labels), NONE),
         },
-        By::Library => Key::Named(or_unknown(frame.map(|frame| library(profile, frame)))),
-        By::Source => Key::Named(or_unknown(frame.map(|frame| source(profile, frame)))),
+        GroupBy::Library => Key::Named(or_unknown(frame.map(|frame| library(profile, frame)))),
+        GroupBy::Source => Key::Named(or_unknown(frame.map(|frame| source(profile, frame)))),
     }
 }
 

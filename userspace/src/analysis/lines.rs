@@ -16,26 +16,26 @@ pub enum Position {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PositionCost {
     pub position: Position,
-    pub own: u64,
+    pub self_weight: u64,
     pub total: u64,
 }
 
 /// Accumulates self and total. A stack that is added several times in a row, because of recursion,
 /// counts once towards the total.
 #[derive(Default)]
-pub(super) struct Sums {
-    pub own: u64,
+pub(super) struct WeightSums {
+    pub self_weight: u64,
     pub total: u64,
-    counted: Option<StackId>,
+    last_stack: Option<StackId>,
 }
 
-impl Sums {
-    pub fn add(&mut self, stack: StackId, weight: u64, is_own: bool) {
-        if self.counted.replace(stack) != Some(stack) {
+impl WeightSums {
+    pub fn add(&mut self, stack: StackId, weight: u64, is_self: bool) {
+        if self.last_stack.replace(stack) != Some(stack) {
             self.total += weight;
         }
-        if is_own {
-            self.own += weight;
+        if is_self {
+            self.self_weight += weight;
         }
     }
 }
@@ -57,7 +57,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCos
         }
     };
 
-    let mut costs: FxHashMap<Position, Sums> = FxHashMap::default();
+    let mut costs: FxHashMap<Position, WeightSums> = FxHashMap::default();
     for (stack, weight) in selection.stack_weights() {
         for location in profile.walk(stack).filter(|&id| has_function[id.index()]) {
             for frame in selection.frames(location).filter(|frame| is_wanted(frame)) {
@@ -68,15 +68,25 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCos
         if let Some((location, frame)) = selection.self_frame(stack)
             && is_wanted(frame)
         {
-            costs.entry(position(location, frame)).or_default().own += weight;
+            costs
+                .entry(position(location, frame))
+                .or_default()
+                .self_weight += weight;
         }
     }
     let mut costs: Vec<_> = (costs.into_iter())
-        .map(|(position, Sums { own, total, .. })| PositionCost {
-            position,
-            own,
-            total,
-        })
+        .map(
+            |(
+                position,
+                WeightSums {
+                    self_weight, total, ..
+                },
+            )| PositionCost {
+                position,
+                self_weight,
+                total,
+            },
+        )
         .collect();
     costs.sort_by(|a, b| a.position.cmp(&b.position));
     costs

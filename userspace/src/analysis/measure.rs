@@ -58,11 +58,11 @@ impl Measure {
                     .is_some_and(|weight| weight > 0 || it.bytes > 0)
             })
         };
-        let bare = |measure: &Self| measure.name.split([':', '/']).next() == name;
+        let matches_base_name = |measure: &Self| measure.name.split([':', '/']).next() == name;
         let index = match name {
             None => (all.iter().position(has_samples)).or((!all.is_empty()).then_some(0)),
             Some(name) => (all.iter().position(|measure| &*measure.name == name))
-                .or_else(|| all.iter().position(bare)),
+                .or_else(|| all.iter().position(matches_base_name)),
         };
         let Some(index) = index else {
             let names: Vec<&str> = all.iter().map(|measure| &*measure.name).collect();

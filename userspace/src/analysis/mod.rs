@@ -8,7 +8,7 @@
 
 mod annotation;
 mod brackets;
-mod calls;
+mod call_tree;
 mod coverage;
 mod diff;
 mod flame;
@@ -29,20 +29,20 @@ mod tree;
 mod waits;
 
 pub use annotation::{Annotation, Annotator, InstructionCost, physical_functions};
-pub use calls::{Calls, Grouping};
-pub use coverage::{Coverage, Shortfall};
+pub use call_tree::{CallTree, Grouping};
+pub use coverage::{Coverage, UnsampledCause};
 pub use diff::{Basis, Change, Comparison, Scale, UNSAMPLED};
 pub use flame::Omitted;
 pub use functions::{Cost, FunctionCost};
-pub use groups::{By, Group, busiest, groups};
+pub use groups::{Group, GroupBy, busiest, groups};
 pub use label_filter::LabelFilter;
 pub use lines::{Position, PositionCost, hot_lines};
 pub use measure::{Measure, WALL};
 pub use noise::{Delta, deviation, mean};
-pub use quality::{Defect, Quality, leaf};
-pub use run::{Accounting, Run};
+pub use quality::{Defect, Quality, leaf_function};
+pub use run::{Run, UnattributedTime};
 pub use runtimes::{JitSamples, Runtime};
-pub use selection::{Filter, Selection, Space};
+pub use selection::{CpuMode, Filter, Selection};
 pub use short_name::{bare_name, elide_scope};
 pub use symbol::{Kind, Symbol, SymbolId};
 pub use tree::{Call, NodeId, ROOT, Step, Tree};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::annotation::physical_at;
+use super::annotation::physical_function_at;
 use super::runtimes::{JitSamples, Runtime, jit_samples};
 use super::{Kind, Selection};
 use crate::profile::{FileId, FileKind, Function, Profile, StackEnd, StackId, ThreadId};
@@ -60,7 +60,7 @@ pub struct Quality {
 impl Quality {
     pub fn new(selection: &Selection) -> Self {
         let profile = selection.profile;
-        let outer = root_prefixes(profile);
+        let prefixes = root_prefixes(profile);
         let mut quality = Self {
             jit: jit_samples(selection),
             ..Self::default()
@@ -70,7 +70,7 @@ impl Quality {
         for (sample, _) in selection.samples() {
             let count = selection.count(sample).min(u64::MAX - quality.samples);
             quality.samples += count;
-            match leaf(profile, sample.stack) {
+            match leaf_function(profile, sample.stack) {
                 Some(function) if function.has_symbol => quality.symbolized += count,
                 Some(function) => {
                     let defect = Defect::Unsymbolized(function.file);
@@ -78,24 +78,26 @@ impl Quality {
                 }
                 None => {}
             }
-            let Some(&end) = outer.get(sample.stack.index()) else {
+            let Some(&end) = prefixes.get(sample.stack.index()) else {
                 continue;
             };
-            let mut ends = physical_frames(profile, end);
-            let (second, first) = match (ends.next(), ends.next()) {
-                (Some(second), Some(first)) => (Some(second), first),
-                (Some(first), None) => (None, first),
+            let mut outer_frames = physical_frames(profile, end);
+            let (root_callee, root) = match (outer_frames.next(), outer_frames.next()) {
+                (Some(root_callee), Some(root)) => (Some(root_callee), root),
+                (Some(root), None) => (None, root),
                 _ => continue,
             };
             let in_kernel = |function| Kind::of(profile, function) == Kind::Kernel;
             let complete = match sample.end {
                 StackEnd::NoUserStack => continue,
-                StackEnd::Unknown if in_kernel(first) => continue,
+                StackEnd::Unknown if in_kernel(root) => continue,
                 // In folded stacks, a kernel thread's comm precedes its frames.
-                StackEnd::Unknown if is_nameless_process(profile, sample.thread, second) => {
+                StackEnd::Unknown
+                    if looks_like_kernel_thread(profile, sample.thread, root_callee) =>
+                {
                     continue;
                 }
-                StackEnd::Unknown => looks_complete(profile, first, second),
+                StackEnd::Unknown => looks_complete(profile, root, root_callee),
                 end => end == StackEnd::Complete,
             };
             quality.with_user_stack += count;
@@ -104,10 +106,10 @@ impl Quality {
             } else {
                 let is_code =
                     |it: &Function| it.has_symbol && Kind::of(profile, it) != Kind::Placeholder;
-                if is_code(first) && second.is_none_or(is_code) {
+                if is_code(root) && root_callee.is_none_or(is_code) {
                     with_unknown_root += count;
                 }
-                let defect = truncation(profile, sample.end, first, second);
+                let defect = truncation(profile, sample.end, root, root_callee);
                 *defects.entry(defect).or_default() += count;
             }
         }
@@ -134,7 +136,7 @@ impl Quality {
         (self.with_user_stack > 0).then(|| self.complete as f64 / self.with_user_stack as f64)
     }
 
-    pub fn named_leaves(&self) -> Option<f64> {
+    pub fn symbolized_leaves(&self) -> Option<f64> {
         (self.samples > 0).then(|| self.symbolized as f64 / self.samples as f64)
     }
 }
@@ -143,16 +145,16 @@ impl Quality {
 fn truncation(
     profile: &Profile,
     end: StackEnd,
-    first: &Function,
-    second: Option<&Function>,
+    root: &Function,
+    root_callee: Option<&Function>,
 ) -> Defect {
-    let outermost = || [Some(first), second].into_iter().flatten();
+    let outermost = || [Some(root), root_callee].into_iter().flatten();
     let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
     // The stack copy held the signal frame and the interrupted PC, but not the interrupted stack.
     if matches!(end, StackEnd::Broken | StackEnd::PastCopy) && outermost().any(is_trampoline) {
         return Defect::SignalStack;
     }
-    let code = outermost().find(|function| Kind::of(profile, function).is_user_code());
+    let code = outermost().find(|function| Kind::of(profile, function).is_user_space());
     let file = code.map(|function| function.file);
     let is_jit = |&file: &FileId| profile.files[file].kind == FileKind::Jit;
     match end {
@@ -164,46 +166,51 @@ fn truncation(
 
 /// Maps each stack to its prefix of two outermost locations.
 fn root_prefixes(profile: &Profile) -> Vec<StackId> {
-    let mut ends: Vec<StackId> = Vec::with_capacity(profile.stacks.len());
+    let mut prefixes: Vec<StackId> = Vec::with_capacity(profile.stacks.len());
     for (id, node) in (0..).map(StackId).zip(&profile.stacks) {
         let grandparent = (profile.stacks.get(node.parent.index()))
             .and_then(|parent| profile.stacks.get(parent.parent.index()));
-        ends.push(grandparent.map_or(id, |_| ends[node.parent.index()]));
+        prefixes.push(grandparent.map_or(id, |_| prefixes[node.parent.index()]));
     }
-    ends
+    prefixes
 }
 
 /// Returns the non-inlined functions of a stack, innermost first.
 fn physical_frames(profile: &Profile, stack: StackId) -> impl Iterator<Item = &Function> {
     let ids = profile
         .walk(stack)
-        .filter_map(|it| physical_at(profile, it));
+        .filter_map(|it| physical_function_at(profile, it));
     ids.map(|id| &profile.functions[id])
 }
 
 /// Returns the non-inlined function at the leaf of a stack, skipping pseudo-frames such as
 /// `[sleeping]`.
-pub fn leaf(profile: &Profile, stack: StackId) -> Option<&Function> {
+pub fn leaf_function(profile: &Profile, stack: StackId) -> Option<&Function> {
     physical_frames(profile, stack).find(|function| !Kind::of(profile, function).is_wait())
 }
 
-fn is_nameless_process(profile: &Profile, thread: ThreadId, second: Option<&Function>) -> bool {
+fn looks_like_kernel_thread(
+    profile: &Profile,
+    thread: ThreadId,
+    root_callee: Option<&Function>,
+) -> bool {
     profile.threads[thread].process.is_empty()
-        && second.is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
+        && root_callee.is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 
 /// Guesses from its two outermost functions whether a stack is complete, for profiles that do not
 /// record how unwinding ended.
-fn looks_complete(profile: &Profile, first: &Function, second: Option<&Function>) -> bool {
+fn looks_complete(profile: &Profile, root: &Function, root_callee: Option<&Function>) -> bool {
     let in_libc = |function: &Function| {
         let path = &profile.files[function.file].path;
         let name = path.file_name().and_then(|name| name.to_str());
         name.is_some_and(|name| name.starts_with("libc.so") || name.starts_with("libc-"))
     };
     // In a stripped libc, the caller of `main` or of a thread's start routine is unsymbolized.
-    is_entry_point(&first.name)
-        || second.is_some_and(|second| {
-            is_entry_point(&second.name) || !first.has_symbol && in_libc(first) && !in_libc(second)
+    is_entry_point(&root.name)
+        || root_callee.is_some_and(|root_callee| {
+            is_entry_point(&root_callee.name)
+                || !root.has_symbol && in_libc(root) && !in_libc(root_callee)
         })
 }
 

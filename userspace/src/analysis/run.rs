@@ -2,60 +2,60 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Calls, Grouping, Kind, Selection, WALL};
+use super::{CallTree, Grouping, Kind, Selection, WALL};
 use crate::profile::ThreadId;
 
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
     /// Grouped by name, since nothing else is stable between two builds.
-    pub calls: &'a Calls,
-    pub accounting: Accounting,
+    pub call_tree: &'a CallTree,
+    pub unattributed: UnattributedTime,
 }
 
 /// The time of a run that is missing from its call tree. Times are in microseconds.
 #[derive(Clone, Copy, Default)]
-pub struct Accounting {
+pub struct UnattributedTime {
     /// The ratio of lost samples to recorded samples.
-    pub lost: f64,
+    pub lost_ratio: f64,
     /// CPU time as the kernel accounts it, minus sampled and lost time. Sampling error can make it
     /// negative. `None` if the kernel's CPU time was not recorded, or if a filter excluded samples.
     pub unsampled: Option<f64>,
     /// Time spent preempted, if off-CPU time was recorded. It is excluded from the call tree.
     pub preempted: Option<f64>,
     /// An upper bound on the time that threads slept waiting for a preempted thread.
-    pub induced_sleep: f64,
+    pub max_blocked_on_preempted: f64,
 }
 
-impl Accounting {
+impl UnattributedTime {
     /// Returns the call tree without preemptions, and the time that is missing from it.
-    pub fn of(selection: &Selection) -> (Calls, Self) {
+    pub fn of(selection: &Selection) -> (CallTree, Self) {
         let profile = selection.profile;
         let (measure, usage) = (&selection.measure, &profile.info.usage);
         let recorded: f64 = profile.samples.iter().map(|it| f64::from(it.count)).sum();
         let selected: u64 = selection.samples().map(|(_, weight)| weight).sum();
         let is_accounted = usage.cpu_ns > 0
             && (measure.period_ns.is_some() || &*measure.name == WALL)
-            && selection.filter().space.is_none()
+            && selection.filter().cpu_mode.is_none()
             && selected == selection.unfiltered_weight();
-        let calls = Calls::new(&selection.without_preemption(), Grouping::Name);
+        let call_tree = CallTree::new(&selection.without_preemption(), Grouping::Name);
         let has_waits = [WALL, "off-cpu"].contains(&&*measure.name);
-        let accounting = Self {
-            lost: profile.info.losses.samples() as f64 / recorded.max(1.0),
+        let unattributed = Self {
+            lost_ratio: profile.info.losses.samples() as f64 / recorded.max(1.0),
             unsampled: is_accounted.then(|| (usage.cpu_ns as f64 - usage.sampled_ns as f64) / 1e3),
-            preempted: has_waits.then(|| selected.saturating_sub(calls.weight()) as f64),
-            induced_sleep: if has_waits {
-                induced_sleep(selection)
+            preempted: has_waits.then(|| selected.saturating_sub(call_tree.total_weight()) as f64),
+            max_blocked_on_preempted: if has_waits {
+                max_blocked_on_preempted(selection)
             } else {
                 0.0
             },
         };
-        (calls, accounting)
+        (call_tree, unattributed)
     }
 }
 
 /// Sums, over all threads, the lesser of a thread's sleep time and the time that the other threads
 /// spent preempted. Timer sleeps are ignored, since they wait for no thread.
-fn induced_sleep(selection: &Selection) -> f64 {
+fn max_blocked_on_preempted(selection: &Selection) -> f64 {
     let profile = selection.profile;
     let mut threads: FxHashMap<ThreadId, (f64, f64)> = FxHashMap::default();
     for (sample, weight) in selection.samples().filter(|(it, _)| selection.is_wait(it)) {

@@ -56,8 +56,8 @@ fn stack_flags(profile: &Profile) -> Vec<u8> {
     let mut flags: Vec<u8> = Vec::with_capacity(profile.stacks.len());
     for node in &profile.stacks {
         let frame = profile.locations[node.location].frames.first();
-        let own = frame.map_or(0, |it| of_function(&profile.functions[it.function]));
-        flags.push(own | flags.get(node.parent.index()).unwrap_or(&0));
+        let frame_flags = frame.map_or(0, |it| of_function(&profile.functions[it.function]));
+        flags.push(frame_flags | flags.get(node.parent.index()).unwrap_or(&0));
     }
     flags
 }

@@ -27,16 +27,16 @@ pub struct Filter {
     pub ignore: Option<Regex>,
     /// Removes matching frames, so that their time goes to their callers.
     pub hide: Option<Regex>,
-    pub space: Option<Space>,
+    pub cpu_mode: Option<CpuMode>,
     pub no_inline: bool,
     pub full_names: bool,
     /// Shows CPython's runtime-internal frames, which are hidden by default.
-    pub interpreter: bool,
+    pub show_python_internals: bool,
 }
 
 /// The privilege level at which a sample was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Space {
+pub enum CpuMode {
     Kernel,
     /// Selecting this also keeps waits, although their stacks always end in the kernel. Their
     /// kernel frames are hidden.
@@ -70,12 +70,12 @@ impl<'a> Selection<'a> {
             "this profile has no timestamps, so a time range cannot be selected"
         );
         let mut hidden = matching(profile, &filter.hide);
-        if filter.space == Some(Space::User) {
+        if filter.cpu_mode == Some(CpuMode::User) {
             for (hidden, function) in hidden.iter_mut().zip(&profile.functions) {
                 *hidden |= Kind::of(profile, function) == Kind::Kernel;
             }
         }
-        if !filter.interpreter {
+        if !filter.show_python_internals {
             for (hidden, is_internal) in hidden.iter_mut().zip(internal_functions(profile)) {
                 *hidden |= is_internal;
             }
@@ -113,9 +113,9 @@ impl<'a> Selection<'a> {
     }
 
     /// Returns this selection with CPython's runtime-internal frames visible.
-    pub fn with_interpreter(&self) -> Result<Self> {
+    pub fn with_python_internals(&self) -> Result<Self> {
         let filter = Filter {
-            interpreter: true,
+            show_python_internals: true,
             ..self.filter.clone()
         };
         Self::new(self.profile, &filter)
@@ -229,7 +229,7 @@ impl<'a> Selection<'a> {
         let caller = frames.next()?;
         let mut outwards = std::iter::once(caller).chain(frames);
         outwards
-            .find(|(_, frame)| kind(frame).is_user_code())
+            .find(|(_, frame)| kind(frame).is_user_space())
             .or(Some(caller))
     }
 
@@ -244,7 +244,7 @@ impl<'a> Selection<'a> {
         let flags = flags_of(&self.flags, sample.stack);
         let filter = &self.filter;
         flags & (required | IGNORED) == required
-            && (filter.space != Some(Space::User) || flags & (KERNEL | WAIT) != KERNEL)
+            && (filter.cpu_mode != Some(CpuMode::User) || flags & (KERNEL | WAIT) != KERNEL)
             && (filter.cpus.is_empty() || filter.cpus.contains(&sample.cpu))
     }
 }
@@ -280,7 +280,7 @@ fn required_flags(filter: &Filter, thread: &Thread) -> Option<u8> {
     if filter.focus.is_some() {
         required |= FOCUSED;
     }
-    if filter.space == Some(Space::Kernel) {
+    if filter.cpu_mode == Some(CpuMode::Kernel) {
         required |= KERNEL;
     }
     listed(&filter.threads, &thread.name, thread.tid).then_some(required)
@@ -288,7 +288,7 @@ fn required_flags(filter: &Filter, thread: &Thread) -> Option<u8> {
 
 fn stack_flags(profile: &Profile, filter: &Filter) -> Vec<u8> {
     let patterns = filter.focus.is_some() || filter.ignore.is_some();
-    if !patterns && filter.space.is_none() && filter.processes.is_empty() {
+    if !patterns && filter.cpu_mode.is_none() && filter.processes.is_empty() {
         return Vec::new();
     }
     let bit = |bit: u8, set: bool| if set { bit } else { 0 };
@@ -312,10 +312,10 @@ fn stack_flags(profile: &Profile, filter: &Filter) -> Vec<u8> {
         .collect();
     let mut flags = Vec::with_capacity(profile.stacks.len());
     for node in &profile.stacks {
-        let own = locations[node.location.index()];
+        let location_flags = locations[node.location.index()];
         flags.push(match flags.get(node.parent.index()) {
-            Some(inherited) => inherited | own & !IN_NAMED_PROCESS,
-            None => own,
+            Some(inherited) => inherited | location_flags & !IN_NAMED_PROCESS,
+            None => location_flags,
         });
     }
     flags

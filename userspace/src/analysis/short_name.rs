@@ -10,7 +10,7 @@ use unicode_width::UnicodeWidthStr;
 use super::brackets::{Keep, strip};
 use super::{Kind, Symbol};
 use crate::profile::Name;
-use crate::profile::name::ALTERNATIVE;
+use crate::profile::name::CANDIDATE_SEPARATOR;
 
 /// The maximum width of a disambiguated name. Wider names get a `#N` suffix in any column.
 const MAX_DISTINCT_WIDTH: usize = 80;
@@ -25,15 +25,15 @@ const MIN_WIDTH_FOR_TAIL: usize = 12;
 const DETAIL_LEVELS: [Keep; 3] = [
     Keep {
         parameters: true,
-        arguments: false,
+        template_arguments: false,
     },
     Keep {
         parameters: false,
-        arguments: true,
+        template_arguments: true,
     },
     Keep {
         parameters: true,
-        arguments: true,
+        template_arguments: true,
     },
 ];
 
@@ -165,7 +165,7 @@ pub fn elide_scope(name: &str, width: usize) -> String {
     }
     let width = width.saturating_sub(1);
     // Don't let `a::f or b::g` be truncated to `g`.
-    let first = name.split(ALTERNATIVE).next().unwrap_or(name);
+    let first = name.split(CANDIDATE_SEPARATOR).next().unwrap_or(name);
     let scopes = first.match_indices("::").map(|(at, _)| at + 2);
     // In Python's `run (lib/app.py:3)`, keep the function name and truncate the path.
     let is_path = !name.contains(' ');

@@ -79,7 +79,7 @@ impl Kind {
         matches!(self, Self::Sleeping | Self::Preempted | Self::Disk)
     }
 
-    pub fn is_user_code(self) -> bool {
+    pub fn is_user_space(self) -> bool {
         matches!(self, Self::User | Self::Jit | Self::Python)
     }
 }
@@ -113,9 +113,9 @@ impl Symbol {
     }
 
     /// Returns whether this is application code, as opposed to runtime or kernel code.
-    pub fn is_program_code(&self) -> bool {
+    pub fn is_application_code(&self) -> bool {
         self.kind == Kind::Python
-            || self.kind.is_user_code()
+            || self.kind.is_user_space()
                 && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
                 && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }

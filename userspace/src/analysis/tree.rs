@@ -42,7 +42,7 @@ pub struct Node {
     pub parent: NodeId,
     first_child: NodeId,
     next_sibling: NodeId,
-    pub own: u64,
+    pub self_weight: u64,
     pub total: u64,
 }
 
@@ -73,7 +73,7 @@ impl Tree {
             parent: ROOT,
             first_child: NONE,
             next_sibling: NONE,
-            own: 0,
+            self_weight: 0,
             total: 0,
         };
         Self {
@@ -105,21 +105,21 @@ impl Tree {
             parent,
             first_child: NONE,
             next_sibling,
-            own: 0,
+            self_weight: 0,
             total: 0,
         });
         id
     }
 
     pub(super) fn add(&mut self, node: NodeId, weight: u64) {
-        self.nodes[node as usize].own += weight;
+        self.nodes[node as usize].self_weight += weight;
     }
 
     /// Computes the totals. Call this after all weight has been added.
     pub(super) fn with_totals(mut self) -> Self {
         for id in (0..self.nodes.len()).rev() {
             let node = &mut self.nodes[id];
-            node.total += node.own;
+            node.total += node.self_weight;
             let (parent, total) = (node.parent, node.total);
             if id != ROOT as usize {
                 self.nodes[parent as usize].total += total;
@@ -131,7 +131,7 @@ impl Tree {
 
     /// Clears self weights, which are meaningless in a tree of callers.
     pub(super) fn without_self(mut self) -> Self {
-        self.nodes.iter_mut().for_each(|node| node.own = 0);
+        self.nodes.iter_mut().for_each(|node| node.self_weight = 0);
         self
     }
 
@@ -148,8 +148,13 @@ impl Tree {
     }
 
     /// Returns the children whose total is at least `min_weight`, heaviest first.
-    pub fn heaviest_children(&self, parent: NodeId, floor: u64, symbols: &[Symbol]) -> Vec<NodeId> {
-        let heavy = |&child: &NodeId| self[child].total >= floor.max(1);
+    pub fn heaviest_children(
+        &self,
+        parent: NodeId,
+        min_weight: u64,
+        symbols: &[Symbol],
+    ) -> Vec<NodeId> {
+        let heavy = |&child: &NodeId| self[child].total >= min_weight.max(1);
         let mut children: Vec<_> = self.children(parent).filter(heavy).collect();
         children.sort_by_key(|&child| {
             let Node { call, total, .. } = self[child];

@@ -12,11 +12,11 @@ use super::{Kind, Selection};
 use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wakeup};
 
 /// A site's longest wait is a *stall* if it is at least this many times the median.
-const OUTLIER_RATIO: u64 = 20;
+const STALL_RATIO: u64 = 20;
 /// The minimum duration of a stall, in microseconds.
-const OUTLIER_US: u64 = 1000;
+const MIN_STALL_US: u64 = 1000;
 /// With fewer waits than this, a site's median is not meaningful and no stall is reported.
-const OUTLIER_COUNT: u64 = 5;
+const MIN_WAITS_FOR_STALL: u64 = 5;
 
 #[derive(Clone, Debug)]
 pub struct Wait {
@@ -55,9 +55,9 @@ pub struct WaitSite {
 }
 
 impl WaitSite {
-    pub fn has_outlier(&self) -> bool {
-        let threshold = self.median.saturating_mul(OUTLIER_RATIO).max(OUTLIER_US);
-        self.count >= OUTLIER_COUNT && self.longest.length >= threshold
+    pub fn has_stall(&self) -> bool {
+        let threshold = self.median.saturating_mul(STALL_RATIO).max(MIN_STALL_US);
+        self.count >= MIN_WAITS_FOR_STALL && self.longest.length >= threshold
     }
 }
 

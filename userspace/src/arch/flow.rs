@@ -24,13 +24,13 @@ pub trait FrameInstruction {
     fn successor(&self) -> Successor;
 
     /// Returns the layout after this instruction, or `None` if it pops more than was pushed.
-    fn after(&self, before: FrameLayout) -> Option<FrameLayout>;
+    fn layout_after(&self, before: FrameLayout) -> Option<FrameLayout>;
 
     /// Returns whether the ABI allows this instruction at a stack depth of `depth` bytes.
     fn allows_depth(&self, depth: u64) -> bool;
 }
 
-struct Flow<'a, I> {
+struct LayoutPropagator<'a, I> {
     instructions: &'a [I],
     layouts: Vec<Option<FrameLayout>>,
     /// The layout at the deepest indirect jump. It is applied to `switch` cases, which no direct
@@ -41,12 +41,12 @@ struct Flow<'a, I> {
     is_consistent: bool,
 }
 
-impl<I: FrameInstruction> Flow<'_, I> {
+impl<I: FrameInstruction> LayoutPropagator<'_, I> {
     /// Propagates a layout to every instruction reachable from index `start`.
-    fn propagate(&mut self, first: usize, layout: FrameLayout) {
+    fn propagate(&mut self, start: usize, layout: FrameLayout) {
         // The flag marks instructions after a call. They are visited last, since a call may never
         // return.
-        let mut pending = VecDeque::from([(first, layout, false)]);
+        let mut pending = VecDeque::from([(start, layout, false)]);
         while let Some((index, layout, follows_call)) = pending.pop_front() {
             let Some(instruction) = self.instructions.get(index) else {
                 continue;
@@ -56,7 +56,7 @@ impl<I: FrameInstruction> Flow<'_, I> {
                 continue;
             }
             self.layouts[index] = Some(layout);
-            let after = instruction.after(layout);
+            let after = instruction.layout_after(layout);
             let obeys_abi = !layout.is_exact || instruction.allows_depth(layout.depth);
             self.is_consistent &= after.is_some() && obeys_abi;
             let after = after.unwrap_or_default();
@@ -83,8 +83,8 @@ impl<I: FrameInstruction> Flow<'_, I> {
 }
 
 /// Computes a function's frame layouts. `instructions` run from its entry point to `end`.
-pub fn follow<I: FrameInstruction>(instructions: &[I], end: u64) -> FrameLayouts {
-    let mut flow = Flow {
+pub fn compute_layouts<I: FrameInstruction>(instructions: &[I], end: u64) -> FrameLayouts {
+    let mut flow = LayoutPropagator {
         instructions,
         layouts: vec![None; instructions.len()],
         at_switch: None,

@@ -6,7 +6,7 @@ use std::ops::Range;
 pub struct Candidate {
     pub address: u64,
     /// The previous instruction never falls through to this one.
-    pub follows_end: bool,
+    pub follows_terminator: bool,
     /// The target, if this is a direct jump.
     pub jump: Option<u64>,
 }
@@ -18,7 +18,7 @@ pub fn find(code: Range<u64>, instructions: impl Iterator<Item = Candidate>) -> 
     let mut starts = Vec::new();
     let mut farthest_target = code.start;
     for instruction in instructions {
-        if instruction.follows_end && instruction.address > farthest_target {
+        if instruction.follows_terminator && instruction.address > farthest_target {
             starts.push(instruction.address);
         }
         // A jump to the start of a function is a tail call.

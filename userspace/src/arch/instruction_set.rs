@@ -11,16 +11,16 @@ pub const MAX_CALL_BYTES: u64 = 8;
 pub enum Branch {
     Direct(u64),
     /// Indirect through the pointer at this address, such as a GOT entry.
-    ThroughSlot(u64),
+    ThroughGot(u64),
     Indirect,
 }
 
-pub struct Decoded {
+pub struct Disassembled {
     pub address: u64,
     pub text: String,
     pub target: Option<u64>,
     /// Fixed address, usually a GOT entry, from which an indirect call or jump loads its target.
-    pub slot: Option<u64>,
+    pub got_entry: Option<u64>,
 }
 
 /// In each method, `address` is that of the first byte of `code`.
@@ -30,7 +30,7 @@ pub trait InstructionSet: Sync {
 
     /// Returns the address of the GOT entry that a stub jumps through. `code` covers its
     /// [`Self::stub_extent`], `in_stub` is any address in the stub, and `got` is the GOT's address.
-    fn plt_slot(&self, code: &[u8], address: u64, within: u64, got: u64) -> Option<u64>;
+    fn plt_got_entry(&self, code: &[u8], address: u64, in_stub: u64, got: u64) -> Option<u64>;
 
     /// Returns the part of the lazy-binding stub (PLT0) that has 16 bytes pushed but no CFI.
     fn lazy_stub_frame(&self, _code: &[u8], address: u64) -> Range<u64> {
@@ -49,7 +49,12 @@ pub trait InstructionSet: Sync {
 
     /// Decodes the call that `code` ends with. `end` is the return address. `is_code` validates a
     /// direct call's target, to rule out bytes that are another instruction's operand.
-    fn call_ending(&self, code: &[u8], end: u64, is_code: &dyn Fn(u64) -> bool) -> Option<Branch>;
+    fn call_ending_at(
+        &self,
+        code: &[u8],
+        end: u64,
+        is_code: &dyn Fn(u64) -> bool,
+    ) -> Option<Branch>;
 
     /// Returns the targets of direct calls in `code` that look like function starts.
     fn called_functions(&self, code: &[u8], address: u64) -> Vec<u64>;
@@ -65,7 +70,7 @@ pub trait InstructionSet: Sync {
     fn is_sigreturn(&self, code: &[u8]) -> bool;
 
     /// Returns whether `code` ends with `clone`'s call of a new thread's start function.
-    fn starts_thread(&self, code: &[u8]) -> bool;
+    fn ends_with_thread_start(&self, code: &[u8]) -> bool;
 
     /// Returns the sorted function starts in `code` after the one at its beginning.
     fn function_starts(&self, code: &[u8], address: u64) -> Vec<u64>;
@@ -74,5 +79,5 @@ pub trait InstructionSet: Sync {
     fn frame_layouts(&self, code: &[u8], address: u64) -> FrameLayouts;
 
     /// Disassembles `code`. Invalid instructions are shown as `(bad)`.
-    fn disassemble(&self, code: &[u8], address: u64) -> Vec<Decoded>;
+    fn disassemble(&self, code: &[u8], address: u64) -> Vec<Disassembled>;
 }

@@ -68,8 +68,8 @@ impl Machine {
 
     /// Returns the size in bytes of a return address on the stack.
     #[inline]
-    pub fn word(self) -> u8 {
-        self.layout().word
+    pub fn word_size(self) -> u8 {
+        self.layout().word_size
     }
 
     /// Returns whether calls put the return address in a link register, which the unwinder keeps in
@@ -79,7 +79,7 @@ impl Machine {
         self == Self::Arm64
     }
 
-    pub fn dwarf(self) -> &'static UnwindRegs<Register> {
+    pub fn dwarf_numbers(self) -> &'static UnwindRegs<Register> {
         &self.layout().dwarf
     }
 
@@ -87,7 +87,7 @@ impl Machine {
         self.layout().callee_saved
     }
 
-    pub fn instructions(self) -> &'static dyn InstructionSet {
-        self.layout().instructions
+    pub fn instruction_set(self) -> &'static dyn InstructionSet {
+        self.layout().instruction_set
     }
 }

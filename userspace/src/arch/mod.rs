@@ -14,7 +14,7 @@ mod registers;
 mod x86;
 
 pub use frame_layout::{FrameLayout, FrameLayouts};
-pub use instruction_set::{Branch, Decoded, InstructionSet, MAX_CALL_BYTES};
+pub use instruction_set::{Branch, Disassembled, InstructionSet, MAX_CALL_BYTES};
 pub use machine::Machine;
 pub use register_layout::{GENERAL_REGISTERS, RegisterSet};
 pub use registers::Registers;

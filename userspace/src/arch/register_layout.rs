@@ -18,14 +18,14 @@ pub struct UnwindRegs<T> {
 
 pub struct RegisterLayout {
     /// Address size in bytes.
-    pub word: u8,
+    pub word_size: u8,
     pub dwarf: UnwindRegs<Register>,
     pub perf: UnwindRegs<u32>,
     /// perf register numbers, indexed by DWARF number.
     pub perf_numbers: &'static [u32],
     /// Callee-saved registers, other than `bp` and `bx`, that a caller's CFI may refer to.
     pub callee_saved: &'static [Register],
-    pub instructions: &'static dyn InstructionSet,
+    pub instruction_set: &'static dyn InstructionSet,
 }
 
 /// A bit mask of perf register numbers. The registers' values are stored lowest bit first.

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::input::parse_label;
 use super::record::{exit_code, prepare_command, release_command};
 use super::sampling::TargetArgs;
+use super::supervisor::{Supervisor, WakeReason};
 use super::units::{parse_seconds, parse_size};
-use super::watch::{WakeReason, Watch};
 use crate::agent::{
     Agent, HEADERS_VARIABLE, Limits, Log, OTLP_HEADERS_VARIABLE, Options, Protocol, Server,
     log_fallback,
@@ -24,7 +24,7 @@ use crate::record::{Collector, Replay};
 
 /// The default frequency in Hz. A prime avoids lockstep with periodic work.
 const RATE: &str = "19";
-const MIN_EVERY: Duration = Duration::from_millis(50);
+const MIN_INTERVAL: Duration = Duration::from_millis(50);
 /// How often to check that the agent's threads are still running.
 const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -85,8 +85,8 @@ pub struct Args {
 impl Args {
     fn settings(&self) -> Result<Settings> {
         ensure!(
-            self.every >= MIN_EVERY,
-            "--every has to be at least {MIN_EVERY:?}"
+            self.every >= MIN_INTERVAL,
+            "--every has to be at least {MIN_INTERVAL:?}"
         );
         let mut settings = self.target.settings()?;
         // A slow download would delay the captures. `report` and `view` can download later.
@@ -169,7 +169,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         &args.secret_vars(),
         &mut settings,
     )?;
-    let mut watch = Watch::new(child, false, true)?;
+    let mut supervisor = Supervisor::new(child, false, true)?;
     let (target, rate) = (settings.target.clone(), settings.rate);
     let (mut collector, cuts) = Collector::continuous(settings, args.every);
     // Start sampling first, so that a permission error leaves no directory behind.
@@ -187,22 +187,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(why) = &collector.source_info().fallback {
         log_fallback(log, why);
     }
-    let failure = release_command(&mut watch, &args.command);
+    let failure = release_command(&mut supervisor, &args.command);
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let mut is_time_up = false;
     while failure.is_none() && !is_time_up && !agent.has_failed() && collector.is_running() {
         let check = Instant::now() + HEALTH_INTERVAL;
         let next = deadline.map_or(check, |deadline| deadline.min(check));
-        if watch.next(&collector, &target, Some(next))? == WakeReason::End {
+        if supervisor.next(&collector, &target, Some(next))? == WakeReason::End {
             break;
         }
         is_time_up = Some(next) == deadline;
     }
     collector.stop();
-    let sent_sigterm = watch.end_child(is_time_up)?;
+    let sent_sigterm = supervisor.end_child(is_time_up)?;
     let outcome = collector.finish().and_then(|_| agent.finish());
     // Wait for the command even after an error, so that it is not orphaned.
     let has_failed = outcome.inspect_err(super::print_error).is_err();
-    let status = watch.wait_for_child(None)?.filter(|_| !sent_sigterm);
+    let status = supervisor.wait_for_child(None)?.filter(|_| !sent_sigterm);
     Ok(failure.unwrap_or(exit_code(status, has_failed)))
 }

@@ -55,7 +55,7 @@ impl Args {
         Child::prepare(&self.command, Some(dev_null.as_fd()), &[]).context("cannot start a process")
     }
 
-    fn time(&self, mut child: Child) -> Result<Run> {
+    fn time_run(&self, mut child: Child) -> Result<Run> {
         let program = self.command[0].display();
         let (start, cpu) = (Instant::now(), cpu_seconds(UsageWho::RUSAGE_CHILDREN)?);
         child
@@ -70,7 +70,7 @@ impl Args {
         Ok(Run {
             seconds,
             cpu_seconds: cpu_seconds(UsageWho::RUSAGE_CHILDREN)? - cpu,
-            reader_cpu_seconds: 0.0,
+            profiler_cpu_seconds: 0.0,
         })
     }
 
@@ -90,12 +90,12 @@ impl Args {
         if let Err(why) = collector.start() {
             return Ok(Err(why));
         }
-        let mut run = self.time(child)?;
+        let mut run = self.time_run(child)?;
         let finished = collector.finish()?;
         finished
-            .written
+            .write_result
             .context("cannot write a temporary file: set TMPDIR")?;
-        run.reader_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
+        run.profiler_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
         Ok(Ok((run, finished.profile)))
     }
 }
@@ -104,10 +104,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let backends = [Backend::Module, Backend::Perf];
     let mut baseline = Vec::new();
     let mut results = backends.map(|_| Ok(Vec::new()));
-    args.time(args.prepare()?)?;
+    args.time_run(args.prepare()?)?;
     for round in 1..=args.runs {
         stderr::print(format!("round {round} of {}", args.runs));
-        baseline.push(args.time(args.prepare()?)?);
+        baseline.push(args.time_run(args.prepare()?)?);
         for (backend, result) in backends.into_iter().zip(&mut results) {
             if let Ok(runs) = result {
                 match args.profile(backend)? {

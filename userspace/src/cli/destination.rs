@@ -27,7 +27,7 @@ pub struct Destination {
     format: Option<Format>,
     html: html::Options,
     /// The output opened at start-up, until the first profile is written.
-    first: Option<Output>,
+    initial: Option<Output>,
     /// Set while a capture is streamed to a regular file.
     streamed: Option<MovableCapture>,
     is_file: bool,
@@ -50,14 +50,14 @@ impl Destination {
         let format = Format::of_path(path);
         let is_stopping = Arc::default();
         let mut output = Output::create(path, access(format))?;
-        output.give_up_when(&is_stopping);
+        output.time_out_stalls_when(&is_stopping);
         Ok(Self {
             path: path.into(),
             format,
             html,
             is_file: output.target().is_some(),
             is_pipe: output.is_pipe(),
-            first: Some(output),
+            initial: Some(output),
             streamed: None,
             is_stopping,
             has_moved: Arc::default(),
@@ -72,7 +72,7 @@ impl Destination {
     /// Returns the writer to stream a capture to while recording.
     pub fn stream(&mut self) -> Result<Box<dyn Write + Send + Sync>> {
         let file = self
-            .first
+            .initial
             .as_ref()
             .context("the output is already in use")?
             .file()?;
@@ -85,7 +85,7 @@ impl Destination {
 
     /// Renames the temporary file that [`Self::stream`] writes to, giving it the output path.
     pub fn begin_stream(&mut self) {
-        let Some((output, capture)) = self.first.take().zip(self.streamed.as_ref()) else {
+        let Some((output, capture)) = self.initial.take().zip(self.streamed.as_ref()) else {
             return;
         };
         let outcome = self.commit(output, true);
@@ -98,7 +98,7 @@ impl Destination {
 
     /// Finishes the stream. If streaming failed, saves the aggregated profile to a fallback file.
     pub fn end_stream(&self, finished: &mut Finished) -> Result<Written> {
-        let written = std::mem::replace(&mut finished.written, Ok(()));
+        let written = std::mem::replace(&mut finished.write_result, Ok(()));
         let written = written.with_context(|| format!("cannot write {}", self.path.display()));
         let path = written.and_then(|()| match &self.streamed {
             Some(capture) => capture.ensure_linked(),
@@ -130,7 +130,7 @@ impl Destination {
         if let Some(format) = self.format {
             format.check(&selection)?;
         }
-        let is_first = self.first.is_some();
+        let is_first = self.initial.is_some();
         let mut remark = None;
         let outcome = self.next_output().and_then(|mut output| {
             remark = output.write(|out| self.fill(out, &selection))?;
@@ -157,7 +157,7 @@ impl Destination {
     }
 
     fn next_output(&mut self) -> Result<Output> {
-        if let Some(output) = self.first.take() {
+        if let Some(output) = self.initial.take() {
             return Ok(output);
         }
         // Only a FIFO can get a new consumer. Other streams would concatenate two profiles.
@@ -168,7 +168,7 @@ impl Destination {
             self.path.display()
         );
         let mut output = Output::create_without_waiting(&self.path, access(self.format))?;
-        output.give_up_when(&self.is_stopping);
+        output.time_out_stalls_when(&self.is_stopping);
         Ok(output)
     }
 

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use super::clock_time::parse_clock_time;
 use super::export::ensure_not_input;
 use super::export_args::ExportArgs;
-use super::gate::{check_shares, check_time, check_unsampled_time};
 use super::input::{InputArgs, parse_percent};
+use super::regression::{check_shares, check_time, check_unsampled_time};
 use super::signals::remove_temp_when_killed;
 use crate::analysis::{
-    Accounting, Basis, Calls, Comparison, Coverage, Grouping, Measure, Run, Selection,
+    Basis, CallTree, Comparison, Coverage, Grouping, Measure, Run, Selection, UnattributedTime,
 };
 use crate::formats::{self, TimeRange, svg};
 use crate::profile::{Detail, Name, Profile};
@@ -184,8 +184,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     }
     let runs: Vec<Run> = (recordings.iter())
         .map(|it| Run {
-            calls: &it.calls,
-            accounting: it.accounting,
+            call_tree: &it.call_tree,
+            unattributed: it.unattributed,
         })
         .collect();
     let mut comparison = Comparison::of_runs(&runs[..count_before], &runs[count_before..]);
@@ -232,13 +232,13 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         Format::Svg => {
             let after = formats::merge(std::mem::take(&mut to_render))?;
             let after = Selection::new(&after, &args.input.filter())?;
-            let shape = Calls::for_display(&after.without_preemption(), Grouping::Name);
-            let shifts = comparison.node_deltas(&runs, &shape, basis);
+            let tree = CallTree::for_display(&after.without_preemption(), Grouping::Name);
+            let deltas = comparison.node_deltas(&runs, &tree, basis);
             let title = match basis {
                 Basis::Amount => diff.headline(),
                 Basis::Share => "Changes in each stack's share of its own profile".into(),
             };
-            svg::write_difference(&shape, &shifts, &title, out)
+            svg::write_difference(&tree, &deltas, &title, out)
         }
     };
     let mut printed = args.format.unwrap_or(Format::Text);
@@ -256,7 +256,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if let Some(limit) = args.fail_slower {
         check_time(&diff, limit)?;
         // --user and --kernel exclude part of the CPU time on purpose.
-        if args.input.filter().space.is_none() {
+        if args.input.filter().cpu_mode.is_none() {
             check_unsampled_time(&diff, limit)?;
         }
     }
@@ -268,9 +268,9 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 
 fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> {
     let selection = Selection::new(profile, &args.input.filter()).context(name.clone())?;
-    let (calls, accounting) = Accounting::of(&selection);
+    let (call_tree, unattributed) = UnattributedTime::of(&selection);
     ensure!(
-        calls.weight() > 0,
+        call_tree.total_weight() > 0,
         "{name} has no samples to compare, or none pass the filters"
     );
     ensure!(
@@ -280,8 +280,8 @@ fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> 
     let lost = profile.info.losses.samples();
     Ok(Recording {
         name,
-        calls,
-        accounting,
+        call_tree,
+        unattributed,
         lost,
         coverage: Coverage::of(&profile.info),
     })
@@ -306,7 +306,7 @@ fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {
 }
 
 fn warn_if_events_differ(recordings: &[Recording]) {
-    let measures = recordings.iter().map(|it| &it.calls.measure);
+    let measures = recordings.iter().map(|it| &it.call_tree.measure);
     // Folded stacks and sysprof 1.x XML do not record the event.
     let mut known = measures.filter(|measure| &*measure.name != "samples");
     let Some(first) = known.next() else { return };

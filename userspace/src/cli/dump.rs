@@ -37,7 +37,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
     let dump = Dump {
-        left: args.count.unwrap_or(u64::MAX),
+        remaining: args.count.unwrap_or(u64::MAX),
         interrupted: &interrupted,
         out: BufWriter::new(io::stdout().lock()),
     };

@@ -12,7 +12,7 @@ use clap::builder::NonEmptyStringValueParser;
 use regex_lite::Regex;
 
 use super::clock_time::parse_clock_time;
-use crate::analysis::{Filter, LabelFilter, Space};
+use crate::analysis::{CpuMode, Filter, LabelFilter};
 use crate::code::symbols::{self, Downloads, SearchOptions, Symbolizer};
 use crate::formats::{self, TimeRange};
 use crate::profile::{Detail, Name, Profile};
@@ -140,7 +140,7 @@ impl SymbolArgs {
 
 impl InputArgs {
     pub fn filter(&self) -> Filter {
-        let space = [(self.kernel, Space::Kernel), (self.user, Space::User)];
+        let space = [(self.kernel, CpuMode::Kernel), (self.user, CpuMode::User)];
         Filter {
             event: self.event.clone(),
             processes: self.process.clone(),
@@ -157,9 +157,9 @@ impl InputArgs {
             focus: self.focus.clone(),
             ignore: self.ignore.clone(),
             hide: self.hide.clone(),
-            space: space.iter().find(|(set, _)| *set).map(|&(_, space)| space),
+            cpu_mode: space.iter().find(|(set, _)| *set).map(|&(_, space)| space),
             no_inline: self.no_inline,
-            interpreter: self.interpreter,
+            show_python_internals: self.interpreter,
             full_names: self.full_names,
         }
     }

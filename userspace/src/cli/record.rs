@@ -14,8 +14,8 @@ use super::destination::{Destination, Written};
 use super::export_args::ExportArgs;
 use super::input::{DEFAULT_FILE, with_downloads};
 use super::sampling::{TargetArgs, target_command};
+use super::supervisor::{Supervisor, WakeReason};
 use super::units::parse_seconds;
-use super::watch::{WakeReason, Watch};
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
 use crate::record::settings::Settings;
@@ -23,7 +23,7 @@ use crate::record::{Collector, SinkKind};
 use crate::sys::child::Child;
 use crate::sys::stderr;
 use crate::ui::export::Format;
-use crate::ui::report::numbers::{counted, size};
+use crate::ui::report::numbers::{pluralize, size};
 use crate::ui::report::{Style, write_advice, write_hottest};
 
 const SUMMARY_ROWS: usize = 8;
@@ -71,25 +71,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let downloads = settings.search.downloads.clone();
     let child = prepare_command(&args.command, &args.target, &[], &mut settings)?;
     let mut destination = Destination::open(path, args.export.options(settings.search.clone()))?;
-    let mut watch = Watch::new(child, args.last.is_some(), args.quiet)?;
-    Watch::set_on_stop_signal(&destination.is_stopping)?;
+    let mut supervisor = Supervisor::new(child, args.last.is_some(), args.quiet)?;
+    Supervisor::set_on_stop_signal(&destination.is_stopping)?;
     // A recording with no end stops once its output has moved to a fallback file. Otherwise it
     // would fill one filesystem after another.
     if args.command.is_empty() && args.duration.is_none() {
-        watch.stop = destination.has_moved.clone();
+        supervisor.stop = destination.has_moved.clone();
     }
-    let keep = match (args.last, destination.detail()) {
+    let sink = match (args.last, destination.detail()) {
         (Some(window), _) => SinkKind::Window(window),
         (None, Some(detail)) => SinkKind::Memory(detail),
         (None, None) => SinkKind::Stream(destination.stream()?),
     };
-    let is_stream = matches!(keep, SinkKind::Stream(_));
+    let is_stream = matches!(sink, SinkKind::Stream(_));
     let target = settings.target.clone();
     let delay = args.delay.unwrap_or_default();
-    let mut collector = Collector::with_sink(settings, keep, delay);
+    let mut collector = Collector::with_sink(settings, sink, delay);
     collector.start()?;
-    args.say(&start_message(&args, &collector));
-    if let Some(failure) = release_command(&mut watch, &args.command) {
+    args.print_status(&start_message(&args, &collector));
+    if let Some(failure) = release_command(&mut supervisor, &args.command) {
         return Ok(failure);
     }
     let deadline = args
@@ -98,22 +98,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if is_stream {
         destination.begin_stream();
     }
-    let mut reason = watch.next(&collector, &target, deadline)?;
+    let mut reason = supervisor.next(&collector, &target, deadline)?;
     while let Some(mut profile) = (reason == WakeReason::Snapshot)
         .then(|| collector.snapshot())
         .flatten()
     {
         match args.write(&mut destination, &mut profile) {
-            Ok(it) => args.say(&written(&profile, &it.path)),
+            Ok(it) => args.print_status(&written(&profile, &it.path)),
             Err(error) => super::print_error(&error),
         }
-        reason = watch.next(&collector, &target, deadline)?;
+        reason = supervisor.next(&collector, &target, deadline)?;
     }
     collector.stop();
-    let sent_sigterm = watch.end_child(reason == WakeReason::TimeUp)?;
+    let sent_sigterm = supervisor.end_child(reason == WakeReason::TimeUp)?;
     let finish = || {
         // From here on, a signal cancels only debuginfod downloads. The capture is still written.
-        Watch::set_on_stop_signal(&downloads.is_interrupted)?;
+        Supervisor::set_on_stop_signal(&downloads.is_interrupted)?;
         let mut finished = with_downloads("Symbolizing", &downloads, || collector.finish())?;
         let written = if is_stream {
             destination.end_stream(&mut finished)?
@@ -124,7 +124,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     // Print errors before waiting for the command, which may run for a long time.
     let outcome = finish().inspect_err(super::print_error);
-    let status = watch.wait_for_child(None)?.filter(|_| !sent_sigterm);
+    let status = supervisor.wait_for_child(None)?.filter(|_| !sent_sigterm);
     if let Some((profile, path)) = outcome.as_ref().ok().filter(|_| !args.quiet) {
         // A closed stderr must not change the exit status.
         let _ = summarize(profile, path);
@@ -150,8 +150,8 @@ pub fn prepare_command(
 }
 
 /// Lets the command `exec`. On failure, prints the error and returns a shell's exit status for it.
-pub fn release_command(watch: &mut Watch, command: &[OsString]) -> Option<ExitCode> {
-    let error = watch.child.as_mut()?.release().err()?;
+pub fn release_command(supervisor: &mut Supervisor, command: &[OsString]) -> Option<ExitCode> {
+    let error = supervisor.child.as_mut()?.release().err()?;
     let name = Name::new(command[0].as_encoded_bytes());
     stderr::print(format!("cannot run {name}: {error}"));
     let is_missing = error.kind() == io::ErrorKind::NotFound;
@@ -165,12 +165,12 @@ impl Args {
         }
         let written = destination.write(profile)?;
         if let Some(remark) = &written.remark {
-            self.say(remark);
+            self.print_status(remark);
         }
         Ok(written)
     }
 
-    fn say(&self, text: &str) {
+    fn print_status(&self, text: &str) {
         if !self.quiet {
             stderr::print(Name::new(text));
         }
@@ -187,9 +187,9 @@ pub fn exit_code(command: Option<ExitStatus>, has_failed: bool) -> ExitCode {
 }
 
 fn start_message(args: &Args, collector: &Collector) -> String {
-    let facts = collector.source_info();
-    let mut text = format!("recording with the {} backend", facts.backend);
-    if let Some(why) = &facts.fallback {
+    let source = collector.source_info();
+    let mut text = format!("recording with the {} backend", source.backend);
+    if let Some(why) = &source.fallback {
         text += &format!(" ({})", why.split(':').next().unwrap_or(why));
     }
     if args.command.is_empty() && args.duration.is_none() {
@@ -205,7 +205,7 @@ fn start_message(args: &Args, collector: &Collector) -> String {
 }
 
 fn written(profile: &Profile, path: &Path) -> String {
-    let count = counted(profile.sample_count(), "sample");
+    let count = pluralize(profile.sample_count(), "sample");
     let file = fs::metadata(path).ok().filter(|file| file.is_file());
     let size = file
         .map(|file| format!(" ({})", size(file.len())))

@@ -10,7 +10,7 @@ use clap::ValueEnum;
 use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 
 use super::input::{InputArgs, parse_percent};
-use crate::analysis::{By, Selection};
+use crate::analysis::{GroupBy, Selection};
 use crate::sys::stderr;
 use crate::ui::report::{self, Format, Options, Style};
 
@@ -47,11 +47,11 @@ pub struct Args {
 
 #[derive(Clone)]
 struct Breakdown {
-    by: By,
+    by: GroupBy,
     label: Option<String>,
 }
 
-/// Parses a [`By`] value or `label=KEY`.
+/// Parses a [`GroupBy`] value or `label=KEY`.
 #[derive(Clone)]
 struct BreakdownParser;
 
@@ -66,7 +66,7 @@ impl TypedValueParser for BreakdownParser {
     ) -> Result<Breakdown, clap::Error> {
         let label = value.to_str().and_then(|it| it.strip_prefix("label="));
         let by = match label {
-            Some(_) => By::Label,
+            Some(_) => GroupBy::Label,
             None => EnumValueParser::new().parse_ref(command, arg, value)?,
         };
         let label = label.map(String::from);
@@ -74,8 +74,8 @@ impl TypedValueParser for BreakdownParser {
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
-        let all = By::value_variants().iter();
-        Some(Box::new(all.filter_map(By::to_possible_value)))
+        let all = GroupBy::value_variants().iter();
+        Some(Box::new(all.filter_map(GroupBy::to_possible_value)))
     }
 }
 
@@ -98,7 +98,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let profile = args.input.load_all(&args.files, args.format.detail())?;
     let mut filter = args.input.filter();
-    filter.interpreter |= args.json || matches!(args.format, Format::Folded | Format::Json);
+    filter.show_python_internals |=
+        args.json || matches!(args.format, Format::Folded | Format::Json);
     let selection = Selection::new(&profile, &filter)?;
     let options = Options {
         format: args.format,

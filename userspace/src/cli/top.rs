@@ -8,9 +8,9 @@ use anyhow::Result;
 
 use super::sampling::TargetArgs;
 use super::units::parse_seconds;
-use crate::analysis::Space;
+use crate::analysis::CpuMode;
 use crate::record::{Collector, SinkKind};
-use crate::ui::top::{Options, Top, WINDOW};
+use crate::ui::top::{Options, RETENTION, Top};
 use crate::ui::view::Screen;
 
 #[derive(clap::Args)]
@@ -43,11 +43,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let settings = args.target.settings()?;
     let target = settings.target.clone();
-    let mut collector = Collector::with_sink(settings, SinkKind::Window(WINDOW), Duration::ZERO);
+    let mut collector = Collector::with_sink(settings, SinkKind::Window(RETENTION), Duration::ZERO);
     collector.start()?;
     let options = Options {
         refresh: args.delay,
-        space: (args.kernel.then_some(Space::Kernel)).or(args.user.then_some(Space::User)),
+        cpu_mode: (args.kernel.then_some(CpuMode::Kernel)).or(args.user.then_some(CpuMode::User)),
         min_samples: args.min_count,
     };
     let top = Top::new(collector, target, options);

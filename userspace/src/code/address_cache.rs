@@ -15,9 +15,9 @@ pub fn max_cached_instructions(locations: usize) -> usize {
 /// Identifies one state of one process's code mappings. Changing it invalidates the process's cache
 /// entries without scanning for them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct SpaceVersion(u64);
+pub struct MappingsVersion(u64);
 
-impl SpaceVersion {
+impl MappingsVersion {
     /// Increments this counter and returns it. The result is never the default, which marks an
     /// empty cache slot.
     pub fn advance(&mut self) -> Self {
@@ -28,7 +28,7 @@ impl SpaceVersion {
 
 #[derive(Clone, Copy)]
 struct Slot<T> {
-    version: SpaceVersion,
+    version: MappingsVersion,
     address: Address,
     value: T,
 }
@@ -40,7 +40,7 @@ impl<T: Copy> AddressCache<T> {
     /// `filler` initialises the empty slots, and is never returned.
     pub fn new(filler: T) -> Self {
         let empty = Slot {
-            version: SpaceVersion::default(),
+            version: MappingsVersion::default(),
             address: Address(0),
             value: filler,
         };
@@ -50,7 +50,7 @@ impl<T: Copy> AddressCache<T> {
     }
 
     #[inline(always)]
-    pub fn of_process<'a>(&'a self, version: SpaceVersion) -> impl Fn(Address) -> Option<&'a T> {
+    pub fn of_process<'a>(&'a self, version: MappingsVersion) -> impl Fn(Address) -> Option<&'a T> {
         let slots = &*self.0;
         move |address| {
             let slot = &slots[slot_index(version, address)];
@@ -58,7 +58,7 @@ impl<T: Copy> AddressCache<T> {
         }
     }
 
-    pub fn insert(&mut self, version: SpaceVersion, address: Address, value: T) {
+    pub fn insert(&mut self, version: MappingsVersion, address: Address, value: T) {
         self.0[slot_index(version, address)] = Slot {
             version,
             address,
@@ -68,13 +68,13 @@ impl<T: Copy> AddressCache<T> {
 
     pub fn clear(&mut self) {
         for slot in &mut *self.0 {
-            slot.version = SpaceVersion::default();
+            slot.version = MappingsVersion::default();
         }
     }
 }
 
 #[inline(always)]
-fn slot_index(version: SpaceVersion, address: Address) -> usize {
+fn slot_index(version: MappingsVersion, address: Address) -> usize {
     // Mix in the version, so that processes with the same addresses use different slots.
     let hash = (address.0 as u32 ^ (version.0 as u32).swap_bytes()).wrapping_mul(0x9e37_79b1);
     (hash >> (u32::BITS - SLOTS.ilog2())) as usize

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::address::FileOffset;
 use super::address_cache::AddressCache;
-use super::image::{Row, RowScratch};
+use super::image::{CfiRow, RowScratch};
 use super::python::Trampolines;
 use super::symbols::CodeSource;
 use super::unwind::{Rule, Site, SiteId};
@@ -17,12 +17,12 @@ use crate::profile::File;
 
 /// Identifies a cached file. IDs are never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CodeId(u64);
+pub struct CodeFileId(u64);
 
 /// An instruction's position in a cached file.
 #[derive(Clone, Copy)]
 pub struct CodeOffset {
-    pub file: CodeId,
+    pub file: CodeFileId,
     /// A file offset, or a virtual address in JIT code.
     pub offset: u64,
 }
@@ -35,7 +35,7 @@ pub struct IdleLimit {
 }
 
 pub struct ClosedFile {
-    pub id: CodeId,
+    pub id: CodeFileId,
     pub entry: File,
     pub source: CodeSource,
     /// The file's site IDs, which will be reused for other instructions.
@@ -66,7 +66,7 @@ pub struct AddressCaches {
     pub sites: AddressCache<Site>,
     /// For frames that are already unwound. Keyed by the frame as the sample holds it, flags
     /// included.
-    pub ids: AddressCache<SiteId>,
+    pub site_ids: AddressCache<SiteId>,
 }
 
 impl Default for AddressCaches {
@@ -75,55 +75,58 @@ impl Default for AddressCaches {
         let rule = Rule::FramePointer;
         Self {
             sites: AddressCache::new(Site { id, rule }),
-            ids: AddressCache::new(id),
+            site_ids: AddressCache::new(id),
         }
     }
 }
 
 #[derive(Default)]
 pub struct CodeCache {
-    files: FxHashMap<CodeId, OpenFile>,
+    files: FxHashMap<CodeFileId, OpenFile>,
     /// Keyed by [`CodeSource::identity`].
-    ids: FxHashMap<usize, CodeId>,
+    ids_by_source: FxHashMap<usize, CodeFileId>,
     last_id: u64,
     /// Files without mappings, and when [`Self::close_idle`] first saw each idle.
-    idle: FxHashMap<CodeId, Option<u64>>,
+    idle: FxHashMap<CodeFileId, Option<u64>>,
     /// Indexed by [`SiteId`].
     positions: Vec<CodeOffset>,
     free_sites: Vec<SiteId>,
     /// The CFI rows that [`Rule::Interpreted`] refers to.
-    rows: FxHashMap<u32, Row>,
+    rows: FxHashMap<u32, CfiRow>,
     last_row: u32,
     scratch: RowScratch,
     pub by_address: AddressCaches,
     #[cfg(test)]
-    pub rules_found: usize,
+    pub rule_lookups: usize,
 }
 
-fn file_mut(files: &mut FxHashMap<CodeId, OpenFile>, id: CodeId) -> &mut OpenFile {
+fn file_mut(files: &mut FxHashMap<CodeFileId, OpenFile>, id: CodeFileId) -> &mut OpenFile {
     files.get_mut(&id).expect("a mapped file is open")
 }
 
 impl CodeCache {
     /// Returns a file's ID, adding the file if it is new. It is idle until [`Self::add_mapping`].
-    pub fn add(&mut self, source: CodeSource) -> CodeId {
-        *self.ids.entry(source.identity()).or_insert_with(|| {
-            self.last_id += 1;
-            let id = CodeId(self.last_id);
-            let file = OpenFile {
-                source,
-                entry: None,
-                mappings: 0,
-                sites: FxHashMap::default(),
-                trampolines: Trampolines::default(),
-            };
-            self.files.insert(id, file);
-            self.idle.insert(id, None);
-            id
-        })
+    pub fn add(&mut self, source: CodeSource) -> CodeFileId {
+        *self
+            .ids_by_source
+            .entry(source.identity())
+            .or_insert_with(|| {
+                self.last_id += 1;
+                let id = CodeFileId(self.last_id);
+                let file = OpenFile {
+                    source,
+                    entry: None,
+                    mappings: 0,
+                    sites: FxHashMap::default(),
+                    trampolines: Trampolines::default(),
+                };
+                self.files.insert(id, file);
+                self.idle.insert(id, None);
+                id
+            })
     }
 
-    pub fn add_mapping(&mut self, id: CodeId) {
+    pub fn add_mapping(&mut self, id: CodeFileId) {
         let file = file_mut(&mut self.files, id);
         file.mappings += 1;
         if file.mappings == 1 {
@@ -131,7 +134,7 @@ impl CodeCache {
         }
     }
 
-    pub fn remove_mapping(&mut self, id: CodeId) {
+    pub fn remove_mapping(&mut self, id: CodeFileId) {
         let file = file_mut(&mut self.files, id);
         file.mappings -= 1;
         if file.mappings == 0 {
@@ -143,12 +146,12 @@ impl CodeCache {
         self.files.len()
     }
 
-    pub fn source(&self, id: CodeId) -> &CodeSource {
+    pub fn source(&self, id: CodeFileId) -> &CodeSource {
         &self.files[&id].source
     }
 
     /// Returns the profile entry of a file that has at least one site.
-    pub fn entry(&self, id: CodeId) -> &File {
+    pub fn entry(&self, id: CodeFileId) -> &File {
         let entry = self.files[&id].entry.as_ref();
         entry.expect("a file with a site has an entry")
     }
@@ -162,7 +165,7 @@ impl CodeCache {
         self.positions[site.index()]
     }
 
-    pub fn row(&self, number: u32) -> Option<&Row> {
+    pub fn row(&self, number: u32) -> Option<&CfiRow> {
         self.rows.get(&number)
     }
 
@@ -194,10 +197,12 @@ impl CodeCache {
         let rule = *site.rule.get_or_insert_with(|| {
             #[cfg(test)]
             {
-                self.rules_found += 1;
+                self.rule_lookups += 1;
             }
             if let CodeSource::Jit(map) = &file.source {
-                let rule = file.trampolines.rule_at(position.offset, || map.hold());
+                let rule = file
+                    .trampolines
+                    .rule_at(position.offset, || map.open_and_keep());
                 return rule.unwrap_or(Rule::FramePointer);
             }
             let (CodeSource::Image(image), Some(entry)) = (&file.source, &file.entry) else {
@@ -242,10 +247,10 @@ impl CodeCache {
     }
 
     /// Stale sites can stay in the address caches: their versions match no live address space.
-    fn close(&mut self, id: CodeId) -> Option<ClosedFile> {
+    fn close(&mut self, id: CodeFileId) -> Option<ClosedFile> {
         self.idle.remove(&id);
         let file = self.files.remove(&id)?;
-        self.ids.remove(&file.source.identity());
+        self.ids_by_source.remove(&file.source.identity());
         let mut sites = Vec::with_capacity(file.sites.len());
         for site in file.sites.into_values() {
             if let Some(Rule::Interpreted(number)) = site.rule {
@@ -285,7 +290,7 @@ impl CodeCache {
         }
         if self.free_sites.len() > before {
             self.by_address.sites.clear();
-            self.by_address.ids.clear();
+            self.by_address.site_ids.clear();
         }
     }
 }

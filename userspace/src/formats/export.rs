@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 
 use super::limits::Budget;
 use super::{classic, firefox, folded, otlp, pprof, svg, syscap};
-use crate::analysis::{Calls, Grouping, Selection};
+use crate::analysis::{CallTree, Grouping, Selection};
 use crate::profile::Detail;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -99,19 +99,19 @@ pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Resu
     }
     match format {
         Format::Svg => {
-            let calls = Calls::for_display(selection, Grouping::Name);
-            return svg::write(&calls, &profile.info, out);
+            let call_tree = CallTree::for_display(selection, Grouping::Name);
+            return svg::write(&call_tree, &profile.info, out);
         }
         Format::Pprof => pprof::write(selection, out)?,
         Format::Otlp => out.write_all(&otlp::request(selection)?)?,
         Format::Firefox => firefox::write(selection, out)?,
         Format::Folded => {
-            let calls = Calls::new(&selection.with_interpreter()?, Grouping::Name);
-            folded::check_size(&calls, 0, &profile.info)?;
-            folded::write(&calls, 0, out)?;
+            let call_tree = CallTree::new(&selection.with_python_internals()?, Grouping::Name);
+            folded::check_size(&call_tree, 0, &profile.info)?;
+            folded::write(&call_tree, 0, out)?;
         }
         Format::Syscap => return syscap::write(selection, out),
-        Format::Classic => return classic::write(&Calls::new(selection, Grouping::Name), out),
+        Format::Classic => return classic::write(&CallTree::new(selection, Grouping::Name), out),
     }
     Ok(None)
 }

@@ -74,7 +74,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         };
         synthetic_time += MILLISECOND_NS;
         let period = info.events[usize::from(sample.event)].period_ns;
-        let busy = period.map_or(0, |period| period.saturating_mul(sample.weight));
+        let cpu_ns = period.map_or(0, |period| period.saturating_mul(sample.weight));
         // The viewer attributes a sample's whole weight to its timestamp, so split long waits.
         let is_timed_wait = info.duration > 0 && selection.is_wait(sample);
         let piece = if is_timed_wait {
@@ -82,17 +82,17 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         } else {
             weight
         };
-        for done in (0..weight).step_by(piece as usize) {
-            let time = start.saturating_add(done.saturating_mul(1000));
+        for offset in (0..weight).step_by(piece as usize) {
+            let time = start.saturating_add(offset.saturating_mul(1000));
             let index = weights.len().try_into();
             writer.firefox.add_sample(
                 thread,
                 Timestamp::from_nanos_since_reference(time),
                 stack,
-                CpuDelta::from_nanos(busy),
+                CpuDelta::from_nanos(cpu_ns),
                 index.context("there are too many samples")?,
             );
-            let weight = piece.min(weight - done);
+            let weight = piece.min(weight - offset);
             weights.push(match measure.unit {
                 Unit::Microseconds => (weight as f64 / 1e3).into(),
                 _ => weight.into(),
@@ -103,10 +103,10 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     drop(writer);
     let mut json: Object = serde_json::from_str(&text)?;
     drop(text);
-    let mut threads: Vec<Object> = take(&mut json, "threads")?;
+    let mut threads: Vec<Object> = take_member(&mut json, "threads")?;
     for thread in &mut threads {
-        let mut samples: Object = take(thread, "samples")?;
-        let indices: Vec<usize> = take(&mut samples, "weight")?;
+        let mut samples: Object = take_member(thread, "samples")?;
+        let indices: Vec<usize> = take_member(&mut samples, "weight")?;
         let column: Vec<&Value> = indices.iter().map(|&index| &weights[index]).collect();
         samples.insert("weight".into(), to_raw_value(&column)?);
         // If all CPU deltas were zero, the viewer would draw no activity at all.
@@ -123,7 +123,7 @@ fn non_empty(text: &str) -> Option<&str> {
     (!text.is_empty()).then_some(text)
 }
 
-fn take<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Result<T> {
+fn take_member<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Result<T> {
     let member = object
         .remove(key)
         .with_context(|| format!("the profile has no `{key}`"))?;
@@ -133,26 +133,32 @@ fn take<T: serde::de::DeserializeOwned>(object: &mut Object, key: &str) -> Resul
 impl Writer<'_> {
     fn thread(&mut self, id: ThreadId) -> ThreadHandle {
         let profile = self.selection.profile;
-        let source = &profile.threads[id];
-        let lifetime = source.process_id.map(|id| &profile.processes[id]);
+        let recorded = &profile.threads[id];
+        let lifetime = recorded.process_id.map(|id| &profile.processes[id]);
         let timestamp =
             |time: u64| Timestamp::from_nanos_since_reference(time.saturating_mul(1000));
         let start = timestamp(lifetime.and_then(|it| it.start).unwrap_or(0));
         let end = lifetime.and_then(|it| it.end).map(timestamp);
         *self.threads.entry(id).or_insert_with(|| {
-            let name = non_empty(&source.process).unwrap_or("all");
+            let name = non_empty(&recorded.process).unwrap_or("all");
             // The viewer can show a command line only as the process name.
             let line = lifetime.and_then(|it| non_empty(&it.command_line));
             let title = line.unwrap_or(name);
-            let process = *(self.processes.entry((source.pid, source.process_id, title)))
-                .or_insert_with(|| self.firefox.add_process(title, source.pid, start));
-            let thread =
-                (self.firefox).add_thread(process, source.tid, start, source.pid == source.tid);
+            let process = *(self
+                .processes
+                .entry((recorded.pid, recorded.process_id, title)))
+            .or_insert_with(|| self.firefox.add_process(title, recorded.pid, start));
+            let thread = (self.firefox).add_thread(
+                process,
+                recorded.tid,
+                start,
+                recorded.pid == recorded.tid,
+            );
             if let Some(end) = end {
                 self.firefox.set_process_end_time(process, end);
                 self.firefox.set_thread_end_time(thread, end);
             }
-            let name = non_empty(&source.name).unwrap_or(name);
+            let name = non_empty(&recorded.name).unwrap_or(name);
             self.firefox.set_thread_name(thread, name);
             if self.selection.measure.unit == Unit::Microseconds {
                 (self.firefox).set_thread_samples_weight_type(thread, WeightType::TracingMs);

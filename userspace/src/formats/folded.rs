@@ -14,20 +14,21 @@ use rustc_hash::FxHashMap;
 use super::limits::{Budget, MAX_DEPTH, Resource};
 use super::symbolic;
 use super::text::for_each_line;
-use crate::analysis::{Calls, Kind, NodeId, ROOT};
+use crate::analysis::{CallTree, Kind, NodeId, ROOT};
 use crate::profile::{
     Builder, EMPTY_STACK, FileKind, Info, LocationId, Name, Profile, StackId, Thread, ThreadId,
     Totals, UNKNOWN,
 };
 
 /// Fails if the output would exceed the size limit derived from the profile's input file.
-pub fn check_size(calls: &Calls, min_weight: u64, info: &Info) -> Result<()> {
-    let tree = &calls.tree;
+pub fn check_size(call_tree: &CallTree, min_weight: u64, info: &Info) -> Result<()> {
+    let tree = &call_tree.tree;
     let (mut lengths, mut size) = (vec![0u64], 0u64);
     for id in tree.ids().skip(1) {
-        let length = lengths[tree[id].parent as usize] + calls.symbol_at(id).name.len() as u64 + 1;
+        let length =
+            lengths[tree[id].parent as usize] + call_tree.symbol_at(id).name.len() as u64 + 1;
         lengths.push(length);
-        if tree[id].own >= min_weight.max(1) {
+        if tree[id].self_weight >= min_weight.max(1) {
             size = size.saturating_add(length);
         }
     }
@@ -36,33 +37,33 @@ pub fn check_size(calls: &Calls, min_weight: u64, info: &Info) -> Result<()> {
 }
 
 /// Writes the stacks whose weight is at least `min_weight`, sorted by their frames.
-pub fn write(calls: &Calls, min_weight: u64, out: &mut dyn Write) -> io::Result<()> {
+pub fn write(call_tree: &CallTree, min_weight: u64, out: &mut dyn Write) -> io::Result<()> {
     let push_node = |node: NodeId, line: &mut String| {
-        let symbol = calls.symbol_at(node);
+        let symbol = call_tree.symbol_at(node);
         push_frame(
             &symbol.name,
             symbol.kind,
-            calls.tree[node].call.inlined(),
+            call_tree.tree[node].call.inlined(),
             line,
         );
     };
-    let write_line = |node: NodeId, stack: &str| match calls.tree[node].own {
-        own if own < min_weight.max(1) => Ok(()),
-        own if node == ROOT => writeln!(out, "[unknown] {own}"),
-        own => writeln!(out, "{stack} {own}"),
+    let write_line = |node: NodeId, stack: &str| match call_tree.tree[node].self_weight {
+        self_weight if self_weight < min_weight.max(1) => Ok(()),
+        self_weight if node == ROOT => writeln!(out, "[unknown] {self_weight}"),
+        self_weight => writeln!(out, "{stack} {self_weight}"),
     };
-    let is_heavy = |node| calls.tree[node].total >= min_weight.max(1);
-    for_each_stack(calls, is_heavy, push_node, write_line)
+    let reaches_min_weight = |node| call_tree.tree[node].total >= min_weight.max(1);
+    for_each_stack(call_tree, reaches_min_weight, push_node, write_line)
 }
 
 /// Visits wanted nodes in pre-order with their folded stacks. `push_node` appends one frame.
 pub fn for_each_stack<E>(
-    calls: &Calls,
+    call_tree: &CallTree,
     is_wanted: impl Fn(NodeId) -> bool,
     mut push_node: impl FnMut(NodeId, &mut String),
     mut visit: impl FnMut(NodeId, &str) -> Result<(), E>,
 ) -> Result<(), E> {
-    let tree = &calls.tree;
+    let tree = &call_tree.tree;
     let mut line = String::new();
     // Each entry is a node and the length of its parent's line.
     let mut pending: Vec<(NodeId, usize)> = vec![(ROOT, 0)];
@@ -79,7 +80,7 @@ pub fn for_each_stack<E>(
         let wanted = tree.children(node).filter(|&id| is_wanted(id));
         pending.extend(wanted.map(|child| (child, line.len())));
         pending[first..].sort_unstable_by_key(|&(child, _)| {
-            let symbol = calls.symbol_at(child);
+            let symbol = call_tree.symbol_at(child);
             std::cmp::Reverse((&symbol.name, symbol.kind as u8, tree[child].call.inlined()))
         });
     }

@@ -87,11 +87,11 @@ fn common_info(infos: &[&Info]) -> Result<Info> {
         let is_common = infos.iter().all(|info| field(info) == field(first));
         is_common.then(|| field(first).clone())
     };
-    let several = || Name::new(format!("{} files", infos.len()));
+    let file_count = || Name::new(format!("{} files", infos.len()));
     let mut merged = Info {
         backend: if_common(|it| &it.backend).unwrap_or_else(|| Name::new("merged")),
         unwind: if_common(|it| &it.unwind).unwrap_or_default(),
-        target: if_common(|it| &it.target).unwrap_or_else(several),
+        target: if_common(|it| &it.target).unwrap_or_else(file_count),
         host: if_common(|it| &it.host).unwrap_or_default(),
         labels: first.labels.clone(),
         kernel: if_common(|it| &it.kernel).unwrap_or_default(),
@@ -273,7 +273,7 @@ mod tests {
     use crate::formats::folded;
     use crate::formats::testing::as_folded;
 
-    fn clocked(text: &str, name: &str, period_ns: u64, started: u64) -> Profile {
+    fn clock_profile(text: &str, name: &str, period_ns: u64, started: u64) -> Profile {
         let mut profile = folded::read(text.as_bytes()).unwrap();
         profile.info.events[0].name = Name::new(name);
         profile.info.events[0].period_ns = Some(period_ns);
@@ -285,9 +285,9 @@ mod tests {
 
     #[test]
     fn cpu_time_is_preserved_across_different_rates() {
-        let shift = clocked("main;a 10\nmain;b 1\n", "cpu-clock", 1_000_000, 9);
-        let earlier = clocked("main;c 3\nmain;a 8\n", "cpu", 250_000, 5);
-        let merged = merge(vec![shift, earlier]).unwrap();
+        let later = clock_profile("main;a 10\nmain;b 1\n", "cpu-clock", 1_000_000, 9);
+        let earlier = clock_profile("main;c 3\nmain;a 8\n", "cpu", 250_000, 5);
+        let merged = merge(vec![later, earlier]).unwrap();
         assert_eq!(as_folded(&merged), "main;a 48\nmain;b 4\nmain;c 3\n");
         let times: Vec<_> = merged.samples.iter().map(|it| it.time).collect();
         assert_eq!(times, [0, 0, 1_000_000, 1_000_000]);
@@ -302,7 +302,7 @@ mod tests {
     #[test]
     fn samples_of_unknown_rate_merge_into_a_clock_with_a_note() {
         let folded = folded::read(&b"main;a 2\n"[..]).unwrap();
-        let merged = merge(vec![clocked("main;a 5\n", "cpu", 1000, 9), folded]).unwrap();
+        let merged = merge(vec![clock_profile("main;a 5\n", "cpu", 1000, 9), folded]).unwrap();
         assert_eq!(as_folded(&merged), "main;a 7\n");
         assert_eq!(
             (&*merged.info.events[0].name, merged.info.duration),
@@ -319,14 +319,14 @@ mod tests {
 
     #[test]
     fn samples_keep_their_origin_and_common_labels_are_kept() {
-        let of = |host: &str| {
-            let mut profile = clocked("main 1\n", "cpu", 1, 0);
+        let on_host = |host: &str| {
+            let mut profile = clock_profile("main 1\n", "cpu", 1, 0);
             profile.info.host = Name::new(host);
             let labels = [("env", "prod"), ("rack", host)];
             profile.info.labels = labels.map(|(k, v)| (Name::new(k), Name::new(v))).into();
             profile
         };
-        let merged = merge(vec![of("a"), of("b"), of("a")]).unwrap();
+        let merged = merge(vec![on_host("a"), on_host("b"), on_host("a")]).unwrap();
         let labels = |it: &Sample| merged.labels_of(&merged.threads[it.thread]);
         let origins = merged
             .samples
@@ -340,7 +340,7 @@ mod tests {
     #[test]
     fn a_process_spanning_two_files_is_merged() {
         let part = |start, end| {
-            let mut profile = clocked("main 1\n", "cpu", 1, 0);
+            let mut profile = clock_profile("main 1\n", "cpu", 1, 0);
             profile.processes.push(Process {
                 pid: 7,
                 start,

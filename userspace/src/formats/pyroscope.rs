@@ -10,7 +10,7 @@ use flate2::write::GzEncoder;
 use prost::Message;
 
 use super::pprof;
-use super::server::{Part, identifier};
+use super::server::{Part, to_identifier};
 use crate::profile::ThreadLabels;
 use crate::profile::name::truncate;
 
@@ -53,7 +53,7 @@ pub fn request(part: &Part) -> Result<Vec<u8>> {
     // Grafana expects CPU profiles under this name.
     let name = match &*part.selection.measure.name {
         "cpu" => "process_cpu".into(),
-        event => identifier(event),
+        event => to_identifier(event),
     };
     let mut zipped = GzEncoder::new(Vec::new(), Compression::new(3));
     zipped.write_all(&pprof::for_pyroscope(part))?;
@@ -77,7 +77,11 @@ fn labels(name: &str, service: &str, source: &ThreadLabels) -> Vec<LabelPair> {
         ("unit", source.unit()),
         ("container_id", source.container()),
     ]);
-    let unique = BTreeMap::from_iter(labels.iter().map(|&(key, value)| (identifier(key), value)));
+    let unique = BTreeMap::from_iter(
+        labels
+            .iter()
+            .map(|&(key, value)| (to_identifier(key), value)),
+    );
     let pair = |(name, value): (String, &str)| {
         let mut value = value.into();
         truncate(&mut value, MAX_VALUE_BYTES);

@@ -168,7 +168,7 @@ impl Loader<'_> {
         inputs.sort_by(|a, b| (a.info.start_time(), &a.path).cmp(&(b.info.start_time(), &b.path)));
         let mut merger = Merger::new(&inputs.iter().map(|it| &it.info).collect::<Vec<_>>())?;
         let mut totals = Totals::default();
-        let mut first = None;
+        let mut first_start = None;
         let (mut end, mut recorded, mut summed, mut count) = (0u64, 0, 0u64, 0);
         for input in inputs {
             let profile = match self.read(input, detail) {
@@ -179,7 +179,7 @@ impl Loader<'_> {
                 }
             };
             let time = profile.info.start_time();
-            let start = time.saturating_sub(*first.get_or_insert(time));
+            let start = time.saturating_sub(*first_start.get_or_insert(time));
             merger.add(&profile, start)?;
             if detail == Detail::Totals {
                 let samples = merger.builder.profile.samples.drain(..);
@@ -192,18 +192,18 @@ impl Loader<'_> {
             summed = summed.saturating_add(profile.info.duration);
             count += 1;
         }
-        let Some(first) = first else {
+        let Some(first_start) = first_start else {
             return Err(self.failures.remove(0));
         };
         let mut profile = merger.builder.profile;
         profile.samples.append(&mut totals.samples);
         let info = &mut profile.info;
-        info.set_start_time(first);
+        info.set_start_time(first_start);
         info.duration = end;
         info.summed_duration = Some(summed);
         let covered = TimeRange {
-            since: Some(first),
-            until: Some(first.saturating_add(end)),
+            since: Some(first_start),
+            until: Some(first_start.saturating_add(end)),
         };
         let files = if count == 1 { "file" } else { "files" };
         let mut note = format!("Merged from {count} {files}, covering the time {covered}");
@@ -235,7 +235,7 @@ mod tests {
     const SECOND: u64 = 1_000_000;
 
     /// Returns a ten-second profile that begins at `start`, with one sample per second.
-    fn cut(function: &str, start: u64) -> Profile {
+    fn ten_second_profile(function: &str, start: u64) -> Profile {
         let mut profile = folded::read(format!("{function} 1\n").as_bytes()).unwrap();
         let sample = profile.samples[0];
         let at = |second| Sample {
@@ -255,7 +255,7 @@ mod tests {
         fs::create_dir(dir.path().join("below")).unwrap();
         for (name, function, start) in [("z", "a", 100), ("below/y", "b", 110), ("x", "c", 130)] {
             let path = dir.path().join(format!("{name}.sysprof"));
-            capture::save(&path, &cut(function, start)).unwrap();
+            capture::save(&path, &ten_second_profile(function, start)).unwrap();
         }
         fs::write(dir.path().join("notes.txt"), "no capture").unwrap();
         dir
@@ -272,7 +272,7 @@ mod tests {
     }
 
     #[test]
-    fn a_range_clips_the_outer_cuts_and_keeps_gaps() {
+    fn a_range_clips_the_first_and_last_captures_and_keeps_gaps() {
         let dir = dir();
         for detail in [Detail::Totals, Detail::Timeline] {
             let profile = read(dir.path(), Some(107), Some(132), detail).unwrap();
@@ -305,8 +305,8 @@ mod tests {
     }
 
     #[test]
-    fn a_wait_is_clipped_to_the_range() {
-        let mut profile = cut("wait", 100);
+    fn an_off_cpu_interval_is_clipped_to_the_range() {
+        let mut profile = ten_second_profile("wait", 100);
         profile.info.events[0] = EventKind::new("off-cpu", Unit::Microseconds, None);
         profile.samples.truncate(1);
         profile.samples[0].weight = 9 * SECOND;

@@ -43,7 +43,7 @@ pub enum ThreadDetail {
 }
 
 /// Returns one part per event, service and label set, merging threads that are equal at `detail`.
-pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part<'a>> {
+pub fn label_series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part<'a>> {
     let mut parts = Vec::new();
     for selection in events {
         let profile = selection.profile;
@@ -79,9 +79,9 @@ pub fn series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Vec<Part
 /// Splits series into parts that fit Pyroscope's default limits, each with a unique timestamp.
 /// Returns each part with an upper bound on the bytes that it uses of the server's rate limit. The
 /// split is deterministic, so a push can resume after a restart.
-pub fn split(series: Vec<Part>) -> Vec<(Part, usize)> {
+pub fn split(label_series: Vec<Part>) -> Vec<(Part, usize)> {
     let mut parts = Vec::new();
-    for unsplit in &series {
+    for unsplit in &label_series {
         let mut rest = &unsplit.sums[..];
         while !rest.is_empty() {
             let mut size = SizeBound::default();
@@ -189,6 +189,6 @@ fn service_name<'a>(profile: &'a Profile, thread: &'a Thread) -> &'a str {
 }
 
 /// Replaces every character that is not an ASCII letter or digit with `_`.
-pub fn identifier(name: &str) -> String {
+pub fn to_identifier(name: &str) -> String {
     name.replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }

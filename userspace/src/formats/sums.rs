@@ -43,6 +43,6 @@ pub fn aggregate(sums: impl IntoIterator<Item = Sum>) -> Vec<Sum> {
     totals.into_values().collect()
 }
 
-pub fn signed(number: u64) -> i64 {
+pub fn saturating_i64(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

@@ -9,7 +9,7 @@ use inferno::flamegraph::{self, Options, TextTruncateDirection};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{folded, iso_date};
-use crate::analysis::{Calls, Delta, Kind, NodeId, Omitted, ROOT};
+use crate::analysis::{CallTree, Delta, Kind, NodeId, Omitted, ROOT};
 use crate::profile::{Info, Unit};
 
 /// Memory limit for rendering. With long names and deep stacks, it is reached before the limit on
@@ -47,10 +47,10 @@ const CHANGES: [(Color, &str); 5] = [
 
 /// Writes a flame graph of `calls`, which must be grouped by name, using its short names if it has
 /// any. Returns a warning if boxes that are wide enough to see had to be omitted.
-pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<String>> {
+pub fn write(call_tree: &CallTree, info: &Info, out: &mut dyn Write) -> Result<Option<String>> {
     let mut legend = Vec::new();
-    let boxes = Boxes::new(calls, |node, label| {
-        let kind = calls.symbol_at(node).kind;
+    let boxes = Boxes::new(call_tree, |node, label| {
+        let kind = call_tree.symbol_at(node).kind;
         legend.extend(KINDS.iter().position(|&(other, _)| other == kind));
         let colour = colour(kind, &label);
         (label, colour)
@@ -59,13 +59,13 @@ pub fn write(calls: &Calls, info: &Info, out: &mut dyn Write) -> Result<Option<S
     legend.dedup_by_key(|index| KINDS[*index].1);
     let entry = |index: usize| (colour(KINDS[index].0, ""), KINDS[index].1);
     let legend: Vec<_> = legend.into_iter().map(entry).collect();
-    let mut options = options(calls, &boxes.nodes);
+    let mut options = options(call_tree, &boxes.nodes);
     if !info.target.is_empty() {
         options.title = info.target.chars().take(120).collect();
     }
-    let mut summary = format!("{} samples", calls.samples);
-    if &*calls.measure.name != "samples" {
-        summary += &format!(" of {}", calls.measure.name);
+    let mut summary = format!("{} samples", call_tree.samples);
+    if &*call_tree.measure.name != "samples" {
+        summary += &format!(" of {}", call_tree.measure.name);
     }
     if info.duration > 0 {
         summary += &format!(" over {:.2} s", info.duration as f64 / 1e6);
@@ -98,27 +98,27 @@ pub fn omission(omitted: Omitted) -> String {
 
 /// Writes a differential flame graph: `after`, coloured by the change in each node's total.
 pub fn write_difference(
-    after: &Calls,
-    shifts: &FxHashMap<NodeId, Delta>,
+    after: &CallTree,
+    deltas: &FxHashMap<NodeId, Delta>,
     title: &str,
     out: &mut dyn Write,
 ) -> Result<()> {
     let boxes = Boxes::new(after, |node, label| {
-        let shift = shifts[&node];
-        if !shift.is_significant(0.0) {
+        let delta = deltas[&node];
+        if !delta.is_significant(0.0) {
             return (label, CHANGES[2].0);
         }
-        if shift.before == 0.0 {
+        if delta.before == 0.0 {
             return (format!("{label} [new]"), CHANGES[4].0);
         }
-        let percent = shift.percent(shift.change());
-        let step = match percent {
+        let percent = delta.percent(delta.change());
+        let colour_index = match percent {
             ..=-25.0 => 0,
             ..0.0 => 1,
             ..25.0 => 3,
             _ => 4,
         };
-        (format!("{label} [{percent:+.0}%]"), CHANGES[step].0)
+        (format!("{label} [{percent:+.0}%]"), CHANGES[colour_index].0)
     });
     let mut options = options(after, &boxes.nodes);
     options.title = title.into();
@@ -136,17 +136,17 @@ struct Boxes {
 
 impl Boxes {
     /// Builds the input. `style` maps a node and its name to the box's text and colour.
-    fn new(calls: &Calls, mut paint: impl FnMut(NodeId, String) -> (String, Color)) -> Self {
-        let tree = &calls.tree;
-        let nodes = fitting_nodes(calls);
+    fn new(call_tree: &CallTree, mut style: impl FnMut(NodeId, String) -> (String, Color)) -> Self {
+        let tree = &call_tree.tree;
+        let nodes = fitting_nodes(call_tree);
         let mut lines = Vec::new();
         let mut palette = PaletteMap::default();
         // The root box, which inferno labels `all`.
         palette.insert("", colour(Kind::Everything, ""));
         palette.insert("[other]", colour(Kind::Everything, ""));
         let push_frame = |node: NodeId, line: &mut String| {
-            let symbol = calls.symbol_at(node);
-            let (text, colour) = paint(node, label(calls, node));
+            let symbol = call_tree.symbol_at(node);
+            let (text, colour) = style(node, label(call_tree, node));
             let mut frame = String::new();
             folded::push_frame(&text, symbol.kind, tree[node].call.inlined(), &mut frame);
             let frame = escape_frame(&frame);
@@ -163,7 +163,8 @@ impl Boxes {
             }
             Ok::<(), std::convert::Infallible>(())
         };
-        let Ok(()) = folded::for_each_stack(calls, |id| nodes.contains(&id), push_frame, add_line);
+        let Ok(()) =
+            folded::for_each_stack(call_tree, |id| nodes.contains(&id), push_frame, add_line);
         Self {
             omitted: tree.omitted_from(&nodes),
             nodes,
@@ -201,8 +202,8 @@ impl Boxes {
     }
 }
 
-fn label(calls: &Calls, node: NodeId) -> String {
-    let symbol = calls.symbol_at(node);
+fn label(call_tree: &CallTree, node: NodeId) -> String {
+    let symbol = call_tree.symbol_at(node);
     match symbol.kind {
         Kind::Process => symbol.name.to_string(),
         _ => symbol.label(usize::MAX),
@@ -211,13 +212,13 @@ fn label(calls: &Calls, node: NodeId) -> String {
 
 /// Selects the widest boxes that fit in [`MAX_BYTES`]. Each box that its children do not fully
 /// cover needs a folded line, which repeats the names of all its callers.
-fn fitting_nodes(calls: &Calls) -> FxHashSet<NodeId> {
-    let tree = &calls.tree;
+fn fitting_nodes(call_tree: &CallTree) -> FxHashSet<NodeId> {
+    let tree = &call_tree.tree;
     // Per box: the length of its line, and the weight that its children do not cover.
     let mut lines = FxHashMap::from_iter([(ROOT, (0, tree[ROOT].total))]);
     let mut bytes = 0;
     for node in tree.flame_boxes().into_iter().skip(1) {
-        let name = label(calls, node).len();
+        let name = label(call_tree, node).len();
         let (parent_len, uncovered) = lines.entry(tree[node].parent).or_default();
         let line = *parent_len + name + FRAME_BYTES;
         *uncovered -= tree[node].total;
@@ -242,9 +243,9 @@ fn escape_frame(frame: &str) -> Cow<'_, str> {
     }
 }
 
-fn options<'a>(calls: &Calls, boxes: &FxHashSet<NodeId>) -> Options<'a> {
+fn options<'a>(call_tree: &CallTree, boxes: &FxHashSet<NodeId>) -> Options<'a> {
     let mut options = Options::default();
-    options.count_name = match calls.measure.unit {
+    options.count_name = match call_tree.measure.unit {
         Unit::Samples => "samples",
         Unit::Events => "events",
         Unit::Microseconds => "µs",
@@ -252,8 +253,9 @@ fn options<'a>(calls: &Calls, boxes: &FxHashSet<NodeId>) -> Options<'a> {
     .into();
     options.bgcolors = Some(BackgroundColor::Grey);
     // If most names are namespace-qualified, truncate on the left to keep the function name.
-    let is_scoped = |id: &NodeId| calls.symbol_at(*id).name.contains("::");
-    let user_boxes = (boxes.iter().copied()).filter(|&id| calls.symbol_at(id).kind == Kind::User);
+    let is_scoped = |id: &NodeId| call_tree.symbol_at(*id).name.contains("::");
+    let user_boxes =
+        (boxes.iter().copied()).filter(|&id| call_tree.symbol_at(id).kind == Kind::User);
     let scoped = user_boxes.clone().filter(is_scoped).count();
     options.text_truncate_direction = if 2 * scoped > user_boxes.count() {
         TextTruncateDirection::Left

@@ -1,7 +1,7 @@
 //! Test helpers shared by all formats.
 
 use super::{Format, export, folded};
-use crate::analysis::{Calls, Filter, Grouping, Selection};
+use crate::analysis::{CallTree, Filter, Grouping, Selection};
 use crate::profile::Profile;
 
 pub fn exported(profile: &Profile, format: Format) -> Vec<u8> {
@@ -14,6 +14,6 @@ pub fn exported(profile: &Profile, format: Format) -> Vec<u8> {
 pub fn as_folded(profile: &Profile) -> String {
     let selection = Selection::new(profile, &Filter::default()).unwrap();
     let mut text = Vec::new();
-    folded::write(&Calls::new(&selection, Grouping::Name), 0, &mut text).unwrap();
+    folded::write(&CallTree::new(&selection, Grouping::Name), 0, &mut text).unwrap();
     String::from_utf8(text).unwrap()
 }

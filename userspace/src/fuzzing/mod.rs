@@ -9,7 +9,7 @@ use std::io::{self, Cursor, Write};
 use anyhow::Result;
 use clap::ValueEnum;
 
-use crate::analysis::{By, Calls, Filter, Grouping, Quality, Selection};
+use crate::analysis::{CallTree, Filter, GroupBy, Grouping, Quality, Selection};
 use crate::arch::Machine;
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
@@ -19,7 +19,7 @@ use crate::code::symbols::{SearchOptions, jit};
 use crate::code::unwind::Rule;
 use crate::formats::{self, ImportOptions, classic, folded, perf_data, perf_script, pprof, syscap};
 use crate::pipeline::event::{Batch, Cause, EventData};
-use crate::pipeline::perf_record::Layout;
+use crate::pipeline::perf_record::RecordLayout;
 use crate::profile::{Detail, Name, Profile, capture};
 use crate::record::host::{mounts, procfs};
 use crate::ui::report;
@@ -32,11 +32,15 @@ const TARGETS: [(&str, Target); 13] = [
     ("perf_records", perf_records),
     ("perf_data", perf_data),
     ("syscap", syscap),
-    ("xml", |it| check(classic::read(it, &import(it).budget), it)),
+    ("xml", |it| {
+        check(classic::read(it, &import_options(it).budget), it)
+    }),
     ("folded", |it| check(folded::read(it), it)),
-    ("pprof", |it| check(pprof::read(it, &import(it)), it)),
+    ("pprof", |it| {
+        check(pprof::read(it, &import_options(it)), it)
+    }),
     ("perf_script", |it| {
-        check(perf_script::read(it, &import(it)), it)
+        check(perf_script::read(it, &import_options(it)), it)
     }),
     // Decompression and format detection.
     ("packed", |it| {
@@ -58,7 +62,7 @@ fn detail(bytes: &[u8]) -> Detail {
     [Detail::Totals, Detail::Timeline][bytes.len() % 2]
 }
 
-fn import(bytes: &[u8]) -> ImportOptions {
+fn import_options(bytes: &[u8]) -> ImportOptions {
     ImportOptions::new(detail(bytes))
 }
 
@@ -71,10 +75,14 @@ fn check(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let Ok(selection) = Selection::new(&profile, &Filter::default()) else {
         return false;
     };
-    let calls = Calls::new(&selection, Grouping::Function);
-    let self_total: u64 = calls.functions().iter().map(|cost| cost.own).sum();
-    assert_eq!(self_total, calls.weight());
-    assert_eq!(Quality::new(&selection).samples, calls.samples);
+    let call_tree = CallTree::new(&selection, Grouping::Function);
+    let self_total: u64 = call_tree
+        .functions()
+        .iter()
+        .map(|cost| cost.self_weight)
+        .sum();
+    assert_eq!(self_total, call_tree.total_weight());
+    assert_eq!(Quality::new(&selection).samples, call_tree.samples);
 
     let (reports, exports) = (
         report::Format::value_variants(),
@@ -83,7 +91,7 @@ fn check(profile: Result<Profile>, bytes: &[u8]) -> bool {
     let choice = crc32fast::hash(bytes) as usize % (reports.len() + exports.len());
     let mut text = Vec::new();
     if let Some(&format) = reports.get(choice) {
-        let breakdowns = By::value_variants();
+        let breakdowns = GroupBy::value_variants();
         let options = report::Options {
             format,
             json: bytes.len().is_multiple_of(3),
@@ -101,7 +109,7 @@ fn check(profile: Result<Profile>, bytes: &[u8]) -> bool {
             !text.contains(|c: char| c.is_control() && c != '\n'),
             "{text:?}"
         );
-    } else if calls.weight() > 0 {
+    } else if call_tree.total_weight() > 0 {
         let _ =
             formats::export::write(&selection, exports[choice - reports.len()], &mut io::sink());
     }
@@ -124,11 +132,11 @@ fn capture(bytes: &[u8]) -> bool {
 
 /// Compresses `raw`, and prepends a capture block's header with a valid checksum.
 pub(crate) fn capture_block(kind: u8, raw: &[u8]) -> Vec<u8> {
-    let packed = zstd::bulk::compress(raw, -5).unwrap();
-    let sizes = [packed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
+    let compressed = zstd::bulk::compress(raw, -5).unwrap();
+    let sizes = [compressed.len(), raw.len()].map(|size| (size as u32).to_le_bytes());
     let header = [&[kind], sizes.as_flattened()].concat();
-    let checksum = crc32fast::hash(&[&header[..], &packed].concat());
-    [&header[..], &checksum.to_le_bytes(), &packed].concat()
+    let checksum = crc32fast::hash(&[&header[..], &compressed].concat());
+    [&header[..], &checksum.to_le_bytes(), &compressed].concat()
 }
 
 /// Fuzzes the perf record decoder. The input is four words of `Layout`, then one record.
@@ -145,7 +153,7 @@ fn perf_records(bytes: &[u8]) -> bool {
     else {
         return false;
     };
-    let layout = Layout {
+    let layout = RecordLayout {
         sample_type,
         read_format,
         branch_sample_type,
@@ -177,15 +185,21 @@ fn perf_records(bytes: &[u8]) -> bool {
 fn perf_data(bytes: &[u8]) -> bool {
     let whole = [perf_data::MAGIC, bytes].concat();
     if perf_data::is_pipe(&whole) {
-        return check(perf_data::read_pipe(&whole[..], &import(bytes)), bytes);
+        return check(
+            perf_data::read_pipe(&whole[..], &import_options(bytes)),
+            bytes,
+        );
     }
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&whole).unwrap();
-    check(perf_data::read_file(file, &import(bytes)), bytes)
+    check(perf_data::read_file(file, &import_options(bytes)), bytes)
 }
 
 fn syscap(bytes: &[u8]) -> bool {
-    check(syscap::read(Cursor::new(bytes), &import(bytes)), bytes)
+    check(
+        syscap::read(Cursor::new(bytes), &import_options(bytes)),
+        bytes,
+    )
 }
 
 fn maps(bytes: &[u8]) -> bool {
@@ -227,11 +241,11 @@ fn jit_map(bytes: &[u8]) -> bool {
 fn elf(bytes: &[u8]) -> bool {
     let contents = Contents::Bytes(bytes.into());
     let image = std::sync::Arc::new(Image::opened(crate::code::image::VDSO.into(), Ok(contents)));
-    let (file, mut context) = (
+    let (file, mut scratch) = (
         image.file_entry(),
         crate::code::image::RowScratch::default(),
     );
-    let mut names = ElfResolver::new(
+    let mut resolver = ElfResolver::new(
         &file,
         image.clone(),
         &SearchOptions::default(),
@@ -241,9 +255,9 @@ fn elf(bytes: &[u8]) -> bool {
         .step_by(1 + bytes.len() / 32)
         .map(FileOffset)
     {
-        assert!(!names.find(offset).is_empty());
+        assert!(!resolver.find(offset).is_empty());
         if let Some(address) = offset.to_elf(&file.segments) {
-            Rule::find(&image, address, &mut context, |_| 0);
+            Rule::find(&image, address, &mut scratch, |_| 0);
         }
     }
     image.elf().is_ok()

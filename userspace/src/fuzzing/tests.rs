@@ -23,7 +23,7 @@ fn seeds(target: &str) -> Vec<Vec<u8>> {
     match target {
         "capture" => vec![capture_blocks(&profile)],
         "perf_records" => vec![perf_sample()],
-        "perf_data" => perf_data::tests::containers()
+        "perf_data" => perf_data::tests::all_encodings()
             .map(|it| it[8..].into())
             .into(),
         "syscap" => vec![export(Format::Syscap), syscap::tests::recording()],
@@ -48,7 +48,7 @@ fn seeds(target: &str) -> Vec<Vec<u8>> {
         ),
         "jit_map" => text("1000 100 outer function\n0x1008 8 inner\r\nfffffffffffffff0 20 last"),
         // The vDSO is the smallest real ELF file that every machine has.
-        "elf" => Vec::from_iter(Contents::own_vdso().and_then(|it| it.read(0, it.size()))),
+        "elf" => Vec::from_iter(Contents::local_vdso().and_then(|it| it.read(0, it.size()))),
         _ => panic!("{target} has no seed"),
     }
 }
@@ -59,10 +59,10 @@ fn capture_blocks(profile: &Profile) -> Vec<u8> {
     capture::Writer::save(&mut file, profile).unwrap();
     let mut rest = &file[12..];
     while let Some((header, after)) = rest.split_first_chunk::<13>() {
-        let packed;
-        (packed, rest) = after.split_at(u16::from_le_bytes([header[1], header[2]]).into());
+        let compressed;
+        (compressed, rest) = after.split_at(u16::from_le_bytes([header[1], header[2]]).into());
         blocks.extend([header[0], header[5], header[6]]);
-        blocks.extend(zstd::decode_all(packed).unwrap());
+        blocks.extend(zstd::decode_all(compressed).unwrap());
     }
     blocks
 }
@@ -86,9 +86,9 @@ fn perf_sample() -> Vec<u8> {
 }
 
 /// Returns a copy with up to three small changes, chosen by `seed`.
-fn mutated(good: &[u8], seed: u64) -> Vec<u8> {
+fn mutated(valid: &[u8], seed: u64) -> Vec<u8> {
     let mut random = crate::testing::random(seed);
-    let mut bytes = good.to_vec();
+    let mut bytes = valid.to_vec();
     for _ in 0..random.usize(1..4) {
         let at = random.usize(..bytes.len());
         let end = (at + random.usize(1..=8)).min(bytes.len());
@@ -97,7 +97,7 @@ fn mutated(good: &[u8], seed: u64) -> Vec<u8> {
             1 => drop(bytes.splice(at..at, bytes[at..end].to_vec())),
             2 => drop(bytes.drain(at + 1..end)),
             3 | 4 => bytes[at..end].fill(random.choice([0, 0xff, b'9']).unwrap()),
-            5..8 => bytes[at] = good[random.usize(..good.len())],
+            5..8 => bytes[at] = valid[random.usize(..valid.len())],
             _ => bytes[at] = random.u8(..),
         }
     }
@@ -110,15 +110,15 @@ fn every_parser_accepts_its_seeds_and_survives_mutations() {
     let rounds = std::env::var("SYSPROF_MUTATIONS").map_or(2000, |text| text.parse().unwrap());
     for (name, run) in TARGETS {
         let mut accepted = 0;
-        for (index, good) in seeds(name).iter().enumerate() {
-            assert!(run(good), "{name} rejects seed {index}");
+        for (index, valid) in seeds(name).iter().enumerate() {
+            assert!(run(valid), "{name} rejects seed {index}");
             if let Some(corpus) = std::env::var_os("SYSPROF_CORPUS") {
                 let dir = Path::new(&corpus).join(name);
                 fs::create_dir_all(&dir).unwrap();
-                fs::write(dir.join(format!("seed-{index}")), good).unwrap();
+                fs::write(dir.join(format!("seed-{index}")), valid).unwrap();
             }
             for round in 0..rounds {
-                let outcome = std::panic::catch_unwind(|| run(&mutated(good, round)));
+                let outcome = std::panic::catch_unwind(|| run(&mutated(valid, round)));
                 let failed = |_| panic!("{name}, seed {index}, mutation {round}");
                 accepted += u32::from(outcome.unwrap_or_else(failed));
             }

@@ -25,7 +25,7 @@ pub struct Batch {
     pub notes: Vec<Name>,
     /// The kernel module's device, to upload unwind tables to. Set only in a recording's first
     /// batch from that device.
-    pub table_session: Option<Device>,
+    pub table_device: Option<Device>,
     /// Whether the module copied a stack because a table page (the unwind rules for 64 kB of a
     /// file) was missing. It keeps doing so until this batch is processed and the rules are
     /// uploaded.
@@ -94,7 +94,7 @@ impl Batch {
         self.losses = Losses::default();
         self.usage = Usage::default();
         self.notes.clear();
-        self.table_session = None;
+        self.table_device = None;
         self.needs_tables = false;
         self.python_code.clear();
     }
@@ -155,16 +155,16 @@ pub struct RawSample {
     /// module, the frame-pointer chain, the stack copy, then the values of [`Registers::others`].
     /// Each list of frames is an instruction pointer followed by return addresses.
     pub first_word: usize,
-    pub n_kernel: u16,
+    pub n_kernel_frames: u16,
     /// The fields after this one describe the user stack from the frame where the module stopped.
-    pub unwound: ModuleUnwind,
-    pub n_user: u16,
-    pub n_stack: u32,
+    pub unwound: InKernelUnwind,
+    pub n_chain_frames: u16,
+    pub n_stack_words: u32,
     /// The frame-pointer chain reached the backend's frame limit.
     pub chain_truncated: bool,
     /// The stack copy is smaller than requested, because it ended at the stack's top or a
     /// non-present page.
-    pub copy_is_short: bool,
+    pub stack_copy_ended_early: bool,
     /// Present if user space has to unwind the stack copy.
     pub registers: Option<Registers>,
     /// Address of the stack copy's first byte.
@@ -175,17 +175,18 @@ impl RawSample {
     /// Returns the kernel frames, the frame-pointer chain and the stack copy.
     #[inline]
     pub fn parts<'a>(&self, words: &'a [u64]) -> (&'a [u64], &'a [u64], &'a [u64]) {
-        let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel.into());
+        let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel_frames.into());
         let rest = &rest[self.unwound.n_frames.into()..];
-        let (user, rest) = rest.split_at(self.n_user.into());
-        (kernel, user, &rest[..self.n_stack as usize])
+        let (user, rest) = rest.split_at(self.n_chain_frames.into());
+        (kernel, user, &rest[..self.n_stack_words as usize])
     }
 
     /// Returns the user frames that the module unwound. A frame interrupted by a signal has
     /// [`sysprof_abi::FRAME_INTERRUPTED`] set and is not a return address.
     #[inline]
     pub fn unwound_frames<'a>(&self, words: &'a [u64]) -> &'a [u64] {
-        &words[self.first_word + usize::from(self.n_kernel)..][..self.unwound.n_frames.into()]
+        &words[self.first_word + usize::from(self.n_kernel_frames)..]
+            [..self.unwound.n_frames.into()]
     }
 
     #[inline]
@@ -206,23 +207,23 @@ impl RawSample {
     /// unwind tables or from frame pointers, never from both.
     #[inline]
     pub fn user_chain<'a>(&self, words: &'a [u64]) -> &'a [u64] {
-        let first = self.first_word + usize::from(self.n_kernel);
-        &words[first..first + usize::from(self.unwound.n_frames) + usize::from(self.n_user)]
+        let first = self.first_word + usize::from(self.n_kernel_frames);
+        &words[first..first + usize::from(self.unwound.n_frames) + usize::from(self.n_chain_frames)]
     }
 
     /// Returns a slice that starts with the values of [`Registers::others`].
     #[inline]
     pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {
-        let frames = usize::from(self.n_kernel)
+        let frames = usize::from(self.n_kernel_frames)
             + usize::from(self.unwound.n_frames)
-            + usize::from(self.n_user);
-        &words[self.first_word + frames + self.n_stack as usize..]
+            + usize::from(self.n_chain_frames);
+        &words[self.first_word + frames + self.n_stack_words as usize..]
     }
 }
 
 /// The result of the module's table-based unwinding of a user stack.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct ModuleUnwind {
+pub struct InKernelUnwind {
     /// 0 if the module stopped early and chose to copy the stack from the innermost frame.
     pub n_frames: u16,
     pub end: UnwindEnd,

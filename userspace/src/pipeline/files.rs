@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::assembler::Assembler;
 use crate::code::address_cache::max_cached_instructions;
-use crate::code::cache::{CodeCache, CodeId, IdleLimit};
+use crate::code::cache::{CodeCache, CodeFileId, IdleLimit};
 use crate::code::symbols::{FileSymbols, RawProfile, SymbolSource, Symbolizer};
 use crate::profile::{File, FileId, FileKind, Profile};
 
@@ -44,7 +44,7 @@ impl Files {
         now: u64,
         assembler: &mut Assembler,
         symbolizer: &Symbolizer,
-    ) -> Vec<CodeId> {
+    ) -> Vec<CodeFileId> {
         let mut needed = FxHashMap::default();
         let closed = self.cache.close_idle(limit, now);
         let ids = closed.iter().map(|file| file.id).collect();
@@ -70,11 +70,11 @@ impl Files {
                 }
                 continue;
             }
-            let from = SymbolSource {
+            let symbol_source = SymbolSource {
                 symbols: self.symbols_of(&closed.entry),
                 source: Some(closed.source),
             };
-            symbolizer.symbolize_later(closed.entry, from, offsets);
+            symbolizer.symbolize_later(closed.entry, symbol_source, offsets);
         }
         ids
     }

@@ -28,7 +28,7 @@ use tracker::{ProcessLifetime, Tracker};
 pub use unwinder::TablePageRequests;
 use unwinder::{LastCallers, Unwinder};
 
-use crate::code::cache::{CodeCache, CodeId, IdleLimit};
+use crate::code::cache::{CodeCache, CodeFileId, IdleLimit};
 use crate::code::symbols::{CodeSource, RawProfile, Symbolizer};
 use crate::profile::{File, Info, Name, Profile};
 
@@ -46,7 +46,7 @@ pub struct Pipeline {
     unwinder: Unwinder,
     assembler: Assembler,
     /// Timestamp before which samples are discarded.
-    first_time: u64,
+    discard_before: u64,
     /// PID excluded from unwind table uploads.
     excluded_pid: Option<u32>,
     needs_timestamps: bool,
@@ -60,7 +60,7 @@ impl Pipeline {
             files: Files::default(),
             unwinder: Unwinder::default(),
             assembler: Assembler::new(info, start, kernel),
-            first_time: start,
+            discard_before: start,
             excluded_pid: None,
             needs_timestamps: false,
         }
@@ -99,8 +99,8 @@ impl Pipeline {
         self.needs_timestamps
     }
 
-    pub fn first_time(&self) -> u64 {
-        self.first_time
+    pub fn discard_before(&self) -> u64 {
+        self.discard_before
     }
 
     /// Adds a batch to the profile. May reorder the batch's events.
@@ -134,7 +134,7 @@ impl Pipeline {
         let last = batch.events.last().map(|event| event.time);
         let last = last.filter(|&time| time != 0);
         let info = &mut self.assembler.profile().info;
-        if last.is_none_or(|now| now >= self.first_time) {
+        if last.is_none_or(|now| now >= self.discard_before) {
             info.losses.add(&batch.losses);
             info.usage.add(&batch.usage);
         }
@@ -150,7 +150,7 @@ impl Pipeline {
             EventData::Sample(_) => {}
             EventData::Map(mapping) => self.tracker.map(pid, tid, mapping, cache),
             EventData::Unmap(range) => self.tracker.unmap(pid, range.clone(), cache),
-            EventData::Comm(name) => self.tracker.rename(pid, tid, name.clone()),
+            EventData::Comm(name) => self.tracker.set_comm(pid, tid, name.clone()),
             EventData::Exec(name) => {
                 if let Some(lifetime) = self.tracker.lifetime(pid) {
                     let ended = ProcessLifetime {
@@ -193,8 +193,8 @@ impl Pipeline {
     /// Adds the leading samples of `events` that belong to one thread, and returns their count.
     fn add_samples(&mut self, events: &[Event], words: &[u64]) -> usize {
         let Event { pid, tid, .. } = events[0];
-        let (process, thread) = self.tracker.find(pid, tid);
-        self.unwinder.is_excluded = self.excluded_pid == Some(pid);
+        let (process, thread) = self.tracker.get_or_add(pid, tid);
+        self.unwinder.skips_table_requests = self.excluded_pid == Some(pid);
         let has_exited = thread.exited.is_some();
         let last_callers = &mut thread.cached.last_callers;
         let mut sampled = SampledThread {
@@ -214,9 +214,9 @@ impl Pipeline {
                 // A wait that began before the profile still counts from the profile's start.
                 Cause::Switch => !is_exiting,
                 Cause::Wake { woken_tid, .. } => {
-                    event.time >= self.first_time && self.assembler.awaits_waker(woken_tid)
+                    event.time >= self.discard_before && self.assembler.awaits_waker(woken_tid)
                 }
-                _ => event.time >= self.first_time,
+                _ => event.time >= self.discard_before,
             };
             if !is_wanted {
                 continue;
@@ -259,7 +259,12 @@ impl Pipeline {
 
     /// Drops exited processes and closes files that have been unmapped for a while. Returns the closed
     /// files that had samples.
-    pub fn advance(&mut self, limit: IdleLimit, now: u64, symbolizer: &Symbolizer) -> Vec<CodeId> {
+    pub fn housekeep(
+        &mut self,
+        limit: IdleLimit,
+        now: u64,
+        symbolizer: &Symbolizer,
+    ) -> Vec<CodeFileId> {
         for (_, source) in self.files.cache.sampled_files() {
             if let CodeSource::Jit(map) = source {
                 self.needs_timestamps |= map.poll();
@@ -305,7 +310,7 @@ impl Pipeline {
     /// Discards the profile, and any samples from before `now` that arrive later.
     pub fn reset(&mut self, now: u64) {
         self.cut(now);
-        self.first_time = now;
+        self.discard_before = now;
     }
 
     /// Drops the table entries that no remaining sample refers to.
@@ -322,8 +327,8 @@ impl Pipeline {
 
 #[cfg(test)]
 impl Pipeline {
-    pub fn rules_found(&self) -> usize {
-        self.files.cache.rules_found
+    pub fn rule_lookups(&self) -> usize {
+        self.files.cache.rule_lookups
     }
 
     pub fn open_files(&self) -> usize {

@@ -17,7 +17,7 @@ const AFTER_TIME_IN_TRAILER: u32 = abi::PERF_SAMPLE_ID
 
 /// The `perf_event_attr` settings that determine the layout of records.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Layout {
+pub struct RecordLayout {
     pub sample_type: u64,
     pub read_format: u64,
     pub branch_sample_type: u64,
@@ -54,7 +54,7 @@ pub struct PerfSample<'a> {
     registers: Option<Registers>,
     other_registers: &'a [u64],
     stack: &'a [u64],
-    copy_is_short: bool,
+    stack_copy_ended_early: bool,
 }
 
 /// A mapping, from `PERF_RECORD_MMAP`, `PERF_RECORD_MMAP2` or `/proc/PID/maps`.
@@ -99,7 +99,7 @@ pub struct TimedRecord {
 }
 
 #[inline]
-fn halves(word: u64) -> (u32, u32) {
+fn split_u32s(word: u64) -> (u32, u32) {
     let [a, b, c, d, e, f, g, h] = word.to_ne_bytes();
     (
         u32::from_ne_bytes([a, b, c, d]),
@@ -111,7 +111,7 @@ fn bytes(words: &[u64]) -> impl Iterator<Item = u8> {
     words.iter().flat_map(|word| word.to_ne_bytes())
 }
 
-fn text(words: &[u64]) -> Vec<u8> {
+fn c_string(words: &[u64]) -> Vec<u8> {
     bytes(words).take_while(|&byte| byte != 0).collect()
 }
 
@@ -135,7 +135,7 @@ impl<'a> Fields<'a> {
     }
 }
 
-impl Layout {
+impl RecordLayout {
     #[inline]
     fn has(&self, field: u32) -> bool {
         self.sample_type & u64::from(field) != 0
@@ -171,12 +171,12 @@ impl Layout {
             max_frames: self.max_frames,
             ..PerfSample::default()
         };
-        (sample.pid, sample.tid) = halves(field(abi::PERF_SAMPLE_TID)?);
+        (sample.pid, sample.tid) = split_u32s(field(abi::PERF_SAMPLE_TID)?);
         sample.time = field(abi::PERF_SAMPLE_TIME)?;
         sample.data_address = field(abi::PERF_SAMPLE_ADDR)?;
         field(abi::PERF_SAMPLE_ID)?;
         field(abi::PERF_SAMPLE_STREAM_ID)?;
-        sample.cpu = halves(field(abi::PERF_SAMPLE_CPU)?).0 as u16;
+        sample.cpu = split_u32s(field(abi::PERF_SAMPLE_CPU)?).0 as u16;
         sample.period = Some(field(abi::PERF_SAMPLE_PERIOD)?).filter(|&period| period != 0);
         if self.has(abi::PERF_SAMPLE_READ) {
             self.skip_read_values(&mut fields)?;
@@ -184,13 +184,13 @@ impl Layout {
         let count = fields.word_if(self.has(abi::PERF_SAMPLE_CALLCHAIN))?;
         sample.chain = fields.words(count)?;
         if self.has(abi::PERF_SAMPLE_RAW) {
-            let size = u64::from(halves(*fields.0.first()?).0);
+            let size = u64::from(split_u32s(*fields.0.first()?).0);
             sample.raw = fields.words((size + 4).div_ceil(8))?;
         }
         if self.has(abi::PERF_SAMPLE_BRANCH_STACK) {
             let has = |flag: u32| u64::from(self.branch_sample_type & u64::from(flag) != 0);
-            let each = 3 + has(abi::PERF_SAMPLE_BRANCH_COUNTERS);
-            let count = fields.word()?.checked_mul(each)?;
+            let entry_words = 3 + has(abi::PERF_SAMPLE_BRANCH_COUNTERS);
+            let count = fields.word()?.checked_mul(entry_words)?;
             fields.words(count.checked_add(has(abi::PERF_SAMPLE_BRANCH_HW_INDEX))?)?;
         }
         let kind = fields.word_if(self.has(abi::PERF_SAMPLE_REGS_USER))?;
@@ -209,7 +209,7 @@ impl Layout {
         if stack_size != 0 {
             let stack = fields.words(stack_size / 8)?;
             sample.stack = stack.get(..usize::try_from(fields.word()? / 8).ok()?)?;
-            sample.copy_is_short = sample.stack.len() < stack.len();
+            sample.stack_copy_ended_early = sample.stack.len() < stack.len();
         }
         Some(sample)
     }
@@ -237,14 +237,14 @@ impl Layout {
         let trailer_words = (self.sample_type & u64::from(in_trailer)).count_ones() as usize;
         let (body, trailer) = body.split_at(body.len().checked_sub(trailer_words)?);
         let mut trailer = Fields(trailer);
-        let mut ids = halves(trailer.word_if(self.has(abi::PERF_SAMPLE_TID))?);
+        let mut ids = split_u32s(trailer.word_if(self.has(abi::PERF_SAMPLE_TID))?);
         let time = trailer.word_if(self.has(abi::PERF_SAMPLE_TIME))?;
         let side_band = match (kind, body) {
             (
                 abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2,
                 &[pid_tid, start, size, offset, ref rest @ ..],
             ) => {
-                ids = halves(pid_tid);
+                ids = split_u32s(pid_tid);
                 let mut entry = MapEntry {
                     start,
                     end: start.saturating_add(size),
@@ -254,10 +254,10 @@ impl Layout {
                 };
                 let (identity, path) =
                     rest.split_at_checked(if kind == abi::PERF_RECORD_MMAP { 0 } else { 4 })?;
-                entry.path = text(path);
+                entry.path = c_string(path);
                 if let &[device, inode, _, _] = identity {
                     if self.no_build_ids || misc & abi::PERF_RECORD_MISC_MMAP_BUILD_ID == 0 {
-                        (entry.device, entry.inode) = (halves(device), inode);
+                        (entry.device, entry.inode) = (split_u32s(device), inode);
                     } else {
                         let size = device.to_ne_bytes()[0].min(20);
                         entry.build_id = bytes(identity).skip(4).take(size.into()).collect();
@@ -266,15 +266,15 @@ impl Layout {
                 SideBandRecord::Map(entry)
             }
             (abi::PERF_RECORD_COMM, [pid_tid, name @ ..]) => {
-                ids = halves(*pid_tid);
-                let name = Name::new(text(name));
+                ids = split_u32s(*pid_tid);
+                let name = Name::new(c_string(name));
                 SideBandRecord::Change(match misc & abi::PERF_RECORD_MISC_COMM_EXEC {
                     0 => EventData::Comm(name),
                     _ => EventData::Exec(name),
                 })
             }
             (abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT, &[pids, tids, ..]) => {
-                let ((pid, parent_pid), (tid, parent_tid)) = (halves(pids), halves(tids));
+                let ((pid, parent_pid), (tid, parent_tid)) = (split_u32s(pids), split_u32s(tids));
                 ids = (pid, tid);
                 SideBandRecord::Change(match kind {
                     abi::PERF_RECORD_FORK => EventData::Fork {
@@ -360,12 +360,12 @@ impl PerfSample<'_> {
             in_kernel: self.in_kernel,
             first_word,
             // A record is at most 64 kB.
-            n_kernel: kernel.len() as u16,
+            n_kernel_frames: kernel.len() as u16,
             unwound: Default::default(),
-            n_user: user.len() as u16,
-            n_stack: self.stack.len() as u32,
+            n_chain_frames: user.len() as u16,
+            n_stack_words: self.stack.len() as u32,
             chain_truncated,
-            copy_is_short: self.copy_is_short,
+            stack_copy_ended_early: self.stack_copy_ended_early,
             registers: self.registers,
             stack_base: self.registers.map_or(0, |registers| registers.sp),
         };
@@ -392,10 +392,10 @@ mod tests {
 
     /// Decodes a sample with IP 7 into its kernel frames, user frames and truncation flag.
     fn frames(mode: u32, chain: &[u64]) -> (Vec<u64>, Vec<u64>, bool) {
-        let layout = Layout {
+        let layout = RecordLayout {
             sample_type: (abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_CALLCHAIN).into(),
             max_frames: 4,
-            ..Layout::default()
+            ..RecordLayout::default()
         };
         let mut record = vec![header(abi::PERF_RECORD_SAMPLE, mode), 7, chain.len() as u64];
         record.extend(chain);
@@ -454,7 +454,7 @@ mod tests {
             (kind, misc) in (0..16u32, any::<u32>()),
             body in prop::collection::vec(prop_oneof![0..4u64, any::<u64>()], 0..40),
         ) {
-            let layout = Layout { sample_type, read_format, user_registers, ..Layout::default() };
+            let layout = RecordLayout { sample_type, read_format, user_registers, ..RecordLayout::default() };
             let record = [&[header(kind, misc)], &body[..]].concat();
             let mut batch = Batch::default();
             if let Some(sample) = layout.sample(&record) {

@@ -72,12 +72,12 @@ fn raw_sample(batch: &mut Batch, cause: Cause, chain: &[u64]) -> RawSample {
         cause,
         in_kernel: false,
         first_word: batch.words.len(),
-        n_kernel: 0,
+        n_kernel_frames: 0,
         unwound: Default::default(),
-        n_user: chain.len() as u16,
-        n_stack: 0,
+        n_chain_frames: chain.len() as u16,
+        n_stack_words: 0,
         chain_truncated: false,
-        copy_is_short: false,
+        stack_copy_ended_early: false,
         registers: None,
         stack_base: 0,
     };
@@ -93,10 +93,10 @@ fn last_sample(batch: &mut Batch) -> &mut RawSample {
 }
 
 /// TID, event index, whether the stack is complete, and its (file, offset) frames, innermost first.
-pub type Key = (u32, u8, bool, Vec<(PathBuf, u64)>);
+pub type StackKey = (u32, u8, bool, Vec<(PathBuf, u64)>);
 
 /// Sums the weights of each distinct stack over all `profiles`.
-pub fn weights<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> BTreeMap<Key, u64> {
+pub fn weights<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> BTreeMap<StackKey, u64> {
     let mut weights = BTreeMap::new();
     for profile in profiles {
         for sample in &profile.samples {

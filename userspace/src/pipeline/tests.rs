@@ -128,7 +128,7 @@ fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
     batch.clear();
     for now in 4..=5 {
         assert!(first.strong_count() > 0);
-        pipeline.advance(limit, now * SECOND, &symbolizer);
+        pipeline.housekeep(limit, now * SECOND, &symbolizer);
     }
     assert_eq!(pipeline.files.cache.open_files(), 0);
     // Another file reuses its site IDs.

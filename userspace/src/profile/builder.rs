@@ -101,7 +101,7 @@ impl Builder {
             inlined,
             source: None,
         };
-        self.intern_named(Location {
+        self.intern_symbolic(Location {
             file,
             offset: 0,
             frames: vec![frame],
@@ -111,16 +111,16 @@ impl Builder {
     /// Adds a location that may be symbolized already.
     pub(super) fn copy_location(&mut self, location: Location) -> LocationId {
         let id = self.location(location.file, location.offset);
-        let known = &mut self.profile.locations[id];
-        if known.frames.is_empty() {
-            *known = location;
-        } else if *known != location {
-            return self.intern_named(location);
+        let existing = &mut self.profile.locations[id];
+        if existing.frames.is_empty() {
+            *existing = location;
+        } else if *existing != location {
+            return self.intern_symbolic(location);
         }
         id
     }
 
-    fn intern_named(&mut self, location: Location) -> LocationId {
+    fn intern_symbolic(&mut self, location: Location) -> LocationId {
         let table = &mut self.profile.locations;
         LocationId(intern(&mut self.symbolic, table, location, Clone::clone))
     }
@@ -147,18 +147,20 @@ impl Builder {
         locate: impl Fn(T) -> LocationId,
     ) -> usize {
         let nodes = &mut self.profile.stacks;
-        let after = &nodes[stack.ordinal() as usize..];
-        let known = after.len().min(frames.len());
-        let (new_frames, known_frames) = frames.split_at(frames.len() - known);
-        let after = &after[..known];
-        for count in 0..known {
+        let following = &nodes[stack.ordinal() as usize..];
+        let n_existing = following.len().min(frames.len());
+        let (new_frames, existing_frames) = frames.split_at(frames.len() - n_existing);
+        let following = &following[..n_existing];
+        for count in 0..n_existing {
             // No node has `NO_LOCATION`, so the comparison below covers that case.
-            let location = locate(known_frames[known - 1 - count]);
-            if after[count].location != location || after[count].parent != stack.after(count) {
+            let location = locate(existing_frames[n_existing - 1 - count]);
+            if following[count].location != location
+                || following[count].parent != stack.after(count)
+            {
                 return count;
             }
         }
-        let mut count = known;
+        let mut count = n_existing;
         nodes.reserve(new_frames.len());
         for &frame in new_frames.iter().rev() {
             let location = locate(frame);

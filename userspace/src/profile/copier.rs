@@ -83,9 +83,9 @@ impl<'a> Copier<'a> {
     }
 
     fn stack(&mut self, mut id: StackId) -> StackId {
-        let mut missing = Vec::new();
+        let mut uncopied = Vec::new();
         while self.stacks.get(id.index()) == Some(&None) {
-            missing.push(id.index());
+            uncopied.push(id.index());
             id = self.from.stacks[id].parent;
         }
         let mut copy = self
@@ -94,7 +94,7 @@ impl<'a> Copier<'a> {
             .copied()
             .flatten()
             .unwrap_or(EMPTY_STACK);
-        for &id in missing.iter().rev() {
+        for &id in uncopied.iter().rev() {
             let location = self.location(self.from.stacks[id].location);
             copy = self.builder.stack(copy, location);
             self.stacks[id] = Some(copy);

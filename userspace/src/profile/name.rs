@@ -87,10 +87,12 @@ impl From<Name> for String {
 }
 
 /// Separator between candidate symbols, for code that may belong to any of several functions.
-pub const ALTERNATIVE: &str = " or ";
+pub const CANDIDATE_SEPARATOR: &str = " or ";
 
 /// Joins the first few distinct names as `a or b`.
-pub fn any_of(names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>) -> Option<Name> {
+pub fn join_candidates(
+    names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>,
+) -> Option<Name> {
     const MAX_NAMES: usize = 3;
     let mut distinct: Vec<Name> = Vec::new();
     for name in names {
@@ -108,7 +110,7 @@ pub fn any_of(names: impl IntoIterator<Item = impl std::borrow::Borrow<Name>>) -
         return distinct.pop();
     }
     let parts: Vec<&str> = distinct.iter().map(|name| &**name).collect();
-    Some(Name::new(parts.join(ALTERNATIVE)))
+    Some(Name::new(parts.join(CANDIDATE_SEPARATOR)))
 }
 
 #[cfg(test)]

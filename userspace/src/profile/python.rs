@@ -13,13 +13,13 @@ use super::{File, FileId, FileIdentity, FileKind, LocationId, Name, Profile};
 pub const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
 
 /// Prefix of the note that explains why a profile has no Python frames.
-pub const NOT_SHOWN: &str = "Python's functions are not shown";
+pub const NO_FRAMES_NOTE: &str = "Python's functions are not shown";
 
 /// In a perf map, a function's trampoline is `py::QUALNAME:PATH`.
 pub const TRAMPOLINE_PREFIX: &str = "py::";
 
 /// Capture format 1 has no Python file kind, so it stores a JIT file with this identity instead.
-const IDENTITY: FileIdentity = FileIdentity::Process {
+const PYTHON_MARKER: FileIdentity = FileIdentity::Process {
     serial: u64::MAX,
     started: u64::MAX,
 };
@@ -58,14 +58,14 @@ pub fn file_in_name(name: &str) -> Option<&str> {
 /// Returns the kind and identity under which a capture stores `file`.
 pub(super) fn to_stored(file: &File) -> (FileKind, FileIdentity) {
     match file.kind {
-        FileKind::Python => (FileKind::Jit, IDENTITY),
+        FileKind::Python => (FileKind::Jit, PYTHON_MARKER),
         kind => (kind, file.identity),
     }
 }
 
 /// Reverses [`to_stored`].
 pub(super) fn restore(file: &mut File) {
-    if file.kind == FileKind::Jit && file.identity == IDENTITY {
+    if file.kind == FileKind::Jit && file.identity == PYTHON_MARKER {
         file.kind = FileKind::Python;
         file.identity = FileIdentity::Unknown;
     }

@@ -37,10 +37,10 @@ fn base_name(word: &str) -> &str {
 fn redact(line: &str, comm: Option<&str>) -> Name {
     // The arguments were joined with spaces, so a word may be only part of an argument.
     let words: Vec<&str> = line.split(' ').collect();
-    let first = base_name(words[0]);
+    let first_word = base_name(words[0]);
     // The first word may be a fragment of a path with spaces, or a title set by the process.
-    let program = comm.filter(|comm| !line.is_empty() && !first.starts_with(comm));
-    let mut kept = vec![program.unwrap_or(first)];
+    let program = comm.filter(|comm| !line.is_empty() && !first_word.starts_with(comm));
+    let mut kept = vec![program.unwrap_or(first_word)];
     let mut follows_secret_option = false;
     for word in &words[1..] {
         if word.starts_with('-') {

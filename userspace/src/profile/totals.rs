@@ -10,9 +10,9 @@ pub struct Totals {
     pub samples: Vec<Sample>,
     /// For each stack, by [`StackId::ordinal`], the 1-based index in `samples` of its first total.
     /// Most stacks have only one.
-    first: Vec<u32>,
+    first_totals: Vec<u32>,
     /// The 1-based indices of all further totals, by stack and [`key`].
-    others: FxHashMap<(StackId, (u64, bool)), u32>,
+    other_totals: FxHashMap<(StackId, (u64, bool)), u32>,
 }
 
 /// Returns the aggregation key, apart from the stack.
@@ -37,7 +37,7 @@ fn merge(total: &mut Sample, sample: &Sample) -> bool {
 impl Totals {
     #[inline(always)]
     pub fn add(&mut self, sample: &Sample) {
-        let index = self.first.get(sample.stack.ordinal() as usize);
+        let index = self.first_totals.get(sample.stack.ordinal() as usize);
         let total = index.and_then(|&index| self.samples.get_mut((index as usize).wrapping_sub(1)));
         if !total.is_some_and(|total| key(total) == key(sample) && merge(total, sample)) {
             self.add_other(sample);
@@ -59,13 +59,17 @@ impl Totals {
     #[inline(never)]
     fn add_other(&mut self, sample: &Sample) {
         let stack = sample.stack.ordinal() as usize;
-        if stack >= self.first.len() {
-            self.first.resize((stack + 1).next_multiple_of(4096), 0);
+        if stack >= self.first_totals.len() {
+            self.first_totals
+                .resize((stack + 1).next_multiple_of(4096), 0);
         }
-        let mut index = &mut self.first[stack];
+        let mut index = &mut self.first_totals[stack];
         let total = self.samples.get((*index as usize).wrapping_sub(1));
         if total.is_some_and(|total| key(total) != key(sample)) {
-            index = self.others.entry((sample.stack, key(sample))).or_default();
+            index = self
+                .other_totals
+                .entry((sample.stack, key(sample)))
+                .or_default();
         }
         let total = self.samples.get_mut((*index as usize).wrapping_sub(1));
         if !total.is_some_and(|total| merge(total, sample)) {

@@ -51,10 +51,10 @@ const MAX_IDLE_FILES: usize = 512;
 pub struct Collector {
     settings: Settings,
     /// Consumed by the first start, which creates the store.
-    keep: Option<SinkKind>,
+    sink_kind: Option<SinkKind>,
     /// Initial interval whose samples are discarded.
     delay: Duration,
-    batch_time: Duration,
+    batch_interval: Duration,
     source_info: SourceInfo,
     symbolizer: Arc<Symbolizer>,
     shared: Arc<Shared>,
@@ -72,7 +72,7 @@ pub(crate) struct Progress {
     pub samples: u64,
     pub lost: u64,
     /// The duration that the samples cover.
-    pub length: Duration,
+    pub duration: Duration,
     /// How far the processed samples are behind the current time.
     pub lag: Duration,
 }
@@ -83,7 +83,7 @@ pub(crate) struct Finished {
     /// JIT addresses that held several functions over time. A streamed capture's samples have not
     /// yet been divided among those functions.
     pub reuse: ReusedAddresses,
-    pub written: io::Result<()>,
+    pub write_result: io::Result<()>,
 }
 
 struct Running {
@@ -116,13 +116,13 @@ impl Collector {
         Self::with_sink(settings, SinkKind::Memory(Detail::Timeline), Duration::ZERO)
     }
 
-    pub(crate) fn with_sink(settings: Settings, keep: SinkKind, delay: Duration) -> Self {
+    pub(crate) fn with_sink(settings: Settings, sink_kind: SinkKind, delay: Duration) -> Self {
         Self {
             symbolizer: Symbolizer::new(settings.search.clone()).into(),
             settings,
-            keep: Some(keep),
+            sink_kind: Some(sink_kind),
             delay,
-            batch_time: drain::BATCH_TIME,
+            batch_interval: drain::BATCH_INTERVAL,
             source_info: SourceInfo::default(),
             shared: Arc::default(),
             running: None,
@@ -131,12 +131,12 @@ impl Collector {
 
     /// Creates a collector for continuous recording, and the iterator of its cuts (the profile of
     /// each `interval`). [`Self::finish`] produces the last cut.
-    pub(crate) fn continuous(settings: Settings, every: Duration) -> (Self, Cuts) {
+    pub(crate) fn continuous(settings: Settings, interval: Duration) -> (Self, Cuts) {
         let runtimes = settings.runtimes;
-        let (cutter, cuts) = Cutter::new(every);
+        let (cutter, cuts) = Cutter::new(interval);
         let mut collector = Self::with_sink(settings, SinkKind::Cuts(cutter), Duration::ZERO);
         // A cut can end only at a batch boundary.
-        collector.batch_time = collector.batch_time.min(every / 2);
+        collector.batch_interval = collector.batch_interval.min(interval / 2);
         let (symbolizer, shared) = (collector.symbolizer.clone(), collector.shared.clone());
         (collector, Cuts::new(cuts, symbolizer, shared, runtimes))
     }
@@ -153,12 +153,14 @@ impl Collector {
         let mut batch = Batch::default();
         let kernel = symbols::running_kernel();
         let (mut source, source_info) = Source::start(&self.settings, &mut batch)?;
-        if let Some(keep) = self.keep.take() {
+        if let Some(sink_kind) = self.sink_kind.take() {
             source.begin_at(self.first_time(&source_info));
-            self.open_store(keep, source_info, kernel, idle_limit)?;
+            self.open_store(sink_kind, source_info, kernel, idle_limit)?;
         }
-        let batch_time = self.batch_time;
-        self.spawn_threads(move |stop, sender| drain::run(source, batch, stop, sender, batch_time))
+        let batch_interval = self.batch_interval;
+        self.spawn_threads(move |stop, sender| {
+            drain::run(source, batch, stop, sender, batch_interval)
+        })
     }
 
     /// Like the first [`Self::start`], but with samples from a replay.
@@ -176,11 +178,16 @@ impl Collector {
         source_info: SourceInfo,
         drain: impl FnOnce(&PipeReader, &BatchSender) + Send + 'static,
     ) -> Result<()> {
-        let keep = self
-            .keep
+        let sink_kind = self
+            .sink_kind
             .take()
             .context("the collector was already started")?;
-        self.open_store(keep, source_info, symbols::running_kernel(), idle_limit())?;
+        self.open_store(
+            sink_kind,
+            source_info,
+            symbols::running_kernel(),
+            idle_limit(),
+        )?;
         self.spawn_threads(drain)
     }
 
@@ -191,7 +198,7 @@ impl Collector {
 
     fn open_store(
         &mut self,
-        keep: SinkKind,
+        sink_kind: SinkKind,
         source_info: SourceInfo,
         kernel: File,
         idle_limit: IdleLimit,
@@ -200,7 +207,9 @@ impl Collector {
         self.settings.backend = source_info.backend;
         self.source_info = source_info;
         let info = self.info();
-        let sink = keep.into_sink(&info).context("cannot write the capture")?;
+        let sink = sink_kind
+            .into_sink(&info)
+            .context("cannot write the capture")?;
         let mut pipeline = Pipeline::new(info, start, kernel);
         if matches!(self.settings.target, Target::System | Target::Cgroup(_)) {
             pipeline.exclude_from_tables(std::process::id());
@@ -293,7 +302,7 @@ impl Collector {
         Progress {
             samples: counts.samples,
             lost: counts.lost,
-            length: Duration::from_nanos(end - counts.first_time),
+            duration: Duration::from_nanos(end - counts.first_time),
             lag: Duration::from_nanos(now().saturating_sub(end)),
         }
     }
@@ -325,11 +334,11 @@ impl Collector {
             .symbolize_unsplit(unsymbolized, SymbolizeMode::Final);
         reuse.split(&mut profile);
         python_advice::advise(&mut profile, self.settings.runtimes);
-        let written = sink.finish(&mut profile);
+        let write_result = sink.finish(&mut profile);
         Ok(Finished {
             profile,
             reuse,
-            written,
+            write_result,
         })
     }
 

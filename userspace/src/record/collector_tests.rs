@@ -36,7 +36,13 @@ fn start(mut collector: Collector, settings: &Settings, script: ScriptedSource) 
         ..SourceInfo::default()
     };
     let started = collector.start_with(info, |stop, sender| {
-        drain::run(script, Batch::default(), stop, sender, drain::BATCH_TIME);
+        drain::run(
+            script,
+            Batch::default(),
+            stop,
+            sender,
+            drain::BATCH_INTERVAL,
+        );
     });
     started.unwrap();
     collector
@@ -46,8 +52,8 @@ fn finish(collector: Collector, settings: &Settings, script: ScriptedSource) -> 
     start(collector, settings, script).finish().unwrap().profile
 }
 
-fn record(keep: SinkKind, delay: Duration, script: ScriptedSource) -> Profile {
-    let collector = Collector::with_sink(settings(), keep, delay);
+fn record(sink_kind: SinkKind, delay: Duration, script: ScriptedSource) -> Profile {
+    let collector = Collector::with_sink(settings(), sink_kind, delay);
     finish(collector, &settings(), script)
 }
 
@@ -55,13 +61,14 @@ fn record(keep: SinkKind, delay: Duration, script: ScriptedSource) -> Profile {
 /// window that covers everything, a stream's summary, and that stream's capture.
 fn in_every_sink(script: fn() -> ScriptedSource) -> Vec<Profile> {
     let mut file = tempfile::tempfile().unwrap();
-    let keeps = [
+    let sink_kinds = [
         SinkKind::Memory(Detail::Timeline),
         SinkKind::Memory(Detail::Totals),
         SinkKind::Window(Duration::from_nanos(END)),
         SinkKind::Stream(Box::new(file.try_clone().unwrap())),
     ];
-    let mut profiles = Vec::from(keeps.map(|keep| record(keep, Duration::ZERO, script())));
+    let mut profiles =
+        Vec::from(sink_kinds.map(|sink_kind| record(sink_kind, Duration::ZERO, script())));
     file.rewind().unwrap();
     profiles.push(capture::read(file, Detail::Timeline).unwrap());
     profiles
@@ -81,7 +88,7 @@ fn drains(fill: fn(&mut Batch, u64, u64)) -> ScriptedSource {
 /// Builds a script in which the leaf addresses 10, 20 and 30 get 60, 30 and 10 samples per drain,
 /// on 4 CPUs. In odd seconds, samples are added as by the kernel module backend's fast path. Each
 /// drain loses 10 samples and uses 62.5 ms of CPU.
-fn three_leaves() -> ScriptedSource {
+fn three_leaf_script() -> ScriptedSource {
     drains(|batch, number, start| {
         for tick in 0..100 {
             let time = start + tick * STEP / 100;
@@ -147,7 +154,7 @@ fn json(profile: &Profile, event: &str) -> Value {
 
 #[test]
 fn every_sink_has_the_exact_shares_losses_and_coverage() {
-    for profile in in_every_sink(three_leaves) {
+    for profile in in_every_sink(three_leaf_script) {
         assert_three_leaves(&profile, N_DRAINS);
         assert_eq!(profile.info.losses, losses(N_DRAINS));
         assert_eq!(profile.info.usage, usage(N_DRAINS));
@@ -160,22 +167,22 @@ fn every_sink_has_the_exact_shares_losses_and_coverage() {
 
 #[test]
 fn every_sample_arrives_once_with_timestamp_and_cpu() {
-    let profiles = in_every_sink(three_leaves);
+    let profiles = in_every_sink(three_leaf_script);
     let expected: Vec<_> = (0..20_000).map(|it| (it * 500, it as u16 % 4)).collect();
-    for with_times in [0, 2, 4] {
-        let samples = profiles[with_times].samples.iter();
+    for timeline_index in [0, 2, 4] {
+        let samples = profiles[timeline_index].samples.iter();
         let mut found: Vec<_> = samples.map(|it| (it.time, it.cpu)).collect();
         found.sort();
-        assert!(found == expected, "sink {with_times}");
+        assert!(found == expected, "sink {timeline_index}");
     }
 }
 
 #[test]
 fn running_counts_match_the_profile() {
-    let mut collector = start(Collector::new(settings()), &settings(), three_leaves());
+    let mut collector = start(Collector::new(settings()), &settings(), three_leaf_script());
     collector.stop();
     assert_eq!((collector.sample_count(), collector.lost()), (20_000, 2000));
-    assert_eq!(collector.progress().length, Duration::from_nanos(END));
+    assert_eq!(collector.progress().duration, Duration::from_nanos(END));
     assert_three_leaves(&collector.snapshot().unwrap(), N_DRAINS);
 }
 
@@ -226,16 +233,20 @@ fn wall_time_is_cpu_time_plus_waits() {
 
 #[test]
 fn a_delay_discards_earlier_samples_and_losses() {
-    let keep = SinkKind::Memory(Detail::Timeline);
-    let profile = record(keep, Duration::from_nanos(40 * STEP), three_leaves());
+    let sink_kind = SinkKind::Memory(Detail::Timeline);
+    let profile = record(
+        sink_kind,
+        Duration::from_nanos(40 * STEP),
+        three_leaf_script(),
+    );
     assert_three_leaves(&profile, N_DRAINS - 40);
     assert_eq!(profile.info.losses, losses(N_DRAINS - 40));
 }
 
 #[test]
 fn a_window_has_the_samples_of_its_length() {
-    let keep = SinkKind::Window(Duration::from_nanos(30 * STEP));
-    assert_three_leaves(&record(keep, Duration::ZERO, three_leaves()), 30);
+    let sink_kind = SinkKind::Window(Duration::from_nanos(30 * STEP));
+    assert_three_leaves(&record(sink_kind, Duration::ZERO, three_leaf_script()), 30);
 }
 
 /// The number of cuts (per-interval profiles) depends on how quickly the consumer takes them.
@@ -243,17 +254,17 @@ fn a_window_has_the_samples_of_its_length() {
 fn cuts_add_up_to_the_recording() {
     let (collector, cuts) = Collector::continuous(settings(), Duration::from_secs(1));
     let consumer = std::thread::spawn(|| cuts.map(|cut| cut.profile).collect::<Vec<_>>());
-    finish(collector, &settings(), three_leaves());
+    finish(collector, &settings(), three_leaf_script());
     let cuts = consumer.join().unwrap();
     assert_eq!(cuts[0].info.duration, 1_000_000);
-    let mut drains_in_all = 0;
+    let mut total_drains = 0;
     for cut in cuts.iter().filter(|cut| cut.info.duration > 0) {
         let drains = cut.info.duration * 1000 / STEP;
         assert_three_leaves(cut, drains);
         assert_eq!(cut.info.losses, losses(drains));
         assert_eq!(cut.info.usage, usage(drains));
-        drains_in_all += drains;
+        total_drains += drains;
     }
-    assert_eq!(drains_in_all, N_DRAINS);
+    assert_eq!(total_drains, N_DRAINS);
     assert_eq!(by_leaf(&cuts), [(10, 12_000), (20, 6000), (30, 2000)]);
 }

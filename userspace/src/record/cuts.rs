@@ -74,12 +74,12 @@ impl Cuts {
     fn note_hotplug(&mut self, profile: &mut Profile) {
         let online = procfs::online_cpus();
         let before = std::mem::replace(&mut self.online_cpus, online.clone());
-        for (these, others, what) in [
+        for (cpus, others, change) in [
             (&before, &online, "went offline"),
             (&online, &before, "came online"),
         ] {
-            for cpu in these.iter().filter(|cpu| !others.contains(cpu)) {
-                profile.info.note(&format!("CPU {cpu} {what}."));
+            for cpu in cpus.iter().filter(|cpu| !others.contains(cpu)) {
+                profile.info.note(&format!("CPU {cpu} {change}."));
             }
         }
     }

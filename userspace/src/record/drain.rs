@@ -13,7 +13,7 @@ use super::unmap_watcher::UnmapWatcher;
 use crate::pipeline::event::Batch;
 
 /// A batch is sent once it reaches this age, `BATCH_BYTES` or `BATCH_MAPPINGS`.
-pub const BATCH_TIME: Duration = Duration::from_millis(200);
+pub const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 1 << 20;
 /// Each mapping in a batch may hold a file open.
 const BATCH_MAPPINGS: usize = 128;
@@ -66,10 +66,10 @@ impl BatchSender {
 
 impl BatchReceiver {
     /// Calls `process` with each batch and the timestamp up to which all events have arrived.
-    pub fn for_each(self, mut take: impl FnMut(&mut Batch, u64)) {
+    pub fn for_each(self, mut process: impl FnMut(&mut Batch, u64)) {
         for (mut batch, until) in self.batches {
             let bytes = batch.bytes();
-            take(&mut batch, until);
+            process(&mut batch, until);
             self.backlog.fetch_sub(bytes, Relaxed);
             batch.clear();
             let _ = self.recycled.try_send(batch);
@@ -83,12 +83,12 @@ pub fn run(
     mut batch: Batch,
     stop: &PipeReader,
     sender: &BatchSender,
-    batch_time: Duration,
+    batch_interval: Duration,
 ) {
-    let slack = batch_time / 2;
-    let batch_time = batch_time.as_nanos() as u64;
+    let slack = batch_interval / 2;
+    let batch_interval = batch_interval.as_nanos() as u64;
     let mut time = source.now();
-    let mut due = time + batch_time;
+    let mut due = time + batch_interval;
     let mut unmaps = UnmapWatcher::default();
     let mut mappings = unmaps.observe(&mut batch, 0, time);
     // The timeout has some slack, so that a ring usually wakes the thread first and no timer fires.
@@ -106,7 +106,7 @@ pub fn run(
         if time >= due {
             source.handle_hotplug(&mut batch);
             unmaps.check(source.now());
-            due = time + batch_time;
+            due = time + batch_interval;
         }
     }
     let end = source.stop(&mut batch, |batch, until| sender.send(batch, until));
@@ -130,7 +130,7 @@ mod tests {
     fn batches(script: ScriptedSource) -> Vec<(u64, usize)> {
         let (sender, receiver) = queue();
         let (stop, _writer) = std::io::pipe().unwrap();
-        run(script, Batch::default(), &stop, &sender, BATCH_TIME);
+        run(script, Batch::default(), &stop, &sender, BATCH_INTERVAL);
         drop(sender);
         let mut batches = Vec::new();
         receiver.for_each(|batch, until| batches.push((until / MS, batch.events.len())));
@@ -147,7 +147,7 @@ mod tests {
     }
 
     #[test]
-    fn size_mappings_or_a_table_miss_send_a_batch_early() {
+    fn size_mappings_or_a_missing_unwind_table_send_a_batch_early() {
         let mut script = ScriptedSource::ending_at(100 * MS);
         script.at(10 * MS, |batch| batch.words.resize(BATCH_BYTES / 8 - 1, 0));
         script.at(20 * MS, |batch| batch.words.push(0));
@@ -192,8 +192,8 @@ mod tests {
         sender.send(&mut batch, 0);
         drop(sender.batches);
         receiver.for_each(|_, _| {});
-        let spare = sender.recycled.try_recv().unwrap();
-        assert_eq!((spare.bytes(), spare.needs_tables), (0, false));
-        assert_eq!((spare.losses, spare.usage), Default::default());
+        let recycled = sender.recycled.try_recv().unwrap();
+        assert_eq!((recycled.bytes(), recycled.needs_tables), (0, false));
+        assert_eq!((recycled.losses, recycled.usage), Default::default());
     }
 }

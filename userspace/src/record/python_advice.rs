@@ -3,7 +3,7 @@
 use super::settings::Runtimes;
 use crate::code::python::{Interpreter, Unsupported};
 use crate::code::symbols::program;
-use crate::profile::python::{self, NOT_SHOWN, SeenInterpreter};
+use crate::profile::python::{self, NO_FRAMES_NOTE, SeenInterpreter};
 use crate::profile::{File, Profile};
 
 /// With fewer stacks, the interpreter may have exited before the kernel module could read it.
@@ -26,7 +26,7 @@ pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
 }
 
 /// Returns `None` if the file can no longer be read.
-fn examine(file: &File) -> Option<Result<Interpreter, Unsupported>> {
+fn inspect_interpreter(file: &File) -> Option<Result<Interpreter, Unsupported>> {
     let image = program::image_of(file);
     image.elf().ok()?;
     Some(Interpreter::of(&image))
@@ -37,7 +37,7 @@ fn module_note(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
         return None;
     }
     let name = file.short_name();
-    let cause = match examine(file) {
+    let cause = match inspect_interpreter(file) {
         Some(Err(why)) => {
             format!("{name} {why}; the module reads 64-bit CPython 3.10 to 3.14 with the GIL")
         }
@@ -48,7 +48,7 @@ fn module_note(file: &File, seen: SeenInterpreter, runtimes: Runtimes) -> Option
              CPython 3.10 to 3.14, and root for another user's process"
         ),
     };
-    Some(format!("{NOT_SHOWN}: {cause}."))
+    Some(format!("{NO_FRAMES_NOTE}: {cause}."))
 }
 
 fn perf_note(file: &File, seen: SeenInterpreter) -> String {
@@ -57,7 +57,7 @@ fn perf_note(file: &File, seen: SeenInterpreter) -> String {
                 a call and give no line numbers; the module needs none."
             .into();
     }
-    let has_trampolines = examine(file).map(|interpreter| match interpreter {
+    let has_trampolines = inspect_interpreter(file).map(|interpreter| match interpreter {
         Ok(interpreter) => interpreter.has_trampolines(),
         Err(why) => matches!(why, Unsupported::TooNew(_) | Unsupported::FreeThreaded),
     });
@@ -72,5 +72,5 @@ fn perf_note(file: &File, seen: SeenInterpreter) -> String {
         ),
         None => "they need the module, or Python 3.12 or later with `-X perf`".into(),
     };
-    format!("{NOT_SHOWN}: {remedy}.")
+    format!("{NO_FRAMES_NOTE}: {remedy}.")
 }

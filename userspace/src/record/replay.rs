@@ -18,7 +18,7 @@ use super::settings::Backend;
 use super::source::SourceInfo;
 use crate::code::symbols::program;
 use crate::pipeline::event::{
-    Backing, Batch, Cause, EventData, Mapping, ModuleUnwind, RawSample, UnwindEnd,
+    Backing, Batch, Cause, EventData, InKernelUnwind, Mapping, RawSample, UnwindEnd,
 };
 use crate::profile::{EventKind, FileKind, Name, Profile, Unit};
 
@@ -34,12 +34,12 @@ pub struct Replay {
     /// The user frames of all distinct stacks, concatenated, in the module's format.
     words: Vec<u64>,
     stack_ranges: Vec<Range<u32>>,
-    cpus: u16,
+    n_cpus: u16,
     period_ns: u64,
 }
 
 impl Replay {
-    pub fn new(profile: &Profile, cpus: u16, rate: u32) -> Result<Self> {
+    pub fn new(profile: &Profile, n_cpus: u16, rate: u32) -> Result<Self> {
         let base = |index: usize| (index as u64 + 1) * FILE_SPAN;
         let files = profile.files.iter().enumerate();
         let mappings = files
@@ -61,10 +61,14 @@ impl Replay {
             }));
             before..words.len() as u32
         };
-        let mut known = FxHashMap::default();
+        let mut range_of_stack = FxHashMap::default();
         let stacks = profile.samples.iter().map(|sample| sample.stack);
-        let stack_ranges =
-            stacks.map(|stack| known.entry(stack).or_insert_with(|| add(stack)).clone());
+        let stack_ranges = stacks.map(|stack| {
+            range_of_stack
+                .entry(stack)
+                .or_insert_with(|| add(stack))
+                .clone()
+        });
         let stack_ranges = stack_ranges.filter(|chain| !chain.is_empty()).collect();
         ensure!(
             !words.is_empty(),
@@ -74,7 +78,7 @@ impl Replay {
             mappings: mappings.collect(),
             words,
             stack_ranges,
-            cpus,
+            n_cpus,
             period_ns: (1_000_000_000 / u64::from(rate)).max(1),
         })
     }
@@ -96,7 +100,7 @@ impl Replay {
     /// Sends samples from the timestamp `start` on, until `stop` becomes readable.
     pub(super) fn run(self, start: u64, stop: &PipeReader, sender: &BatchSender) {
         let mut batch = Batch::default();
-        for pid in FIRST_PID..FIRST_PID + u32::from(self.cpus) {
+        for pid in FIRST_PID..FIRST_PID + u32::from(self.n_cpus) {
             batch.push(0, pid, pid, EventData::Comm(Name::new("replay")));
             for mapping in &self.mappings {
                 batch.push(0, pid, pid, EventData::Map(mapping.clone()));
@@ -104,19 +108,19 @@ impl Replay {
         }
         sender.send(&mut batch, start);
         let mut stack_ranges = self.stack_ranges.iter().cycle();
-        let mut done = 0;
+        let mut ticks_sent = 0;
         let mut fds = [PollFd::new(stop.as_fd(), PollFlags::POLLIN)];
         while !matches!(poll(&mut fds, DRAIN_MILLISECONDS), Ok(1..)) {
             let until = now();
             let ticks = (until - start) / self.period_ns;
-            for cpu in 0..self.cpus {
-                for (tick, chain) in (done..ticks).zip(&mut stack_ranges) {
+            for cpu in 0..self.n_cpus {
+                for (tick, chain) in (ticks_sent..ticks).zip(&mut stack_ranges) {
                     let time = start + tick * self.period_ns;
                     let words = &self.words[chain.start as usize..chain.end as usize];
                     add_sample(&mut batch, time, cpu, words);
                 }
             }
-            done = ticks;
+            ticks_sent = ticks;
             sender.send(&mut batch, until);
         }
     }
@@ -129,16 +133,16 @@ fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
         cause: Cause::Count(1),
         in_kernel: false,
         first_word: batch.words.len(),
-        n_kernel: 0,
-        unwound: ModuleUnwind {
+        n_kernel_frames: 0,
+        unwound: InKernelUnwind {
             n_frames: chain.len() as u16,
             end: UnwindEnd::Outermost,
-            ..ModuleUnwind::default()
+            ..InKernelUnwind::default()
         },
-        n_user: 0,
-        n_stack: 0,
+        n_chain_frames: 0,
+        n_stack_words: 0,
         chain_truncated: false,
-        copy_is_short: false,
+        stack_copy_ended_early: false,
         registers: None,
         stack_base: 0,
     };

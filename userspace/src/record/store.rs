@@ -25,7 +25,7 @@ pub struct Store {
     pipeline: Pipeline,
     sink: Box<dyn Sink>,
     /// Set while the kernel module is sampling, if it unwinds stacks itself.
-    tables: Option<TableUploader>,
+    table_uploader: Option<TableUploader>,
     symbolizer: Arc<Symbolizer>,
     idle_limit: IdleLimit,
     pub counts: Counts,
@@ -39,13 +39,13 @@ impl Store {
         idle_limit: IdleLimit,
     ) -> Self {
         let counts = Counts {
-            first_time: pipeline.first_time(),
+            first_time: pipeline.discard_before(),
             ..Counts::default()
         };
         Self {
             pipeline,
             sink,
-            tables: None,
+            table_uploader: None,
             symbolizer,
             idle_limit,
             counts,
@@ -56,18 +56,18 @@ impl Store {
     pub fn process(&mut self, batch: &mut Batch, until: u64) {
         self.with_counting(|pipeline| pipeline.feed(batch));
         self.counts.processed_until = until;
-        if let Some(session) = batch.table_session.take() {
-            self.tables = Some(TableUploader::new(session));
+        if let Some(session) = batch.table_device.take() {
+            self.table_uploader = Some(TableUploader::new(session));
         }
         let (wanted, cache) = self.pipeline.take_table_requests();
-        if let Some(tables) = &mut self.tables {
-            tables.upload(wanted, cache);
+        if let Some(table_uploader) = &mut self.table_uploader {
+            table_uploader.upload(wanted, cache);
         }
         let closed = self
             .pipeline
-            .advance(self.idle_limit, until, &self.symbolizer);
-        if let Some(tables) = &mut self.tables {
-            tables.drop_tables(&closed);
+            .housekeep(self.idle_limit, until, &self.symbolizer);
+        if let Some(table_uploader) = &mut self.table_uploader {
+            table_uploader.drop_tables(&closed);
         }
         self.sink.consume(&mut self.pipeline, until);
         self.counts.has_failed = self.sink.has_failed();
@@ -84,17 +84,17 @@ impl Store {
         self.counts.lost += profile.info.losses.samples() - lost;
     }
 
-    fn catch_up(&mut self) {
+    fn flush_waits(&mut self) {
         let now = self.counts.processed_until;
         self.with_counting(|pipeline| pipeline.flush_waits(now));
     }
 
     /// After sampling has stopped, ends the open off-CPU intervals and drops all process state.
     pub fn pause(&mut self) {
-        self.catch_up();
+        self.flush_waits();
         self.pipeline.pause();
         // This closes the session's last fd, which frees its rings and unwind tables.
-        self.tables = None;
+        self.table_uploader = None;
     }
 
     /// Discards the samples so far, and any still in flight from before `now`.
@@ -114,7 +114,7 @@ impl Store {
     }
 
     pub fn snapshot(&mut self) -> RawProfile {
-        self.catch_up();
+        self.flush_waits();
         let now = self.counts.processed_until;
         let profile = self.sink.snapshot(&mut self.pipeline, now);
         self.pipeline.prepare_symbolization(profile, now)
@@ -129,7 +129,7 @@ impl Store {
 
     /// Returns the number of files in the profile, and the number that the pipeline holds open.
     #[cfg(test)]
-    pub fn sizes(&mut self) -> (usize, usize) {
+    pub fn file_counts(&mut self) -> (usize, usize) {
         let in_profile = self.pipeline.profile().files.len();
         (in_profile, self.pipeline.open_files())
     }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use sysprof_abi::table::{MAX_TABLE_OFFSET, TABLE_PAGE_BYTES};
 
 use super::host::clock::now;
-use crate::code::cache::{CodeCache, CodeId};
+use crate::code::cache::{CodeCache, CodeFileId};
 use crate::code::image::{Image, VDSO};
 use crate::code::symbols::CodeSource;
 use crate::code::unwind::table_page;
@@ -41,7 +41,7 @@ struct UploadedFile {
 
 pub struct TableUploader {
     device: Device,
-    files: FxHashMap<CodeId, UploadedFile>,
+    files: FxHashMap<CodeFileId, UploadedFile>,
     /// Timestamp before which no tables are evicted.
     next_eviction: u64,
 }
@@ -55,9 +55,9 @@ impl TableUploader {
         }
     }
 
-    pub fn upload(&mut self, wanted: TablePageRequests, cache: &CodeCache) {
+    pub fn upload(&mut self, requests: TablePageRequests, cache: &CodeCache) {
         let mut readahead = Vec::new();
-        for ((id, offset), missed_at) in wanted {
+        for ((id, offset), missed_at) in requests {
             let CodeSource::Image(image) = cache.source(id) else {
                 continue;
             };
@@ -86,7 +86,7 @@ impl TableUploader {
     }
 
     /// Returns unsent table pages of the segment that contains `missed`, nearest first.
-    fn unsent_neighbours(&self, id: CodeId, image: &Image, missed: u64) -> Vec<u64> {
+    fn unsent_neighbours(&self, id: CodeFileId, image: &Image, missed: u64) -> Vec<u64> {
         let (Ok(elf), Some(file)) = (image.elf(), self.files.get(&id)) else {
             return Vec::new();
         };
@@ -94,8 +94,8 @@ impl TableUploader {
             let end = segment.offset.saturating_add(segment.size);
             segment.offset & !(TABLE_PAGE_BYTES - 1)..end.min(MAX_TABLE_OFFSET)
         });
-        let around = pages.filter(|pages| pages.contains(&missed));
-        let all = around.flat_map(|pages| pages.step_by(TABLE_PAGE_BYTES as usize));
+        let containing = pages.filter(|pages| pages.contains(&missed));
+        let all = containing.flat_map(|pages| pages.step_by(TABLE_PAGE_BYTES as usize));
         let mut unsent: Vec<u64> = all
             .filter(|it| !file.table_pages.contains_key(it))
             .collect();
@@ -104,7 +104,7 @@ impl TableUploader {
         unsent
     }
 
-    fn upload_table_page(&mut self, id: CodeId, image: &Arc<Image>, offset: u64) {
+    fn upload_table_page(&mut self, id: CodeFileId, image: &Arc<Image>, offset: u64) {
         let file = self.files.entry(id).or_default();
         match file.add_table_page(&self.device, image, offset) {
             Ok(table) => {
@@ -135,7 +135,7 @@ impl TableUploader {
         self.drop_tables(&older.collect::<Vec<_>>());
     }
 
-    pub fn drop_tables(&mut self, files: &[CodeId]) {
+    pub fn drop_tables(&mut self, files: &[CodeFileId]) {
         let sent = files.iter().filter_map(|id| self.files.remove(id)?.table);
         // This fails only when out of memory, and closing the session then releases them.
         let _ = self.device.drop_tables(&sent.collect::<Vec<_>>());

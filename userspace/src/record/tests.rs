@@ -11,9 +11,9 @@ use crate::pipeline::event::{Batch, Cause, EventData};
 use crate::pipeline::testing::{map_code, pipeline, sample};
 use crate::profile::Detail;
 
-fn store(keep: SinkKind) -> Store {
+fn store(sink_kind: SinkKind) -> Store {
     let mut pipeline = pipeline();
-    let sink = keep.into_sink(&pipeline.profile().info).unwrap();
+    let sink = sink_kind.into_sink(&pipeline.profile().info).unwrap();
     let limit = IdleLimit {
         files: 8,
         nanoseconds: SECOND,
@@ -24,8 +24,8 @@ fn store(keep: SinkKind) -> Store {
 #[test]
 fn totals_merge_equal_stacks_across_cpus() {
     let stream = SinkKind::Stream(Box::new(std::io::sink()));
-    for keep in [SinkKind::Memory(Detail::Totals), stream] {
-        let mut store = store(keep);
+    for sink_kind in [SinkKind::Memory(Detail::Totals), stream] {
+        let mut store = store(sink_kind);
         for second in 1..=20 {
             let mut batch = Batch::default();
             if second == 1 {
@@ -44,7 +44,7 @@ fn totals_merge_equal_stacks_across_cpus() {
 }
 
 #[test]
-fn a_window_clips_losses_and_waits() {
+fn a_sliding_window_clips_losses_and_off_cpu_time() {
     let mut store = store(SinkKind::Window(Duration::from_secs(2)));
     let mut batch = Batch::default();
     sample(&mut batch, SECOND, 1, Cause::Switch, &[]);
@@ -61,7 +61,7 @@ fn a_window_clips_losses_and_waits() {
 }
 
 #[test]
-fn a_window_releases_old_files_and_processes() {
+fn a_sliding_window_releases_old_files_and_processes() {
     let mut store = store(SinkKind::Window(Duration::from_secs(1)));
     let mut batch = Batch::default();
     for second in 1..=100 {
@@ -73,6 +73,6 @@ fn a_window_releases_old_files_and_processes() {
         store.process(&mut batch, second * SECOND);
         batch.clear();
     }
-    let (profile, open_files) = store.sizes();
+    let (profile, open_files) = store.file_counts();
     assert!(profile < 3000 && open_files <= 8, "{profile} {open_files}");
 }

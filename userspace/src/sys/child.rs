@@ -42,20 +42,20 @@ impl Child {
         let args = args.collect::<Result<Vec<_>, _>>()?;
         let program = args.first().ok_or(io::ErrorKind::InvalidInput)?;
         let (argv, envp) = (null_terminated(&args), null_terminated(&variables));
-        let (mut gate, go) = io::pipe()?;
+        let (mut release_reader, release_writer) = io::pipe()?;
         let (exec_error, mut error_writer) = io::pipe()?;
         // SAFETY: The child only makes system calls, using memory allocated before the fork, so it
         // needs no lock that another thread may have held.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             return Ok(Self {
                 pid: child,
-                pipes: Some((go, exec_error)),
+                pipes: Some((release_writer, exec_error)),
                 status: None,
                 is_reaped: false,
             });
         }
-        drop(go);
-        if gate.read_exact(&mut [0]).is_ok() {
+        drop(release_writer);
+        if release_reader.read_exact(&mut [0]).is_ok() {
             // SAFETY: Only `exec` or `_exit` follows. The fd is open. The strings are
             // NUL-terminated, and both arrays end in a null pointer.
             unsafe {
@@ -79,10 +79,10 @@ impl Child {
 
     /// Lets the child proceed, and returns once its `exec` has succeeded or failed.
     pub fn release(&mut self) -> io::Result<()> {
-        let Some((mut go, mut exec_error)) = self.pipes.take() else {
+        let Some((mut release_writer, mut exec_error)) = self.pipes.take() else {
             return Ok(());
         };
-        go.write_all(&[0])?;
+        release_writer.write_all(&[0])?;
         let mut code = [0; 4];
         if exec_error.read_exact(&mut code).is_err() {
             return Ok(());
@@ -158,11 +158,11 @@ pub fn zombie_cpu_time(pid: u32) -> Option<Duration> {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        let is_held = self.pipes.take().is_some();
-        if is_held {
+        let is_paused = self.pipes.take().is_some();
+        if is_paused {
             self.signal(libc::SIGKILL);
         }
-        if is_held || self.status.is_some() {
+        if is_paused || self.status.is_some() {
             let _ = self.wait();
         }
     }

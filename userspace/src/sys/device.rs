@@ -16,7 +16,7 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofExtendedConfig};
 
 pub const PATH: &str = "/dev/sysprof-trace";
 /// Maximum time to wait for udev to create the device node.
-const NODE_WAIT: Duration = Duration::from_millis(500);
+const NODE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub fn is_module_missing(error: &io::Error) -> bool {
     matches!(
@@ -110,7 +110,7 @@ impl Device {
         if outcome.as_ref().is_err_and(is_module_missing) && modprobe(&[]) {
             let start = Instant::now();
             outcome = open();
-            while outcome.as_ref().is_err_and(is_module_missing) && start.elapsed() < NODE_WAIT {
+            while outcome.as_ref().is_err_and(is_module_missing) && start.elapsed() < NODE_TIMEOUT {
                 std::thread::sleep(Duration::from_millis(10));
                 outcome = open();
             }

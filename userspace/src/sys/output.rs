@@ -52,7 +52,7 @@ pub enum Access {
 
 pub struct Output {
     path: PathBuf,
-    sink: OutputFile,
+    writer: OutputFile,
     /// For a regular file: the temporary file's path, if it has one, and the destination.
     temp: Option<(Option<TempPath>, PathBuf)>,
 }
@@ -78,7 +78,7 @@ impl Output {
     fn open(path: &Path, access: Access, flags: i32) -> Result<Self> {
         let output = |file, temp| Self {
             path: path.into(),
-            sink: OutputFile {
+            writer: OutputFile {
                 file,
                 stop_flag: None,
             },
@@ -114,25 +114,25 @@ impl Output {
     }
 
     pub fn is_pipe(&self) -> bool {
-        let metadata = self.sink.file.metadata();
+        let metadata = self.writer.file.metadata();
         metadata.is_ok_and(|it| it.file_type().is_fifo())
     }
 
     /// Makes writes to a stalled pipe time out once `flag` is set.
-    pub fn give_up_when(&mut self, flag: &Arc<AtomicBool>) {
-        self.sink.stop_flag = self.is_pipe().then(|| flag.clone());
+    pub fn time_out_stalls_when(&mut self, flag: &Arc<AtomicBool>) {
+        self.writer.stop_flag = self.is_pipe().then(|| flag.clone());
     }
 
     /// Returns a second handle, for an output that keeps growing after its commit.
     pub fn file(&self) -> io::Result<OutputFile> {
         Ok(OutputFile {
-            file: self.sink.file.try_clone()?,
-            stop_flag: self.sink.stop_flag.clone(),
+            file: self.writer.file.try_clone()?,
+            stop_flag: self.writer.stop_flag.clone(),
         })
     }
 
     pub fn write<T>(&mut self, fill: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
-        let mut out = BufWriter::with_capacity(1 << 16, &mut self.sink);
+        let mut out = BufWriter::with_capacity(1 << 16, &mut self.writer);
         let result = fill(&mut out).and_then(|value| Ok(out.flush().map(|()| value)?));
         // Dropping the `BufWriter` would retry a failed write.
         drop(out.into_parts());
@@ -140,7 +140,7 @@ impl Output {
     }
 
     pub fn sync(&self) -> Result<()> {
-        (self.sink.file.sync_data()).with_context(|| cannot_write(&self.path))
+        (self.writer.file.sync_data()).with_context(|| cannot_write(&self.path))
     }
 
     /// Renames the temporary file to the destination.
@@ -149,7 +149,7 @@ impl Output {
             return Ok(());
         };
         // `linkat` cannot replace a file, so link to a temporary name and then rename.
-        let open_file = format!("/proc/self/fd/{}", self.sink.file.as_raw_fd());
+        let open_file = format!("/proc/self/fd/{}", self.writer.file.as_raw_fd());
         let follow = AtFlags::AT_SYMLINK_FOLLOW;
         let link = |path: &Path| Ok(linkat(AT_FDCWD, &*open_file, AT_FDCWD, path, follow)?);
         let temp = temp.map_or_else(|| Ok(make_temp_name(&target, link)?.into_temp_path()), Ok);

@@ -99,9 +99,9 @@ impl Counter {
         group: Option<&Counter>,
     ) -> io::Result<Self> {
         let cpu = cpu.into();
-        let mut open = |more: u32| {
+        let mut open = |extra_format: u32| {
             let times = abi::PERF_FORMAT_TOTAL_TIME_ENABLED | abi::PERF_FORMAT_TOTAL_TIME_RUNNING;
-            attr.read_format = (times | abi::PERF_FORMAT_ID | more).into();
+            attr.read_format = (times | abi::PERF_FORMAT_ID | extra_format).into();
             open_event(attr, target, cpu, group.map(|leader| &leader.0)).map(Self)
         };
         match open(abi::PERF_FORMAT_LOST) {

@@ -81,8 +81,8 @@ fn labels_group_and_filter_several_agents_directories() {
     zones.sort();
     // Each agent shifts its sampling period by up to 2.5%, and merging rescales the weights to the
     // shorter period.
-    for ((zone, merged), (name, own)) in zones.iter().zip(&totals) {
-        let scaled = *own..=own * 106 / 100 + 1;
+    for ((zone, merged), (name, alone)) in zones.iter().zip(&totals) {
+        let scaled = *alone..=alone * 106 / 100 + 1;
         assert!(
             zone == name && scaled.contains(merged),
             "{zones:?} {totals:?}"

@@ -179,7 +179,7 @@ fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
 }
 
 #[test]
-fn an_mmap_storm_does_not_wake_the_reader_per_mapping() {
+fn an_mmap_storm_does_not_wake_the_recorder_per_mapping() {
     let scratch = Scratch::with_app("hard_to_sample");
     let line = "count() { cat /proc/$PPID/task/*/status | awk '/^voluntary/ { n += $2 } END { print n }'; }
         before=$(count); began=$(date +%s%N)

@@ -5,7 +5,7 @@ use crate::support::{Scratch, words};
 
 /// Writes three profiles. `again` is `before` plus noise. `slow` has twice the samples, with five
 /// percentage points moved from `paint` to `lex`.
-fn runs() -> Scratch {
+fn with_profiles() -> Scratch {
     let scratch = Scratch::new();
     for (name, [lex, alloc, paint]) in [
         ("before", [2000, 3000, 5000]),
@@ -20,18 +20,18 @@ fn runs() -> Scratch {
 
 #[test]
 fn noise_is_not_reported_as_change() {
-    let text = runs().run(&["diff", "before", "again", "--fail-above", "0"]);
+    let text = with_profiles().run(&["diff", "before", "again", "--fail-above", "0"]);
     assert!(text.contains("No function changed by more than noise explains."));
 }
 
 #[test]
 fn a_change_is_shown_in_points() {
-    insta::assert_snapshot!(runs().run(&["diff", "before", "slow", "--shares"]));
+    insta::assert_snapshot!(with_profiles().run(&["diff", "before", "slow", "--shares"]));
 }
 
 #[test]
 fn only_a_rise_above_the_limit_fails() {
-    let scratch = runs();
+    let scratch = with_profiles();
     let message = scratch.fail(&["diff", "before", "slow", "--fail-above", "3"]);
     assert!(message.contains("lex rose by 5.0 points"), "{message}");
     scratch.run(&["diff", "before", "slow", "--fail-above", "6"]);
@@ -39,7 +39,7 @@ fn only_a_rise_above_the_limit_fails() {
 
 #[test]
 fn the_flame_graph_shows_the_change() {
-    let scratch = runs();
+    let scratch = with_profiles();
     let graph = |options: &[&str]| {
         scratch.run(&[&["diff", "before", "slow", "-o", "out.svg"], options].concat());
         scratch.read("out.svg")
@@ -59,7 +59,7 @@ fn the_flame_graph_shows_the_change() {
 }
 
 /// Writes `perf script` text with the given milliseconds in `parse` and `paint`.
-fn timed(scratch: &Scratch, name: &str, period_us: u64, [parse, paint]: [u64; 2]) {
+fn write_timed_profile(scratch: &Scratch, name: &str, period_us: u64, [parse, paint]: [u64; 2]) {
     let samples = |function: &str, milliseconds: u64| {
         let sample =
             format!("app 7 {period_us}000 cpu-clock:\n\t1 {function} (/a)\n\t2 main (/a)\n\n");
@@ -75,8 +75,8 @@ fn timed(scratch: &Scratch, name: &str, period_us: u64, [parse, paint]: [u64; 2]
 #[test]
 fn half_the_time_is_an_improvement_whatever_the_rates() {
     let scratch = Scratch::new();
-    timed(&scratch, "old", 1000, [823, 400]);
-    timed(&scratch, "new", 250, [245, 405]);
+    write_timed_profile(&scratch, "old", 1000, [823, 400]);
+    write_timed_profile(&scratch, "new", 250, [245, 405]);
     let mut command = scratch.sysprof(&["diff", "old", "new", "--fail-slower", "5"]);
     let text = crate::support::stdout(command.env("COLUMNS", "80"));
     assert!(
@@ -117,7 +117,7 @@ fn variance_between_runs_of_one_side_is_noise() {
 #[test]
 fn lost_samples_do_not_make_a_run_faster() {
     let scratch = Scratch::new();
-    timed(&scratch, "old", 1000, [1000, 0]);
+    write_timed_profile(&scratch, "old", 1000, [1000, 0]);
     let lossy = scratch.read("old") + "app 7 PERF_RECORD_LOST lost 500\n";
     scratch.write("new", lossy);
     assert!(

@@ -25,7 +25,7 @@ fn add_dpkg(scratch: &Scratch) {
 }
 
 /// Runs the build `command` and returns the variables that it passed to Kbuild.
-fn variables(scratch: &Scratch, command: &mut Command) -> String {
+fn kbuild_variables(scratch: &Scratch, command: &mut Command) -> String {
     scratch.write("linux/Makefile", ECHO_MAKEFILE);
     let module = stdout(command.env_remove("CC").env_remove("LLVM"));
     fs::read_to_string(module.trim_end()).unwrap()
@@ -47,7 +47,7 @@ fn ubuntus_metadata_package_is_suggested_then_found_despite_a_dangling_link() {
     let dir = scratch.path("linux-lib-rust-7.3.0-15-generic/rust");
     fs::create_dir_all(&dir).unwrap();
     fs::write(dir.join("libkernel.rmeta"), "").unwrap();
-    let given = variables(&scratch, &mut make(&scratch, "module"));
+    let given = kbuild_variables(&scratch, &mut make(&scratch, "module"));
     assert!(
         given.ends_with(&format!(" -L{}\n", dir.display())),
         "{given}"
@@ -160,7 +160,7 @@ fn a_module_is_built_with_its_kernels_tools() {
         ),
     ] {
         scratch.write("linux/.config", format!("{GOOD_CONFIG}{config}"));
-        let given = variables(&scratch, &mut make(&scratch, "module"));
+        let given = kbuild_variables(&scratch, &mut make(&scratch, "module"));
         assert!(given.starts_with(expected), "{given}");
     }
 }

@@ -14,7 +14,7 @@ const MAX_MEGABYTES: u64 = 400;
 
 /// Runs `sysprof-rs` under heap and file size rlimits; exceeding either is fatal. The CPU rlimit
 /// only stops hangs. Returns stderr, as `Err` on exit status 1.
-fn capped(scratch: &Scratch, arguments: &str) -> Result<String, String> {
+fn run_limited(scratch: &Scratch, arguments: &str) -> Result<String, String> {
     let kilobytes = MAX_MEGABYTES << 10;
     let caps = format!("ulimit -d {kilobytes}; ulimit -f {kilobytes}; ulimit -t 60");
     let line = format!("{caps}; exec \"$0\" {arguments} >printed");
@@ -38,7 +38,7 @@ fn with_input(content: impl AsRef<[u8]>) -> Scratch {
 
 #[track_caller]
 fn assert_rejected(scratch: &Scratch, arguments: &str, limit: &str) {
-    let message = capped(scratch, arguments).unwrap_err();
+    let message = run_limited(scratch, arguments).unwrap_err();
     assert!(
         message.contains(limit) && message.contains("SYSPROF_TRUST_INPUT=1"),
         "{message}"
@@ -46,7 +46,7 @@ fn assert_rejected(scratch: &Scratch, arguments: &str, limit: &str) {
 }
 
 fn weight(scratch: &Scratch, file: &str) -> u64 {
-    capped(scratch, &format!("report {file} -f json")).unwrap();
+    run_limited(scratch, &format!("report {file} -f json")).unwrap();
     let report: Value = serde_json::from_str(&scratch.read("printed")).unwrap();
     report["weight"].as_u64().unwrap()
 }
@@ -154,12 +154,12 @@ fn millions_of_blank_lines_and_comments_are_skipped() {
 fn deep_stacks_go_through_every_output() {
     let scratch = with_input(deep_stacks(100));
     for format in ["tree", "flat", "callers", "lines", "annotate", "folded"] {
-        capped(&scratch, &format!("report in -f {format}")).unwrap();
+        run_limited(&scratch, &format!("report in -f {format}")).unwrap();
     }
     for extension in [
         "html", "svg", "json", "otlp", "pprof", "syscap", "xml", "folded",
     ] {
-        capped(&scratch, &format!("export in -o out.{extension}")).unwrap();
+        run_limited(&scratch, &format!("export in -o out.{extension}")).unwrap();
     }
     for extension in ["pprof", "syscap", "xml", "folded"] {
         assert_eq!(
@@ -169,7 +169,7 @@ fn deep_stacks_go_through_every_output() {
         );
     }
     for extension in ["txt", "json", "svg", "html"] {
-        capped(&scratch, &format!("diff in in -o out.{extension}")).unwrap();
+        run_limited(&scratch, &format!("diff in in -o out.{extension}")).unwrap();
         assert!(megabytes(&scratch, &format!("out.{extension}")) < 10);
     }
 }
@@ -177,7 +177,7 @@ fn deep_stacks_go_through_every_output() {
 #[test]
 fn long_names_limit_the_flame_graph_and_fail_folded_output() {
     let scratch = with_input(long_names(5));
-    let warning = capped(&scratch, "export in -o out.svg").unwrap();
+    let warning = run_limited(&scratch, "export in -o out.svg").unwrap();
     assert!(warning.contains("of up to 100% are left out"), "{warning}");
     assert!(megabytes(&scratch, "out.svg") < 20);
     for arguments in ["export in -o out.folded", "report in -f folded"] {
@@ -188,7 +188,7 @@ fn long_names_limit_the_flame_graph_and_fail_folded_output() {
 #[test]
 fn a_heavy_stack_is_scaled_down_and_not_repeated() {
     let scratch = with_input("f;".repeat(1000) + "g 1000000000\n");
-    let warning = capped(&scratch, "export in -o out.syscap").unwrap();
+    let warning = run_limited(&scratch, "export in -o out.syscap").unwrap();
     let (_, scale) = warning.split_once("stands for ").unwrap();
     let scale: u64 = scale.split(' ').next().unwrap().parse().unwrap();
     assert!((weight(&scratch, "out.syscap") * scale).abs_diff(1_000_000_000) <= scale);
@@ -204,14 +204,14 @@ fn recursion_gives_bounded_flame_graphs_that_report_omissions() {
         format!("main{} 1\n", calls.collect::<String>())
     };
     let scratch = with_input((0..5000).map(|_| stack()).collect::<String>());
-    let warning = capped(&scratch, "export in -o out.svg").unwrap();
+    let warning = run_limited(&scratch, "export in -o out.svg").unwrap();
     assert!(warning.contains("--focus"), "{warning}");
-    capped(&scratch, "diff in in -o diff.svg").unwrap();
+    run_limited(&scratch, "diff in in -o diff.svg").unwrap();
     for file in ["out.svg", "diff.svg"] {
         let graph = scratch.read(file);
         assert!(graph.len() < 10 << 20 && graph.contains("boxes of up to 0.02% are left out"));
         assert!(graph.contains("<title>main (5,000 samples, 100.00%)"));
     }
-    capped(&scratch, "diff in in -o diff.html").unwrap();
+    run_limited(&scratch, "diff in in -o diff.html").unwrap();
     assert!(megabytes(&scratch, "diff.html") < 10);
 }

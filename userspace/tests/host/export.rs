@@ -38,7 +38,7 @@ fn pprof_sees_the_same_totals() {
 }
 
 /// Returns the directory where `scripts/setup` installs tools that Debian does not package.
-pub fn tools() -> PathBuf {
+pub fn tools_dir() -> PathBuf {
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
     let caches = variable("XDG_CACHE_HOME").or(variable("HOME").map(|home| home.join(".cache")));
     let cache = variable("SYSPROF_CACHE").or(caches.map(|caches| caches.join("sysprof-rs")));
@@ -49,7 +49,7 @@ pub fn tools() -> PathBuf {
 fn gprof2dot_sees_the_same_shares() {
     let scratch = exported("out.xml");
     let mut gprof2dot = scratch.command("python3");
-    gprof2dot.arg(tools().join("gprof2dot.py"));
+    gprof2dot.arg(tools_dir().join("gprof2dot.py"));
     let graph = support::stdout(gprof2dot.args(["-f", "sysprof", "-n0", "-e0", "out.xml"]));
     // gprof2dot draws only functions with self time.
     let drawn = COSTS.iter().filter(|(_, self_weight, _)| *self_weight > 0);
@@ -117,7 +117,7 @@ fn chromium_zooms_and_searches_the_flame_graph() {
 /// Returns the function list that the Firefox Profiler's CLI computes for `file`.
 fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
     let profiler = |arguments: &[&str]| {
-        let mut command = scratch.command(tools().join("node_modules/.bin/profiler-cli"));
+        let mut command = scratch.command(tools_dir().join("node_modules/.bin/profiler-cli"));
         command.args(arguments).args(["--session", "test"]);
         command.env("PROFILER_CLI_SESSION_DIR", scratch.path("session"));
         command

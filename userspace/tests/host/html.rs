@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use crate::export::tools;
+use crate::export::tools_dir;
 use crate::stacks::{self, STACKS};
 use crate::support::{self, BINARY, stderr, words};
 
@@ -49,7 +49,7 @@ fn every_view_matches_report() {
     let mut node = scratch.command("node");
     node.arg(format!("{DIR}/checks.mjs"));
     node.env("SYSPROF_READER", BINARY);
-    node.env("SYSPROF_TOOLS", tools());
+    node.env("SYSPROF_TOOLS", tools_dir());
     let output = node.output().expect("`make setup` installs Node");
     let text = [output.stdout, output.stderr].concat();
     assert!(

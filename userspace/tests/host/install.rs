@@ -66,7 +66,7 @@ pub fn build_error(scratch: &Scratch) -> String {
     String::from_utf8(output.stderr).unwrap()
 }
 
-fn staged(scratch: &Scratch) -> String {
+fn staged_files(scratch: &Scratch) -> String {
     stdout(scratch.command("find").args(["stage", "-type", "f"]))
 }
 
@@ -118,7 +118,7 @@ fn an_untested_kernel_version_builds_with_a_warning() {
 fn uninstall_removes_every_installed_file() {
     let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     succeed(&mut make(&scratch, "install"));
-    let files = staged(&scratch);
+    let files = staged_files(&scratch);
     for name in [
         "/opt/some where/bin/sysprof-rs",
         "/opt/some where/include/sysprof.h",
@@ -143,7 +143,7 @@ fn uninstall_removes_every_installed_file() {
     let completed = stdout(scratch.command("bash").args(["-c", script]));
     assert_eq!(completed, "--disruptive\n");
     succeed(&mut make(&scratch, "uninstall"));
-    assert_eq!(staged(&scratch), "");
+    assert_eq!(staged_files(&scratch), "");
 }
 
 #[test]
@@ -216,5 +216,8 @@ fn install_reports_skipping_the_module() {
         message.contains("no CONFIG_RUST") && message.contains("without the module"),
         "{message}"
     );
-    assert!(staged(&scratch).contains("bin/sysprof-rs") && !staged(&scratch).contains(".ko"));
+    assert!(
+        staged_files(&scratch).contains("bin/sysprof-rs")
+            && !staged_files(&scratch).contains(".ko")
+    );
 }

@@ -16,7 +16,12 @@ const MAX_SECONDS: u32 = 30;
 
 /// Runs `sysprof-rs` under both limits, feeding it `head` and then `endless` (if not empty)
 /// repeated forever. Returns whether it succeeded, and its stderr.
-fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) -> (bool, String) {
+fn run_limited(
+    scratch: &Scratch,
+    arguments: &[&str],
+    head: &[u8],
+    endless: &[u8],
+) -> (bool, String) {
     let line = format!(r#"ulimit -t {MAX_SECONDS}; exec "$0" "$@" 2>messages"#);
     let mut child = scratch
         .sh(&line)
@@ -54,7 +59,8 @@ fn capped(scratch: &Scratch, arguments: &[&str], head: &[u8], endless: &[u8]) ->
 
 #[track_caller]
 fn assert_rejected(head: impl AsRef<[u8]>, endless: &[u8], reason: &str) {
-    let (succeeded, messages) = capped(&Scratch::new(), &["report", "-"], head.as_ref(), endless);
+    let (succeeded, messages) =
+        run_limited(&Scratch::new(), &["report", "-"], head.as_ref(), endless);
     assert!(!succeeded && messages.contains(reason), "{messages}");
 }
 
@@ -144,7 +150,7 @@ impl Program {
     /// Asserts that the program yields samples, with or without symbols.
     fn assert_recorded(&self) {
         let arguments = ["record", "-b", "perf", "-o", "out", "--", "./app"];
-        let (succeeded, messages) = capped(&self.0, &arguments, b"", b"");
+        let (succeeded, messages) = run_limited(&self.0, &arguments, b"", b"");
         assert!(succeeded, "{messages}");
         let folded = self.0.run(&["report", "out", "--format", "folded"]);
         assert!(

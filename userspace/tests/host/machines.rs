@@ -16,7 +16,7 @@ use crate::support::{BINARY, Scratch, failure, succeed};
 const FAULTER: [&str; 3] = ["./faulter", "once", "1000"];
 /// Matches the stack of `faulter`'s page faults.
 const TOUCH: &str = "^faulter;_start;.*;main;touch_all;touch;$";
-const FAULTS: [&str; 2] = ["-epage-faults", "-c100"];
+const FAULT_FLAGS: [&str; 2] = ["-epage-faults", "-c100"];
 /// Fakes the CPU clock so that [`FAULTER`] yields ten `cpu` samples.
 const CLOCK: (&str, &str) = ("FAKE_CLOCK", "100");
 
@@ -27,7 +27,7 @@ fn scratch() -> Scratch {
 }
 
 /// Builds a recorder with `machine.c` preloaded, given its variables and fake files.
-fn on_machine(
+fn fake_recorder(
     scratch: &Scratch,
     variables: &[(&str, &str)],
     files: &[(&str, &str)],
@@ -41,18 +41,18 @@ fn on_machine(
 
 /// Records with one of `machine.c`'s variables set, and no fake files.
 fn record_with(scratch: &Scratch, variable: (&str, &str), arguments: &[&str]) {
-    succeed(&mut on_machine(scratch, &[variable], &[], arguments));
+    succeed(&mut fake_recorder(scratch, &[variable], &[], arguments));
 }
 
 /// Records [`FAULTER`] with [`on_machine`] and returns the weight of [`TOUCH`].
-fn weight_on_machine(
+fn touch_weight(
     scratch: &Scratch,
     variables: &[(&str, &str)],
     files: &[(&str, &str)],
     options: &[&str],
 ) -> u64 {
     let arguments = [options, &FAULTER].concat();
-    succeed(&mut on_machine(scratch, variables, files, &arguments));
+    succeed(&mut fake_recorder(scratch, variables, files, &arguments));
     scratch.stacks(&[]).count(TOUCH)
 }
 
@@ -65,14 +65,14 @@ fn assert_noted(scratch: &Scratch, part: &str) {
 #[test]
 fn the_cpu_event_uses_the_clock_even_if_cycles_are_available() {
     let scratch = scratch();
-    assert_eq!(weight_on_machine(&scratch, &[CLOCK], &[], &[]), 10);
+    assert_eq!(touch_weight(&scratch, &[CLOCK], &[], &[]), 10);
     assert_eq!(scratch.json()["events"], serde_json::json!(["cpu"]));
 }
 
 #[test]
 fn cycles_are_weighted_by_their_period() {
     let scratch = scratch();
-    let fixed = weight_on_machine(&scratch, &[], &[], &["-ecycles", "-c100"]);
+    let fixed = touch_weight(&scratch, &[], &[], &["-ecycles", "-c100"]);
     assert_eq!(fixed, 1000);
 
     let at_a_rate = ["-ecycles", "--unwind=fp", "./faulter", "once", "100"];
@@ -89,7 +89,7 @@ fn cycles_fall_back_to_the_clock_with_a_note() {
     let scratch = scratch();
     let variables = [CLOCK, ("FAKE_NO_CYCLES", "1")];
     let options = ["-ecycles", "-c1000000"];
-    assert_eq!(weight_on_machine(&scratch, &variables, &[], &options), 10);
+    assert_eq!(touch_weight(&scratch, &variables, &[], &options), 10);
     assert_eq!(scratch.json()["events"], serde_json::json!(["cpu"]));
     assert_noted(&scratch, "no cycle counter");
 }
@@ -99,9 +99,9 @@ fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
     let excludes_guests = |variables: &[_], module: &str, is_mediated| {
         let scratch = scratch();
         let path = |module| format!("sys/module/{module}/parameters/enable_mediated_pmu");
-        let [intel, amd, own] = ["kvm_intel", "kvm_amd", module].map(path);
-        let files = [(&*intel, "N\n"), (&amd, "N\n"), (&own, is_mediated)];
-        let weight = weight_on_machine(&scratch, variables, &files, &["-ecycles", "-c100"]);
+        let [intel, amd, chosen] = ["kvm_intel", "kvm_amd", module].map(path);
+        let files = [(&*intel, "N\n"), (&amd, "N\n"), (&chosen, is_mediated)];
+        let weight = touch_weight(&scratch, variables, &files, &["-ecycles", "-c100"]);
         assert_eq!(weight, 1000);
         assert_eq!(scratch.json()["events"], serde_json::json!(["cycles"]));
         scratch.notes().contains("leave out KVM guests")
@@ -118,7 +118,7 @@ fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
 fn a_stray_mmap2_build_id_flag_keeps_symbols_and_callers() {
     let variables = [("FAKE_BUILD_IDS", "1")];
     assert_eq!(
-        weight_on_machine(&scratch(), &variables, &[], &FAULTS),
+        touch_weight(&scratch(), &variables, &[], &FAULT_FLAGS),
         1000
     );
 }
@@ -136,7 +136,7 @@ fn the_rate_is_clamped_to_the_kernels_limit() {
 fn multiplexing_is_reported_only_if_it_happened() {
     let scratch = scratch();
     let arguments = ["-ecycles", "./app", "threads", "100"];
-    succeed(&mut on_machine(&scratch, &[], &[], &arguments));
+    succeed(&mut fake_recorder(&scratch, &[], &[], &arguments));
     assert!(!scratch.notes().contains("multiplexed"));
     record_with(&scratch, ("FAKE_MULTIPLEX", "1"), &arguments);
     assert_noted(&scratch, "cycles was multiplexed: it had a counter for 50%");
@@ -153,7 +153,7 @@ fn hybrid_cpus_count_on_both_pmus_or_get_a_note() {
     ];
     let options = ["-ecycles", "-c100", "taskset", "-c", "1"];
     // CPU 1 counts cycles only with the given PMU type.
-    let record = |pmu| weight_on_machine(&scratch, &[("FAKE_CPU1_PMU", pmu)], &files, &options);
+    let record = |pmu| touch_weight(&scratch, &[("FAKE_CPU1_PMU", pmu)], &files, &options);
     assert_eq!(record("10"), 1000);
     assert!(!scratch.notes().contains("cannot count"));
     assert_eq!(record("99"), 0);
@@ -190,15 +190,15 @@ fn a_cpus_drops_are_read_after_a_thousand_samples() {
 }
 
 #[test]
-fn rings_and_stack_dumps_shrink_or_fail_on_low_memory() {
+fn rings_and_stack_copies_shrink_or_fail_on_low_memory() {
     let scratch = scratch();
     let cpus = ("sys/devices/system/cpu/present", "0\n");
     let little = [cpus, ("proc/meminfo", "MemAvailable: 3000 kB\n")];
-    succeed(&mut on_machine(&scratch, &[], &little, &["true"]));
+    succeed(&mut fake_recorder(&scratch, &[], &little, &["true"]));
     assert_noted(&scratch, "Only 2 MB of memory is available");
     assert_noted(&scratch, "16 kB of stack instead of 64 kB");
     let none = [cpus, ("proc/meminfo", "MemAvailable: 100 kB\n")];
-    let message = failure(&mut on_machine(&scratch, &[], &none, &["touch", "ran"]));
+    let message = failure(&mut fake_recorder(&scratch, &[], &none, &["touch", "ran"]));
     assert!(message.contains("too little memory"), "{message}");
     assert!(!scratch.path("ran").exists());
 }
@@ -210,7 +210,7 @@ fn a_time_namespace_changes_nothing() {
         let mut command = scratch.command("unshare");
         command.args(["-UrT", offset, "--fork", BINARY]);
         command.args(["record", "-b", "perf", "-o", CAPTURE]);
-        succeed(command.args(FAULTS).args(FAULTER));
+        succeed(command.args(FAULT_FLAGS).args(FAULTER));
         assert_eq!(scratch.stacks(&[]).count(TOUCH), 1000);
         let early = scratch.stacks(&["--time", "0..0.000001"]);
         assert_eq!(early.total(), 0, "{early}");
@@ -225,7 +225,7 @@ fn descriptor_exhaustion_is_reported() {
         let line = format!("ulimit -n {limit}; exec \"$0\" record -b perf -o {CAPTURE} \"$@\"");
         let output = scratch
             .sh(&line)
-            .args(FAULTS)
+            .args(FAULT_FLAGS)
             .args(FAULTER)
             .output()
             .unwrap();

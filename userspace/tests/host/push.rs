@@ -34,7 +34,7 @@ impl Server {
     }
 
     /// Runs an agent that only pushes the queued captures, and returns the request bodies.
-    fn drain(&self, scratch: &Scratch, protocol: &str) -> Vec<Vec<u8>> {
+    fn push_queued(&self, scratch: &Scratch, protocol: &str) -> Vec<Vec<u8>> {
         let _ = fs::remove_file(scratch.path(AGENT_DIR).join("metrics.prom"));
         let arguments = format!("--every 600 --push {protocol}={} -- cat", self.url);
         let _agent = Running::start(scratch.agent(&arguments).stdin(Stdio::piped()));
@@ -58,17 +58,17 @@ fn unpack(body: &[u8]) -> String {
 }
 
 #[test]
-fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
+fn every_capture_arrives_once_despite_failures_a_stall_and_a_kill() {
     let (scratch, app) = Scratch::spinning("shapes");
     let server = Server::start(UPLOAD);
     let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
     let agent = Running::start(&mut scratch.agent(&arguments));
     let first = server.next();
-    let rejected_at = Instant::now();
+    let failed_at = Instant::now();
     let first = first.answer("503 Busy\r\nRetry-After: 2", "");
     let again = server.next();
     // Without Retry-After, the first retry would come within a second.
-    assert!(rejected_at.elapsed() > Duration::from_millis(1500));
+    assert!(failed_at.elapsed() > Duration::from_millis(1500));
     assert!(
         again
             .head
@@ -92,11 +92,11 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
     wait_until(|| scratch.log().contains("not answer in time"));
     drop(agent);
 
-    arrived.extend(server.drain(&scratch, "otlp"));
+    arrived.extend(server.push_queued(&scratch, "otlp"));
     assert_eq!(arrived[1], stalled.body);
     // Without its state file, the agent pushes every capture again.
     fs::remove_file(scratch.path(AGENT_DIR).join(".agent")).unwrap();
-    let written = server.drain(&scratch, "otlp");
+    let written = server.push_queued(&scratch, "otlp");
     let log = scratch.log();
     assert!(
         arrived == written && written.len() >= 2,
@@ -116,7 +116,7 @@ fn every_cut_arrives_once_through_failures_a_stall_and_a_kill() {
 }
 
 #[test]
-fn a_rejected_cut_is_moved_aside_and_secrets_go_only_to_the_server() {
+fn a_rejected_capture_is_moved_aside_and_secrets_go_only_to_the_server() {
     let (scratch, app) = Scratch::spinning("shapes");
     let server = Server::start(UPLOAD);
     let write_token =
@@ -181,7 +181,7 @@ fn no_request_contains_command_line_arguments() {
     let server = Server::start(UPLOAD);
     for protocol in ["pyroscope", "otlp"] {
         fs::remove_file(scratch.path(AGENT_DIR).join(".agent")).unwrap();
-        let bodies = server.drain(&scratch, protocol);
+        let bodies = server.push_queued(&scratch, protocol);
         let text: String = bodies.iter().map(|body| unpack(body)).collect();
         assert!(text.contains("main") && text.contains("off_cpu"), "{text}");
         assert!(
@@ -198,7 +198,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
     succeed(scratch.command("cp").args(["-r", dir, AGENT_DIR]));
     assert_eq!(scratch.stacks(&[]).total(), 13);
-    let bodies = Server::start(UPLOAD).drain(&scratch, "otlp");
+    let bodies = Server::start(UPLOAD).push_queued(&scratch, "otlp");
     assert_eq!(bodies.len(), 1);
     assert!(unpack(&bodies[0]).contains("third"));
     // This metric counts the captures in the directory.
@@ -207,7 +207,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
 }
 
 #[test]
-fn queued_cuts_dropped_by_the_size_limit_are_counted() {
+fn queued_captures_dropped_by_the_size_limit_are_counted() {
     let (scratch, app) = Scratch::spinning("shapes");
     let server = Server::start(UPLOAD);
     let arguments = format!(

@@ -91,7 +91,7 @@ fn a_failed_start_leaves_the_old_capture_and_nothing_else() {
 }
 
 #[test]
-fn the_highest_rate_is_accepted_however_the_period_is_detuned() {
+fn the_highest_rate_is_accepted_despite_the_random_period_shift() {
     let scratch = Scratch::new();
     for _ in 0..12 {
         assert_eq!(
@@ -185,7 +185,7 @@ fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
 }
 
 #[test]
-fn the_flight_recorder_keeps_the_newest_samples_and_every_dump() {
+fn the_flight_recorder_keeps_the_newest_samples_and_every_snapshot() {
     let scratch = Scratch::with_app("shapes");
     let line = "./app recurse 1; sleep 0.6; exec ./app forever";
     let mut recorder =

@@ -171,10 +171,10 @@ fn standard_input_is_read() {
 fn a_closed_pipe_is_quiet() {
     let scratch = stacks::scratch();
     for format in ["tree", "folded", "json"] {
-        let (reader, writer) = std::io::pipe().unwrap();
-        drop(reader);
+        let (read_end, write_end) = std::io::pipe().unwrap();
+        drop(read_end);
         let mut command = scratch.sysprof(&["report", "in.folded", "--format", format]);
-        let output = support::succeed(command.stdout(writer).stderr(Stdio::piped()));
+        let output = support::succeed(command.stdout(write_end).stderr(Stdio::piped()));
         assert_eq!(output.stderr, b"");
     }
 }

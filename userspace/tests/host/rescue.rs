@@ -24,7 +24,7 @@ fn record(scratch: &Scratch, output: &str, line: &str) -> Command {
 
 /// Asserts that `command` fails and saves to `expected` instead. Returns that file's folded stacks.
 #[track_caller]
-fn rescued(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
+fn assert_saved_instead(scratch: &Scratch, command: &mut Command, expected: &str) -> String {
     let message = failure(command);
     assert!(
         message.ends_with(&format!("{expected} instead\n")),
@@ -43,7 +43,7 @@ fn a_recording_survives_removal_of_its_directory() {
     for (output, fallback) in [("out/x", "x.1.sysprof"), ("out/x.folded", "x.1.folded")] {
         let scratch = scratch();
         let mut command = record(&scratch, output, "./app spin; rm -r out");
-        assert!(rescued(&scratch, &mut command, fallback).contains(";main;spin"));
+        assert!(assert_saved_instead(&scratch, &mut command, fallback).contains(";main;spin"));
     }
 }
 
@@ -71,7 +71,7 @@ fn a_full_disk_falls_back_to_tmpdir() {
         command
             .env("FULL_DIR", scratch.path(""))
             .env("FREE_BYTES", free_bytes);
-        let report = rescued(&scratch, &mut command, fallback);
+        let report = assert_saved_instead(&scratch, &mut command, fallback);
         assert!(
             report.contains(";main;spin") && report.contains(";recurse"),
             "{report}"

@@ -10,7 +10,7 @@ use crate::support::{Scratch, succeed, words};
 
 const SECRET: &str = "hunter2";
 
-fn unpacked(bytes: &[u8]) -> Option<Vec<u8>> {
+fn gunzip(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut plain = Vec::new();
     flate2::read::GzDecoder::new(bytes)
         .read_to_end(&mut plain)
@@ -25,7 +25,7 @@ fn contents(scratch: &Scratch, name: &str) -> String {
     let decoded = words.filter_map(|word| base64::prelude::BASE64_STANDARD.decode(word).ok());
     let inside: Vec<_> = decoded
         .chain([bytes.clone()])
-        .filter_map(|it| unpacked(&it))
+        .filter_map(|it| gunzip(&it))
         .collect();
     bytes.extend(inside.concat());
     String::from_utf8_lossy(&bytes).into()
@@ -106,7 +106,7 @@ fn html_embeds_source_only_for_a_local_capture_or_local_program() {
 
     // Forge a profile whose program exists locally but whose source path is another file.
     let path = scratch.path("shapes.c").display().to_string();
-    let mut forged = unpacked(&fs::read(scratch.path("exported.pprof")).unwrap()).unwrap();
+    let mut forged = gunzip(&fs::read(scratch.path("exported.pprof")).unwrap()).unwrap();
     let at = forged
         .windows(path.len())
         .position(|it| it == path.as_bytes())

@@ -10,7 +10,7 @@ use super::decode::{Instruction, decode, decode_all};
 use super::frame::frame_layouts;
 use crate::arch::frame_layout::FrameLayouts;
 use crate::arch::function_starts::{self, Candidate};
-use crate::arch::instruction_set::{Branch, Decoded, InstructionSet};
+use crate::arch::instruction_set::{Branch, Disassembled, InstructionSet};
 
 /// A PLT stub has four instructions, or six with BTI or pointer authentication.
 const MAX_STUB_BYTES: u64 = 24;
@@ -26,26 +26,26 @@ const THREAD_START: [u32; 2] = [0xa8c1_03e1, 0xd63f_0020];
 /// depth, then calls the C function.
 const CGO_CALL: [u32; 2] = [0xf900_07e0, 0xd63f_0020];
 
-pub struct Code;
+pub struct Arm64Isa;
 
-impl InstructionSet for Code {
+impl InstructionSet for Arm64Isa {
     fn stub_extent(&self, plt: Range<u64>, _: u64, address: u64) -> Range<u64> {
         let address = address & !3;
         address.saturating_sub(MAX_STUB_BYTES).max(plt.start)
             ..address.saturating_add(MAX_STUB_BYTES).min(plt.end)
     }
 
-    fn plt_slot(&self, code: &[u8], address: u64, within: u64, _: u64) -> Option<u64> {
-        let (mut page, mut slot) = (None, None);
+    fn plt_got_entry(&self, code: &[u8], address: u64, in_stub: u64, _: u64) -> Option<u64> {
+        let (mut page, mut got_entry) = (None, None);
         for (address, instruction) in decode_all(code, address) {
             match instruction {
                 Instruction::Adrp { to, page: value } => page = Some((to, value)),
                 Instruction::Load { base, offset, .. } => {
                     let page = page.filter(|&(register, _)| register == base);
-                    slot = page.map(|(_, page)| page.wrapping_add(offset));
+                    got_entry = page.map(|(_, page)| page.wrapping_add(offset));
                 }
-                Instruction::Jump(None) if address >= within & !3 => return slot,
-                Instruction::Jump(None) => (page, slot) = (None, None),
+                Instruction::Jump(None) if address >= in_stub & !3 => return got_entry,
+                Instruction::Jump(None) => (page, got_entry) = (None, None),
                 _ => {}
             }
         }
@@ -79,7 +79,12 @@ impl InstructionSet for Code {
         }
     }
 
-    fn call_ending(&self, code: &[u8], end: u64, is_code: &dyn Fn(u64) -> bool) -> Option<Branch> {
+    fn call_ending_at(
+        &self,
+        code: &[u8],
+        end: u64,
+        is_code: &dyn Fn(u64) -> bool,
+    ) -> Option<Branch> {
         let word = code.last_chunk().filter(|_| end.is_multiple_of(4))?;
         match decode(u32::from_le_bytes(*word), end.wrapping_sub(4)) {
             Instruction::Call(Some(target)) => is_code(target).then_some(Branch::Direct(target)),
@@ -123,7 +128,7 @@ impl InstructionSet for Code {
         code.starts_with(SIGRETURN.map(u32::to_le_bytes).as_flattened())
     }
 
-    fn starts_thread(&self, code: &[u8]) -> bool {
+    fn ends_with_thread_start(&self, code: &[u8]) -> bool {
         code.ends_with(THREAD_START.map(u32::to_le_bytes).as_flattened())
     }
 
@@ -141,7 +146,7 @@ impl InstructionSet for Code {
             };
             Candidate {
                 address,
-                follows_end: std::mem::replace(&mut has_ended, is_end),
+                follows_terminator: std::mem::replace(&mut has_ended, is_end),
                 jump,
             }
         };
@@ -154,7 +159,7 @@ impl InstructionSet for Code {
         frame_layouts(code, address)
     }
 
-    fn disassemble(&self, code: &[u8], address: u64) -> Vec<Decoded> {
+    fn disassemble(&self, code: &[u8], address: u64) -> Vec<Disassembled> {
         let decoder = InstDecoder::default();
         let describe = |((address, instruction), word): (_, &[u8; 4])| {
             let text = decoder.decode(&mut U8Reader::new(word));
@@ -173,14 +178,14 @@ impl InstructionSet for Code {
                 Some(((start, _), absolute)) => format!("{start}{absolute:#x}"),
                 None => text,
             };
-            Decoded {
+            Disassembled {
                 address,
                 text: match text.split_once(' ') {
                     Some((mnemonic, operands)) => format!("{mnemonic:6} {operands}"),
                     None => text,
                 },
                 target,
-                slot: None,
+                got_entry: None,
             }
         };
         let words = code.as_chunks().0;
@@ -199,7 +204,7 @@ mod tests {
     #[test]
     fn disassembly_has_text_and_branch_targets() {
         let code = bytes(&[0x8b01_0000, 0x9400_0003, 0xb5ff_ffc0, 0xb000_0010, !0]);
-        let decoded = Code.disassemble(&code, 0x1000);
+        let decoded = Arm64Isa.disassemble(&code, 0x1000);
         let decoded: Vec<_> = decoded.iter().map(|it| (&*it.text, it.target)).collect();
         let expected = [
             ("add    x0, x0, x1", None),
@@ -213,7 +218,7 @@ mod tests {
 
     #[test]
     fn each_call_form_is_recognised() {
-        let call = |word, end| Code.call_ending(&bytes(&[word]), end, &|to| to < 0x2000);
+        let call = |word, end| Arm64Isa.call_ending_at(&bytes(&[word]), end, &|to| to < 0x2000);
         assert_eq!(call(0x97ff_ffff, 0x1000), Some(Branch::Direct(0xff8)));
         // blr x1, blraaz x1, and blrab x1, x2.
         for word in [0xd63f_0020, 0xd63f_083f, 0xd73f_0c22] {
@@ -224,16 +229,16 @@ mod tests {
     }
 
     #[test]
-    fn bti_plt_stubs_resolve_to_their_got_slots() {
+    fn bti_plt_stubs_resolve_to_their_got_entries() {
         // bti c; adrp x16, 0x2000; ldr x17, [x16, OFFSET]; add x16, ..; br x17; nop
         let (bti, adrp, nop) = (0xd503_245f, 0xb000_0010, 0xd503_201f);
         let (ldr, add, br) = (0xf940_0211, 0x9100_0210, 0xd61f_0220);
         let stub = |words: u32| [bti, adrp, ldr | words << 10, add, br, nop];
         let plt = bytes(&[stub(1), stub(2), stub(3)].concat());
         for offset in (0..68).step_by(4).filter(|offset| offset % 24 != 20) {
-            let extent = Code.stub_extent(0x1000..0x1048, 0, 0x1000 + offset);
+            let extent = Arm64Isa.stub_extent(0x1000..0x1048, 0, 0x1000 + offset);
             let code = &plt[extent.start as usize - 0x1000..extent.end as usize - 0x1000];
-            let slot = Code.plt_slot(code, extent.start, 0x1000 + offset, 0);
+            let slot = Arm64Isa.plt_got_entry(code, extent.start, 0x1000 + offset, 0);
             assert_eq!(slot, Some(0x2008 + offset / 24 * 8), "{offset}");
         }
     }
@@ -243,13 +248,16 @@ mod tests {
         // str x4, [sp, #8]; blr x1; str x4, [sp, #16]; blr x1; str x2, [sp, #8]; blr x1
         let call = 0xd63f_0020;
         let code = bytes(&[0xf900_07e4, call, 0xf900_0be4, call, 0xf900_07e2, call]);
-        assert_eq!(Code.cgo_calls(&code, 0x100), [0x104..0x108, 0x114..0x118]);
+        assert_eq!(
+            Arm64Isa.cgo_calls(&code, 0x100),
+            [0x104..0x108, 0x114..0x118]
+        );
     }
 
     #[test]
     fn a_return_ends_a_function_unless_a_jump_crosses_it() {
         let (ret, nop, over_next) = (0xd65f_03c0, 0xd503_201f, 0xb400_0040);
-        let starts = |words: &[u32]| Code.function_starts(&bytes(words), 0);
+        let starts = |words: &[u32]| Arm64Isa.function_starts(&bytes(words), 0);
         assert_eq!(starts(&[ret, nop, ret]), [8]);
         assert!(starts(&[over_next, ret, ret]).is_empty());
     }

@@ -53,58 +53,58 @@ pub fn decode_all(code: &[u8], address: u64) -> impl Iterator<Item = (u64, Instr
 }
 
 pub fn decode(word: u32, address: u64) -> Instruction {
-    let is = |mask: u32, value: u32| word & mask == value;
+    let has_bits = |mask: u32, value: u32| word & mask == value;
     let field = |low: u32, bits: u32| word >> low & ((1 << bits) - 1);
     let signed = |low: u32, bits: u32| i64::from((word << (32 - low - bits)) as i32 >> (32 - bits));
     let target = |low, bits| address.wrapping_add_signed(4 * signed(low, bits));
     // Rd or Rt, and Rn, in the manual's terms.
-    let (first, base) = (field(0, 5) as u8, field(5, 5) as u8);
+    let (rt, base) = (field(0, 5) as u8, field(5, 5) as u8);
     match () {
-        _ if is(0xfc00_0000, 0x9400_0000) => Instruction::Call(Some(target(0, 26))),
-        _ if is(0xfc00_0000, 0x1400_0000) => Instruction::Jump(Some(target(0, 26))),
+        _ if has_bits(0xfc00_0000, 0x9400_0000) => Instruction::Call(Some(target(0, 26))),
+        _ if has_bits(0xfc00_0000, 0x1400_0000) => Instruction::Jump(Some(target(0, 26))),
         // b.cond, then cbz and cbnz, then tbz and tbnz.
-        _ if is(0xff00_0000, 0x5400_0000) || is(0x7e00_0000, 0x3400_0000) => {
+        _ if has_bits(0xff00_0000, 0x5400_0000) || has_bits(0x7e00_0000, 0x3400_0000) => {
             Instruction::ConditionalJump(target(5, 19))
         }
-        _ if is(0x7e00_0000, 0x3600_0000) => Instruction::ConditionalJump(target(5, 14)),
+        _ if has_bits(0x7e00_0000, 0x3600_0000) => Instruction::ConditionalJump(target(5, 14)),
         // br, blr and ret, including their pointer authentication forms.
-        _ if is(0xfeff_f000, 0xd61f_0000) => Instruction::Jump(None),
-        _ if is(0xfeff_f000, 0xd63f_0000) => Instruction::Call(None),
-        _ if is(0xffff_f000, 0xd65f_0000) => Instruction::Return,
+        _ if has_bits(0xfeff_f000, 0xd61f_0000) => Instruction::Jump(None),
+        _ if has_bits(0xfeff_f000, 0xd63f_0000) => Instruction::Call(None),
+        _ if has_bits(0xffff_f000, 0xd65f_0000) => Instruction::Return,
         // brk and udf.
-        _ if is(0xffe0_001f, 0xd420_0000) || is(0xffff_0000, 0) => Instruction::Trap,
-        _ if is(0xffff_f01f, 0xd503_201f) => Instruction::Hint,
-        _ if is(0xbf80_0000, 0x9100_0000) => {
+        _ if has_bits(0xffe0_001f, 0xd420_0000) || has_bits(0xffff_0000, 0) => Instruction::Trap,
+        _ if has_bits(0xffff_f01f, 0xd503_201f) => Instruction::Hint,
+        _ if has_bits(0xbf80_0000, 0x9100_0000) => {
             let amount = i64::from(field(10, 12) << (12 * field(22, 1)));
             Instruction::Add {
-                to: first,
+                to: rt,
                 from: base,
                 amount: if field(30, 1) == 1 { -amount } else { amount },
             }
         }
         // add and sub of a register, `and` with an immediate, and SVE's addvl and addpl.
-        _ if first == SP
-            && (is(0xbfe0_0000, 0x8b20_0000)
-                || is(0xff80_0000, 0x9200_0000)
-                || is(0xffa0_f800, 0x0420_5000)) =>
+        _ if rt == SP
+            && (has_bits(0xbfe0_0000, 0x8b20_0000)
+                || has_bits(0xff80_0000, 0x9200_0000)
+                || has_bits(0xffa0_f800, 0x0420_5000)) =>
         {
             Instruction::SetsSp
         }
-        _ if is(0x9f00_0000, 0x9000_0000) => {
+        _ if has_bits(0x9f00_0000, 0x9000_0000) => {
             let pages = signed(5, 19) << 2 | i64::from(field(29, 2));
             Instruction::Adrp {
-                to: first,
+                to: rt,
                 page: (address & !0xfff).wrapping_add_signed(pages << 12),
             }
         }
-        _ if base != SP && is(0xffc0_0000, 0xf940_0000) => Instruction::Load {
-            to: first,
+        _ if base != SP && has_bits(0xffc0_0000, 0xf940_0000) => Instruction::Load {
+            to: rt,
             base,
             offset: u64::from(field(10, 12)) * 8,
         },
         _ if base != SP => Instruction::Other,
         // ldp and stp.
-        _ if is(0x3a00_0000, 0x2800_0000) => {
+        _ if has_bits(0x3a00_0000, 0x2800_0000) => {
             let (size, is_vector) = (field(30, 2), field(26, 1) == 1);
             let scale = match size {
                 _ if is_vector => 2 + size,
@@ -112,18 +112,17 @@ pub fn decode(word: u32, address: u64) -> Instruction {
                 1 if field(22, 1) == 0 => 4,
                 _ => 2 + size / 2,
             };
-            let pair =
-                [first, field(10, 5) as u8].map(|it| (size == 2 && !is_vector).then_some(it));
+            let pair = [rt, field(10, 5) as u8].map(|it| (size == 2 && !is_vector).then_some(it));
             stack_access(word, pair, signed(15, 7) << scale, field(23, 2))
         }
         // ldr and str with a signed offset, of any register.
-        _ if is(0x3b20_0000, 0x3800_0000) => {
-            let register = is(0xc480_0000, 0xc000_0000).then_some(first);
+        _ if has_bits(0x3b20_0000, 0x3800_0000) => {
+            let register = has_bits(0xc480_0000, 0xc000_0000).then_some(rt);
             stack_access(word, [register, None], signed(12, 9), field(10, 2))
         }
         // ldr and str with an unsigned offset, of a 64-bit general register.
-        _ if is(0xff80_0000, 0xf900_0000) => {
-            stack_access(word, [Some(first), None], i64::from(field(10, 12)) * 8, 0)
+        _ if has_bits(0xff80_0000, 0xf900_0000) => {
+            stack_access(word, [Some(rt), None], i64::from(field(10, 12)) * 8, 0)
         }
         _ => Instruction::Other,
     }

@@ -32,7 +32,7 @@ impl FrameInstruction for (u64, Instruction) {
         }
     }
 
-    fn after(&self, mut layout: FrameLayout) -> Option<FrameLayout> {
+    fn layout_after(&self, mut layout: FrameLayout) -> Option<FrameLayout> {
         // Convert an offset above `sp` to an offset below the CFA.
         let (depth, is_exact) = (layout.depth, layout.is_exact);
         let below_cfa = |offset: i64| is_exact.then_some(depth as i64 - offset);
@@ -64,9 +64,9 @@ impl FrameInstruction for (u64, Instruction) {
                 }
                 (SP, _) => layout.is_exact = false,
                 (FRAME_POINTER, _) => {
-                    let record = in_frame(amount).filter(|_| from == SP);
-                    layout.has_frame_pointer = record.is_some()
-                        && layout.saved_bp == record
+                    let frame_record = in_frame(amount).filter(|_| from == SP);
+                    layout.has_frame_pointer = frame_record.is_some()
+                        && layout.saved_bp == frame_record
                         && layout.saved_lr == below_cfa(amount + 8);
                 }
                 _ => {}
@@ -90,5 +90,5 @@ impl FrameInstruction for (u64, Instruction) {
 
 pub fn frame_layouts(code: &[u8], address: u64) -> FrameLayouts {
     let instructions: Vec<_> = decode_all(code, address).collect();
-    flow::follow(&instructions, address.saturating_add(code.len() as u64))
+    flow::compute_layouts(&instructions, address.saturating_add(code.len() as u64))
 }

@@ -13,7 +13,7 @@ pub const PERF_REGISTERS: u64 = (1 << 33) - 1;
 
 /// The unwinder uses x86's register names: `bp` is x29, and `bx` is x30, the link register.
 pub static LAYOUT: RegisterLayout = RegisterLayout {
-    word: 8,
+    word_size: 8,
     dwarf: UnwindRegs {
         ip: AArch64::PC,
         sp: AArch64::SP,
@@ -32,5 +32,5 @@ pub static LAYOUT: RegisterLayout = RegisterLayout {
     ],
     // Compilers base the CFA on another register only while probing the stack, never at a call.
     callee_saved: &[],
-    instructions: &code::Code,
+    instruction_set: &code::Arm64Isa,
 };

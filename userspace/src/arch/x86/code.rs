@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::{disassembly, frame, functions};
 use crate::arch::frame_layout::FrameLayouts;
-use crate::arch::instruction_set::{Branch, Decoded, InstructionSet};
+use crate::arch::instruction_set::{Branch, Disassembled, InstructionSet};
 
-pub struct Code {
+pub struct X86Isa {
     /// 64 or 32.
     pub bits: u32,
 }
@@ -18,14 +18,14 @@ fn relative(end: u64, distance: [u8; 4]) -> u64 {
     end.wrapping_add_signed(i32::from_le_bytes(distance).into())
 }
 
-impl InstructionSet for Code {
+impl InstructionSet for X86Isa {
     fn stub_extent(&self, plt: Range<u64>, entry_size: u64, address: u64) -> Range<u64> {
         let size = if entry_size == 8 { 8 } else { 16 };
         let start = address - (address - plt.start) % size;
         start..start.saturating_add(size)
     }
 
-    fn plt_slot(&self, stub: &[u8], address: u64, _: u64, got: u64) -> Option<u64> {
+    fn plt_got_entry(&self, stub: &[u8], address: u64, _: u64, got: u64) -> Option<u64> {
         (0u64..).zip(stub.windows(6)).find_map(|(at, code)| {
             let operand = *code.last_chunk()?;
             match (self.bits, code[0], code[1]) {
@@ -50,13 +50,18 @@ impl InstructionSet for Code {
         }
     }
 
-    fn call_ending(&self, code: &[u8], end: u64, is_code: &dyn Fn(u64) -> bool) -> Option<Branch> {
+    fn call_ending_at(
+        &self,
+        code: &[u8],
+        end: u64,
+        is_code: &dyn Fn(u64) -> bool,
+    ) -> Option<Branch> {
         match *code {
             [.., 0xe8, a, b, c, d] if is_code(relative(end, [a, b, c, d])) => {
                 return Some(Branch::Direct(relative(end, [a, b, c, d])));
             }
             [.., 0xff, 0x15, a, b, c, d] if self.bits == 64 => {
-                return Some(Branch::ThroughSlot(relative(end, [a, b, c, d])));
+                return Some(Branch::ThroughGot(relative(end, [a, b, c, d])));
             }
             _ => {}
         }
@@ -77,12 +82,12 @@ impl InstructionSet for Code {
                 // A call of the next instruction only fetches the instruction pointer.
                 let target = Some(relative(end, distance)).filter(|&target| target != end)?;
                 let before = code.get(..usize::try_from(target).ok()?)?;
-                let follows_an_end = matches!(
+                let follows_terminator = matches!(
                     before,
                     [.., 0xc3 | 0xcc | 0x90] | [.., 0xeb, _] | [.., 0xe8 | 0xe9, _, _, _, _]
                 );
                 let target = address.wrapping_add(target);
-                (follows_an_end || target.is_multiple_of(16)).then_some(target)
+                (follows_terminator || target.is_multiple_of(16)).then_some(target)
             })
             .collect()
     }
@@ -132,7 +137,7 @@ impl InstructionSet for Code {
 
     /// Matches `xor %ebp,%ebp`, one or two `pop`s and an indirect call. The ABI requires the
     /// outermost frame to clear `bp`, and only that frame pops an argument it never pushed.
-    fn starts_thread(&self, code: &[u8]) -> bool {
+    fn ends_with_thread_start(&self, code: &[u8]) -> bool {
         let musl = [0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1];
         let glibc = [0x31, 0xed, 0x58, 0x5f, 0xff, 0xd0];
         self.bits == 64 && (code.ends_with(&musl) || code.ends_with(&glibc))
@@ -146,7 +151,7 @@ impl InstructionSet for Code {
         frame::layouts(self.bits, code, address)
     }
 
-    fn disassemble(&self, code: &[u8], address: u64) -> Vec<Decoded> {
+    fn disassemble(&self, code: &[u8], address: u64) -> Vec<Disassembled> {
         disassembly::disassemble(self.bits, code, address)
     }
 }
@@ -171,10 +176,11 @@ mod tests {
 
     #[test]
     fn each_call_form_is_recognised_from_its_return_address() {
-        let call = |code: &[u8]| Code { bits: 64 }.call_ending(code, 0x1000, &|to| to < 0x2000);
+        let call =
+            |code: &[u8]| X86Isa { bits: 64 }.call_ending_at(code, 0x1000, &|to| to < 0x2000);
         let (direct, through_got) = ([0x90, 0xe8, 0x10, 0, 0, 0], [0xff, 0x15, 0, 0x20, 0, 0]);
         assert_eq!(call(&direct), Some(Branch::Direct(0x1010)));
-        assert_eq!(call(&through_got), Some(Branch::ThroughSlot(0x3000)));
+        assert_eq!(call(&through_got), Some(Branch::ThroughGot(0x3000)));
         let indirect: [&[u8]; 4] = [
             &[0x41, 0xff, 0xd1],
             &[0xff, 0x50, 0x18],

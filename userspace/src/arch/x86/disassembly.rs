@@ -2,9 +2,9 @@
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, Mnemonic, OpKind};
 
-use crate::arch::instruction_set::Decoded;
+use crate::arch::instruction_set::Disassembled;
 
-pub fn disassemble(bits: u32, code: &[u8], address: u64) -> Vec<Decoded> {
+pub fn disassemble(bits: u32, code: &[u8], address: u64) -> Vec<Disassembled> {
     let mut formatter = GasFormatter::new();
     let options = formatter.options_mut();
     options.set_uppercase_hex(false);
@@ -20,12 +20,12 @@ pub fn disassemble(bits: u32, code: &[u8], address: u64) -> Vec<Decoded> {
             OpKind::NearBranch32 | OpKind::NearBranch64
         );
         let is_branch = matches!(instruction.mnemonic(), Mnemonic::Call | Mnemonic::Jmp);
-        let has_slot = is_branch && instruction.is_ip_rel_memory_operand();
-        Decoded {
+        let is_through_got = is_branch && instruction.is_ip_rel_memory_operand();
+        Disassembled {
             address: instruction.ip(),
             text,
             target: is_direct.then(|| instruction.near_branch_target()),
-            slot: has_slot.then(|| instruction.ip_rel_memory_address()),
+            got_entry: is_through_got.then(|| instruction.ip_rel_memory_address()),
         }
     };
     decoder.into_iter().map(decode).collect()
@@ -40,7 +40,7 @@ mod tests {
         let code = b"\x48\x01\xd0\xe8\x08\x00\x00\x00\xff\x15\x02\x01\x00\x00";
         let decoded = disassemble(64, code, 0x1000);
         let decoded: Vec<_> = (decoded.iter())
-            .map(|it| (it.address, &*it.text, it.target, it.slot))
+            .map(|it| (it.address, &*it.text, it.target, it.got_entry))
             .collect();
         let expected = [
             (0x1000, "add    %rdx,%rax", None, None),

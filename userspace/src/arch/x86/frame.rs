@@ -16,13 +16,13 @@ fn is_bp(register: Register) -> bool {
 
 impl FrameLayout {
     /// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
-    fn after(mut self, instruction: &Instruction, word: u64) -> Option<Self> {
+    fn apply_x86(mut self, instruction: &Instruction, word_size: u64) -> Option<Self> {
         let (to, from) = (instruction.op0_register(), instruction.op1_register());
         // Sign-extend from 32 bits.
         let signed = |value: u64| i64::from(value as i32);
         match instruction.mnemonic() {
             Mnemonic::Push | Mnemonic::Pushfd | Mnemonic::Pushfq => {
-                self.depth += word;
+                self.depth += word_size;
                 if is_bp(to) && self.is_exact {
                     self.saved_bp.get_or_insert(self.depth);
                 }
@@ -31,16 +31,17 @@ impl FrameLayout {
                 if is_bp(to) && self.saved_bp == Some(self.depth) {
                     (self.saved_bp, self.has_frame_pointer) = (None, false);
                 }
-                self.depth = self.depth.checked_sub(word)?;
+                self.depth = self.depth.checked_sub(word_size)?;
             }
             Mnemonic::Leave if self.has_frame_pointer => self = Self::AT_ENTRY,
             Mnemonic::Leave => return None,
             // 32-bit PIC code calls the next instruction to get its own address.
             Mnemonic::Call if instruction.near_branch_target() == instruction.next_ip() => {
-                self.depth += word;
+                self.depth += word_size;
             }
             Mnemonic::Mov if is_bp(to) && is_sp(from) => {
-                self.has_frame_pointer = self.depth == word && self.saved_bp == Some(word);
+                self.has_frame_pointer =
+                    self.depth == word_size && self.saved_bp == Some(word_size);
             }
             Mnemonic::Call | Mnemonic::Cmp | Mnemonic::Test => {}
             _ if !is_sp(to) => {}
@@ -57,7 +58,7 @@ impl FrameLayout {
                             && (is_bp(from)
                                 || mnemonic == Mnemonic::Lea && base.is_some_and(is_bp)) =>
                     {
-                        (self.depth, self.is_exact) = (word, true);
+                        (self.depth, self.is_exact) = (word_size, true);
                         -displacement
                     }
                     _ => {
@@ -92,8 +93,8 @@ impl FrameInstruction for X86Instruction {
         }
     }
 
-    fn after(&self, before: FrameLayout) -> Option<FrameLayout> {
-        before.after(&self.0, self.1)
+    fn layout_after(&self, before: FrameLayout) -> Option<FrameLayout> {
+        before.apply_x86(&self.0, self.1)
     }
 
     fn allows_depth(&self, depth: u64) -> bool {
@@ -109,7 +110,7 @@ pub fn layouts(bits: u32, code: &[u8], address: u64) -> FrameLayouts {
     let instructions =
         instructions(bits, code, address).map(|it| X86Instruction(it, (bits / 8).into()));
     let end = address.saturating_add(code.len() as u64);
-    flow::follow(&instructions.collect::<Vec<_>>(), end)
+    flow::compute_layouts(&instructions.collect::<Vec<_>>(), end)
 }
 
 #[cfg(test)]

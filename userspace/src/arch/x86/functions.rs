@@ -6,16 +6,18 @@ use crate::arch::function_starts::{self, Candidate};
 
 /// Returns whether `last` never falls through to `next`, the first instruction after any padding.
 fn ends_flow(before_last: Mnemonic, last: &Instruction, next: &Instruction) -> bool {
-    let is_end = |it| {
+    let is_terminator = |it| {
         matches!(
             it,
             Mnemonic::Ret | Mnemonic::Jmp | Mnemonic::Ud2 | Mnemonic::Hlt
         )
     };
     let is_padded = last.next_ip() != next.ip();
-    let begins = is_padded && matches!(next.mnemonic(), Mnemonic::Push | Mnemonic::Endbr64);
+    let looks_like_entry =
+        is_padded && matches!(next.mnemonic(), Mnemonic::Push | Mnemonic::Endbr64);
     // A `noreturn` call, such as to `__stack_chk_fail`, is usually a basic block of its own.
-    is_end(last.mnemonic()) || last.mnemonic() == Mnemonic::Call && (is_end(before_last) || begins)
+    is_terminator(last.mnemonic())
+        || last.mnemonic() == Mnemonic::Call && (is_terminator(before_last) || looks_like_entry)
 }
 
 /// Decodes `code`, skipping padding.
@@ -29,11 +31,11 @@ pub fn starts(bits: u32, code: &[u8], address: u64) -> Vec<u64> {
     let end = address.saturating_add(code.len() as u64);
     let (mut before_last, mut last) = (Mnemonic::INVALID, Instruction::default());
     let candidates = instructions(bits, code, address).map(|next| {
-        let follows_end = ends_flow(before_last, &last, &next);
+        let follows_terminator = ends_flow(before_last, &last, &next);
         (before_last, last) = (last.mnemonic(), next);
         Candidate {
             address: next.ip(),
-            follows_end,
+            follows_terminator,
             jump: (next.mnemonic() != Mnemonic::Call).then(|| next.near_branch_target()),
         }
     });

@@ -24,7 +24,7 @@ const PERF: UnwindRegs<u32> = UnwindRegs {
 };
 
 pub static X86_64_LAYOUT: RegisterLayout = RegisterLayout {
-    word: 8,
+    word_size: 8,
     dwarf: UnwindRegs {
         ip: X86_64::RA,
         sp: X86_64::RSP,
@@ -34,11 +34,11 @@ pub static X86_64_LAYOUT: RegisterLayout = RegisterLayout {
     perf: PERF,
     perf_numbers: &[0, 3, 2, 1, 4, 5, 6, 7, 16, 17, 18, 19, 20, 21, 22, 23],
     callee_saved: &[X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15],
-    instructions: &code::Code { bits: 64 },
+    instruction_set: &code::X86Isa { bits: 64 },
 };
 
 pub static I386_LAYOUT: RegisterLayout = RegisterLayout {
-    word: 4,
+    word_size: 4,
     dwarf: UnwindRegs {
         ip: X86::RA,
         sp: X86::ESP,
@@ -48,5 +48,5 @@ pub static I386_LAYOUT: RegisterLayout = RegisterLayout {
     perf: PERF,
     perf_numbers: &[0, 2, 3, 1, 7, 6, 4, 5],
     callee_saved: &[X86::ESI, X86::EDI],
-    instructions: &code::Code { bits: 32 },
+    instruction_set: &code::X86Isa { bits: 32 },
 };

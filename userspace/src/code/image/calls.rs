@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rustc_hash::FxHashMap;
 
-use super::{Elf, Image, SlotTarget};
+use super::{Elf, GotTarget, Image};
 use crate::arch::{Branch, FrameLayout, FrameLayouts, InstructionSet, MAX_CALL_BYTES};
 use crate::code::address::ElfAddress;
 
 const MAX_FUNCTION_BYTES: u64 = 64 << 10;
 /// Maximum number of functions followed through tail calls from one call.
-const MAX_TAIL_CALLED: usize = 16;
+const MAX_TAIL_CALLS: usize = 16;
 /// Maximum amount of a stripped file's code scanned for function starts.
 const MAX_SEARCHED_BYTES: u64 = 64 << 20;
 
@@ -33,7 +33,7 @@ pub enum Call {
 
 /// Whether a call can lead to a given function, directly or through tail calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reach {
+pub enum Reachability {
     No,
     /// It depends on a run-time value, such as the target of an indirect jump.
     Maybe,
@@ -48,7 +48,7 @@ fn cached<K: Eq + Hash, V: Clone>(cache: &Cache<K, V>, key: K, compute: impl FnO
 }
 
 /// Function start and end addresses, to supplement the FDEs.
-struct Bounds {
+struct FunctionBounds {
     sorted: Vec<u64>,
     /// The addresses come from `.symtab`, which lists every function.
     is_complete: bool,
@@ -63,29 +63,29 @@ fn narrow(extent: &mut Range<u64>, bounds: &[u64], address: u64) {
 
 #[derive(Default)]
 pub(super) struct CallCache {
-    bounds: OnceLock<Bounds>,
+    bounds: OnceLock<FunctionBounds>,
     /// Function starts found heuristically in a stripped file, keyed by the preceding bound.
     guessed_starts: Cache<u64, Arc<[u64]>>,
     /// Keyed by mangled name. `None` for an IFUNC or an ambiguous symbol.
     exports: OnceLock<FxHashMap<Box<[u8]>, Option<ElfAddress>>>,
     calls: Cache<u64, Option<Call>>,
     layouts: Cache<u64, Arc<FrameLayouts>>,
-    reaches: Cache<(u64, Option<u64>), Reach>,
+    reaches: Cache<(u64, Option<u64>), Reachability>,
 }
 
 /// Analyses the machine code of one executable or library.
 #[derive(Clone, Copy)]
-pub struct Instructions<'a> {
+pub struct CodeAnalyzer<'a> {
     image: &'a Image,
     elf: &'a Elf,
-    set: &'static dyn InstructionSet,
+    isa: &'static dyn InstructionSet,
 }
 
-impl<'a> Instructions<'a> {
+impl<'a> CodeAnalyzer<'a> {
     pub fn of(image: &'a Image) -> Option<Self> {
         let elf = image.elf().ok()?;
-        let set = elf.machine?.instructions();
-        Some(Self { image, elf, set })
+        let isa = elf.machine?.instruction_set();
+        Some(Self { image, elf, isa })
     }
 
     pub fn is_same_file(self, other: Self) -> bool {
@@ -112,21 +112,23 @@ impl<'a> Instructions<'a> {
                 .saturating_sub(MAX_CALL_BYTES)
                 .max(code.start);
             let before = self.read(start, return_address - start);
-            if self.set.starts_thread(&before) {
+            if self.isa.ends_with_thread_start(&before) {
                 return Some(Call::StartsThread);
             }
             let is_code = |address| self.elf.code_at(address).is_some();
-            let slot = match self.set.call_ending(&before, return_address, &is_code)? {
+            let got_target = match self.isa.call_ending_at(&before, return_address, &is_code)? {
                 Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_none() => {
                     return Some(Call::Direct(ElfAddress(to)));
                 }
-                Branch::Direct(stub) => self.image.slots()?.of_stub(self.elf, ElfAddress(stub)),
-                Branch::ThroughSlot(slot) => self.image.slots()?.of_slot(slot),
+                Branch::Direct(stub) => {
+                    self.image.got()?.target_of_stub(self.elf, ElfAddress(stub))
+                }
+                Branch::ThroughGot(got_target) => self.image.got()?.target_of_entry(got_target),
                 Branch::Indirect => None,
             };
-            Some(match slot {
-                Some(SlotTarget::Import(name)) => Call::Import(name.clone()),
-                Some(SlotTarget::Ifunc(_)) | None => Call::Indirect,
+            Some(match got_target {
+                Some(GotTarget::Import(name)) => Call::Import(name.clone()),
+                Some(GotTarget::Ifunc(_)) | None => Call::Indirect,
             })
         })
     }
@@ -138,7 +140,7 @@ impl<'a> Instructions<'a> {
         let ends = (1..=code.len() / 4).map(|count| 4 * count);
         let after_call = |end: usize| {
             let address = function.start.wrapping_add(end as u64);
-            self.set.call_ending(&code[..end], address, &|_| true)?;
+            self.isa.call_ending_at(&code[..end], address, &|_| true)?;
             Some(ElfAddress(address))
         };
         ends.filter_map(after_call).collect()
@@ -149,18 +151,18 @@ impl<'a> Instructions<'a> {
         let function = self.function(address);
         let layouts = cached(&self.image.call_cache.layouts, function.start, || {
             let code = self.code_of(&function);
-            Arc::new(self.set.frame_layouts(&code, function.start))
+            Arc::new(self.isa.frame_layouts(&code, function.start))
         });
         layouts.at(address.0)
     }
 
     /// Returns whether a call of the imported symbol `name` reaches the function that contains
     /// `callee`.
-    pub fn import_reaches(self, name: &[u8], callee: ElfAddress) -> Reach {
+    pub fn import_reaches(self, name: &[u8], callee: ElfAddress) -> Reachability {
         let exports = self.image.call_cache.exports.get_or_init(|| {
             let mut exports = FxHashMap::default();
             self.elf.symbols(".dynsym", |symbol| {
-                if symbol.code.is_some() {
+                if symbol.code_section.is_some() {
                     let address = Some(ElfAddress(symbol.address)).filter(|_| !symbol.is_ifunc);
                     // If the symbol has several versions, the one called is unknown.
                     let known = exports.entry(symbol.name.into()).or_insert(address);
@@ -171,40 +173,40 @@ impl<'a> Instructions<'a> {
         });
         match exports.get(name) {
             Some(&Some(entry)) => self.reaches(entry, Some(callee)),
-            Some(None) => Reach::Maybe,
-            None => Reach::No,
+            Some(None) => Reachability::Maybe,
+            None => Reachability::No,
         }
     }
 
     /// Returns whether a call of `entry` reaches the function that contains `callee`, directly or
     /// through tail calls. A `callee` of `None` means any function outside this file.
-    pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reach {
+    pub fn reaches(self, entry: ElfAddress, callee: Option<ElfAddress>) -> Reachability {
         let key = (entry.0, callee.map(|it| it.0));
         cached(&self.image.call_cache.reaches, key, || {
-            let wanted = callee.map_or(0..0, |callee| self.function(callee));
-            let mut reach = Reach::No;
+            let callee_range = callee.map_or(0..0, |callee| self.function(callee));
+            let mut reach = Reachability::No;
             let mut entries = vec![entry.0];
-            for index in 0..MAX_TAIL_CALLED {
+            for index in 0..MAX_TAIL_CALLS {
                 let Some(&entry) = entries.get(index) else {
                     return reach;
                 };
-                if wanted.contains(&entry) {
-                    return Reach::Yes;
+                if callee_range.contains(&entry) {
+                    return Reachability::Yes;
                 }
-                for target in self.tail_calls(entry, &wanted) {
+                for target in self.tail_calls(entry, &callee_range) {
                     match target {
                         Some(target) if entries.contains(&target) => {}
                         Some(target) => entries.push(target),
-                        None => reach = Reach::Maybe,
+                        None => reach = Reachability::Maybe,
                     }
                 }
             }
-            Reach::Maybe
+            Reachability::Maybe
         })
     }
 
     /// Returns the targets of jumps out of the function at `entry`. `None` is an unknown target.
-    fn tail_calls(self, entry: u64, wanted: &Range<u64>) -> Vec<Option<u64>> {
+    fn tail_calls(self, entry: u64, callee_range: &Range<u64>) -> Vec<Option<u64>> {
         let function = self.function(ElfAddress(entry));
         let code = self.code_of(&function);
         let target = |(jump, is_short): (Branch, bool)| match jump {
@@ -212,11 +214,11 @@ impl<'a> Instructions<'a> {
             Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_some() => Some(None),
             // A function's cold part (`.cold`) can be entered anywhere. Other mid-function targets
             // are false matches.
-            Branch::Direct(to) if wanted.contains(&to) && !is_short => Some(Some(to)),
+            Branch::Direct(to) if callee_range.contains(&to) && !is_short => Some(Some(to)),
             Branch::Direct(to) => (self.function(ElfAddress(to)).start == to).then_some(Some(to)),
-            Branch::ThroughSlot(_) | Branch::Indirect => Some(None),
+            Branch::ThroughGot(_) | Branch::Indirect => Some(None),
         };
-        let jumps = self.set.jumps(&code, function.start);
+        let jumps = self.isa.jumps(&code, function.start);
         jumps.into_iter().filter_map(target).collect()
     }
 
@@ -238,19 +240,19 @@ impl<'a> Instructions<'a> {
             // Bounds derived from direct call targets omit functions called only through a pointer.
             let starts = cached(&cache.guessed_starts, extent.start, || {
                 let code = self.code_of(&extent);
-                self.set.function_starts(&code, extent.start).into()
+                self.isa.function_starts(&code, extent.start).into()
             });
             narrow(&mut extent, &starts, address.0);
         }
         extent
     }
 
-    fn find_bounds(self) -> Bounds {
+    fn find_bounds(self) -> FunctionBounds {
         let mut bounds = vec![self.elf.entry];
         let mut add = |table| {
             self.elf.symbols(table, |symbol| {
                 // A local symbol without a size is usually a label inside a function.
-                if symbol.code.is_some() && (symbol.size != 0 || !symbol.is_local) {
+                if symbol.code_section.is_some() && (symbol.size != 0 || !symbol.is_local) {
                     bounds.extend([symbol.address, symbol.address.saturating_add(symbol.size)]);
                 }
             })
@@ -262,12 +264,12 @@ impl<'a> Instructions<'a> {
             for range in &self.elf.code {
                 let code = self.read(range.start, left);
                 left -= code.len() as u64;
-                bounds.extend(self.set.called_functions(&code, range.start));
+                bounds.extend(self.isa.called_functions(&code, range.start));
             }
         }
         bounds.sort_unstable();
         bounds.dedup();
-        Bounds {
+        FunctionBounds {
             sorted: bounds,
             is_complete,
         }

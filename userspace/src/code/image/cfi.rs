@@ -31,7 +31,7 @@ pub struct CfiTable {
 
 /// The CFI rules at one instruction. The CFA is the caller's stack pointer at the call.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Row {
+pub struct CfiRow {
     pub machine: Machine,
     pub cfa: CfaRule<usize>,
     pub ip: RegisterRule<usize>,
@@ -99,7 +99,7 @@ impl CfiTable {
             is_debug_frame: false,
             bytes,
             endian: elf.gimli_endian(),
-            address_size: elf.word(),
+            address_size: elf.word_size(),
             vendor: match elf.machine {
                 Some(Machine::Arm64) => Vendor::AArch64,
                 _ => Vendor::Default,
@@ -117,7 +117,8 @@ impl CfiTable {
         let (address, bytes) = match elf.section(".eh_frame") {
             Some(section) => (section.address, elf.read(section)?),
             None => {
-                let parsed = EhFrameHdr::new(&header, elf.gimli_endian()).parse(&bases, elf.word());
+                let parsed =
+                    EhFrameHdr::new(&header, elf.gimli_endian()).parse(&bases, elf.word_size());
                 let address = parsed.ok()?.eh_frame_ptr().direct().ok()?;
                 // Without section headers, the size of `.eh_frame` is unknown.
                 (address, elf.read_at(address, u64::MAX)?)
@@ -189,7 +190,7 @@ impl CfiTable {
 
     /// Returns the range of the last function that starts at or before `address`.
     pub fn function_before(&self, address: ElfAddress) -> Option<Range<u64>> {
-        (self.fde_before(address)).map(|entry| entry.initial_address()..entry.end_address())
+        (self.fde_before(address)).map(|fde| fde.initial_address()..fde.end_address())
     }
 
     pub fn function(&self, address: ElfAddress) -> Option<Range<u64>> {
@@ -209,17 +210,17 @@ impl CfiTable {
         machine: Machine,
         range: Range<u64>,
         RowScratch(context): &mut RowScratch,
-        mut visit: impl FnMut(u64, Row),
+        mut visit: impl FnMut(u64, CfiRow),
     ) -> Option<u64> {
-        let first = ElfAddress(range.start);
-        let entry = self.fde_before(first).filter(|it| it.contains(first.0))?;
-        let end = (range.end.min(entry.end_address())).min(self.next_function(first));
+        let start = ElfAddress(range.start);
+        let fde = self.fde_before(start).filter(|it| it.contains(start.0))?;
+        let end = (range.end.min(fde.end_address())).min(self.next_function(start));
         let mut next = range.start;
         with_section!(self, section => {
-            let mut rows = entry.rows(&section, &self.bases, context).ok()?;
+            let mut rows = fde.rows(&section, &self.bases, context).ok()?;
             while next < end && let Ok(Some(row)) = rows.next_row() {
                 if row.contains(next) {
-                    visit(next, self.owned_row(machine, &entry, row));
+                    visit(next, self.owned_row(machine, &fde, row));
                     next = row.end_address().min(end);
                 }
             }
@@ -234,7 +235,7 @@ impl CfiTable {
         machine: Machine,
         range: Range<u64>,
     ) -> impl Iterator<Item = (Range<u64>, Option<SimpleFde<'_>>)> {
-        let first = self.count_until(ElfAddress(range.start)).saturating_sub(1);
+        let first_fde = self.count_until(ElfAddress(range.start)).saturating_sub(1);
         let count = if self.is_debug_frame {
             0
         } else {
@@ -242,12 +243,13 @@ impl CfiTable {
         };
         // A file has only a few CIEs, shared by all its FDEs.
         let mut simple_cies = FxHashMap::default();
-        let numbers = (first..count).take_while(move |&number| self.index[number].0 < range.end);
-        numbers.map(move |number| {
-            let (start, offset) = self.index[number];
+        let positions =
+            (first_fde..count).take_while(move |&position| self.index[position].0 < range.end);
+        positions.map(move |position| {
+            let (start, offset) = self.index[position];
             let next = self
                 .index
-                .get(number + 1)
+                .get(position + 1)
                 .map_or(u64::MAX, |&(start, _)| start);
             let mut parse = || {
                 // Length, CIE pointer, start address, size, and a one-byte augmentation length.
@@ -267,12 +269,8 @@ impl CfiTable {
     fn simple_cie(&self, machine: Machine, offset: usize) -> Option<SimpleCie> {
         let section = EhFrame::new(&self.bytes, self.endian);
         let cie = section.cie_from_offset(&self.bases, offset.into()).ok()?;
-        let (numbers, has_lr) = (machine.dwarf(), machine.has_link_register());
-        let (cfa_offset, return_register) = if has_lr {
-            (0, numbers.bx)
-        } else {
-            (8, numbers.ip)
-        };
+        let (dwarf, has_lr) = (machine.dwarf_numbers(), machine.has_link_register());
+        let (cfa_offset, return_register) = if has_lr { (0, dwarf.bx) } else { (8, dwarf.ip) };
         // On arm64, GCC uses alignment factors of 4 and -8, and LLVM uses 1 and -4.
         let (code_align, data_align) =
             match (cie.code_alignment_factor(), cie.data_alignment_factor()) {
@@ -281,7 +279,7 @@ impl CfiTable {
                 _ => return None,
             };
         let cfa = CallFrameInstruction::DefCfa {
-            register: numbers.sp,
+            register: dwarf.sp,
             offset: cfa_offset.into(),
         };
         let pushed = (!has_lr).then_some(CallFrameInstruction::Offset {
@@ -305,9 +303,9 @@ impl CfiTable {
     fn owned_row(
         &self,
         machine: Machine,
-        entry: &Fde<'_>,
+        fde: &Fde<'_>,
         row: &UnwindTableRow<usize, SmallRows>,
-    ) -> Row {
+    ) -> CfiRow {
         let mut expressions = Vec::new();
         let mut copy_expression = |expression: &mut UnwindExpression<usize>| {
             let rest = self.bytes.get(expression.offset..).unwrap_or_default();
@@ -320,7 +318,7 @@ impl CfiTable {
         if let CfaRule::Expression(expression) = &mut cfa {
             copy_expression(expression);
         }
-        let return_column = entry.cie().return_address_register();
+        let return_column = fde.cie().return_address_register();
         let unsaved = if machine.has_link_register() {
             RegisterRule::Register(return_column)
         } else {
@@ -342,18 +340,18 @@ impl CfiTable {
                 registers.push((number, rule));
             }
         }
-        Row {
+        CfiRow {
             machine,
             cfa,
             ip,
             registers,
             expressions,
-            is_signal_frame: entry.is_signal_trampoline(),
+            is_signal_frame: fde.is_signal_trampoline(),
         }
     }
 }
 
-impl Row {
+impl CfiRow {
     pub fn register(&self, wanted: Register) -> Option<&RegisterRule<usize>> {
         let found = self.registers.iter().find(|(number, _)| *number == wanted);
         found.map(|(_, rule)| rule)

@@ -58,7 +58,7 @@ impl Contents {
         Some(Self::Bytes(bytes.into()))
     }
 
-    pub fn own_vdso() -> Option<Self> {
+    pub fn local_vdso() -> Option<Self> {
         let maps = fs::read("/proc/self/maps").ok()?;
         let maps = String::from_utf8_lossy(&maps);
         let line = maps.lines().find(|line| line.ends_with(super::VDSO))?;
@@ -74,7 +74,7 @@ impl Contents {
         }
     }
 
-    pub fn stamp(&self) -> Option<FileIdentity> {
+    pub fn identity(&self) -> Option<FileIdentity> {
         self.metadata().as_ref().map(FileIdentity::of_file)
     }
 

@@ -30,10 +30,10 @@ const INLINE_INDEX_TABLE: usize = 2;
 const INLINE_TREE_DATA: usize = 3;
 
 /// Word index of `text` in `runtime.moduledata`.
-const MODULE_TEXT: usize = 22;
+const MODULEDATA_TEXT: usize = 22;
 /// Candidate word indices of `gofunc`, the base address of funcdata. Its index differs between Go
 /// versions.
-const MODULE_FUNCTION_DATA: Range<usize> = 38..48;
+const MODULEDATA_GOFUNC: Range<usize> = 38..48;
 
 /// Limit on inlining depth, far above real code's. A corrupt tree may contain a cycle.
 const MAX_INLINED: usize = 256;
@@ -49,7 +49,7 @@ pub struct GoTable {
     text: u64,
     /// Offsets of the sub-tables in `bytes`.
     names: usize,
-    units: usize,
+    cu_table: usize,
     files: usize,
     pc_tables: usize,
     functions: usize,
@@ -61,7 +61,7 @@ pub struct GoFunction<'a> {
     table: &'a GoTable,
     pub extent: Range<u64>,
     /// The bytes from its `_func` to the end of the table.
-    record: &'a [u8],
+    func_struct: &'a [u8],
 }
 
 pub struct GoFrame<'a> {
@@ -80,8 +80,8 @@ fn word_at(bytes: &[u8], index: usize, size: usize) -> Option<u64> {
 
 impl GoTable {
     pub fn read(elf: &Elf) -> Option<Self> {
-        let own_section = (elf.section(".gopclntab")).or(elf.section(".data.rel.ro.gopclntab"));
-        if let Some(section) = own_section {
+        let dedicated = (elf.section(".gopclntab")).or(elf.section(".data.rel.ro.gopclntab"));
+        if let Some(section) = dedicated {
             return Self::parse(elf, section.address, elf.read(section)?);
         }
         // In a PIE, an external linker merges the table into `.data.rel.ro`.
@@ -102,37 +102,37 @@ impl GoTable {
     }
 
     fn parse(elf: &Elf, address: u64, bytes: Vec<u8>) -> Option<Self> {
-        let (&[a, b, c, d, _, _, quantum, word], header) = bytes.split_first_chunk()?;
+        let (&[a, b, c, d, _, _, quantum, word_size], header) = bytes.split_first_chunk()?;
         let magic = [a, b, c, d];
-        if magic != MAGIC_1_18 && magic != MAGIC_1_20 || word != elf.word() {
+        if magic != MAGIC_1_18 && magic != MAGIC_1_20 || word_size != elf.word_size() {
             return None;
         }
-        let field = |index| word_at(header, index, word.into());
-        let part = |index| {
+        let field = |index| word_at(header, index, word_size.into());
+        let table_offset = |index| {
             usize::try_from(field(index)?)
                 .ok()
                 .filter(|&at| at < bytes.len())
         };
-        let names = part(3)?;
-        let module = find_module(elf, address, address.wrapping_add(names as u64));
+        let names = table_offset(3)?;
+        let moduledata = find_moduledata(elf, address, address.wrapping_add(names as u64));
         // The header holds the text address only before Go 1.26.
-        let text = module.get(MODULE_TEXT).copied().or(field(2));
+        let text = moduledata.get(MODULEDATA_TEXT).copied().or(field(2));
         let mut table = Self {
             is_1_20: magic == MAGIC_1_20,
             quantum: quantum.into(),
-            count: part(0)?,
+            count: table_offset(0)?,
             text: text.filter(|&text| text != 0)?,
             names,
-            units: part(4)?,
-            files: part(5)?,
-            pc_tables: part(6)?,
-            functions: part(7)?,
+            cu_table: table_offset(4)?,
+            files: table_offset(5)?,
+            pc_tables: table_offset(6)?,
+            functions: table_offset(7)?,
             function_data: None,
             bytes,
         };
         // The index has 8 bytes per function, followed by the last function's end.
         u32_at(&table.bytes, table.functions + 8 * table.count)?;
-        let candidates = module.get(MODULE_FUNCTION_DATA).unwrap_or_default();
+        let candidates = moduledata.get(MODULEDATA_GOFUNC).unwrap_or_default();
         let is_valid = |&base: &u64| table.has_inline_trees_at(elf, base);
         table.function_data = candidates.iter().copied().find(is_valid);
         Some(table)
@@ -173,7 +173,7 @@ impl GoTable {
         (index < self.count).then_some(GoFunction {
             table: self,
             extent: self.start_of(index)..self.start_of(index + 1),
-            record: self.bytes.get(self.functions + offset as usize..)?,
+            func_struct: self.bytes.get(self.functions + offset as usize..)?,
         })
     }
 
@@ -197,25 +197,25 @@ impl GoTable {
 
 /// Finds `runtime.moduledata`, which starts with the addresses of the table and of its function
 /// names. Returns its words, or an empty list.
-fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
-    let size = usize::from(elf.word());
-    let search = |name: &str, relocates: bool| {
+fn find_moduledata(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
+    let size = usize::from(elf.word_size());
+    let search = |name: &str, apply_relocations: bool| {
         let section = elf.section(name)?;
         let bytes = elf.read(section)?;
         let mut words: Vec<u64> = (0..)
             .map_while(|index| word_at(&bytes, index, size))
             .collect();
-        if relocates {
+        if apply_relocations {
             let is_relative = |it: &Relocation| it.symbol == 0 && it.addend != 0;
             for relocation in elf.relocations().into_iter().filter(is_relative) {
-                let index = relocation.slot.wrapping_sub(section.address) / size as u64;
+                let index = relocation.address.wrapping_sub(section.address) / size as u64;
                 if let Some(word) = words.get_mut(index as usize) {
                     *word = relocation.addend;
                 }
             }
         }
         let start = words.windows(2).position(|pair| pair == [table, names])?;
-        words.truncate(start + MODULE_FUNCTION_DATA.end);
+        words.truncate(start + MODULEDATA_GOFUNC.end);
         Some(words.split_off(start))
     };
     // lld leaves pointers that need relocation as 0 in the file.
@@ -228,7 +228,7 @@ fn find_module(elf: &Elf, table: u64, names: u64) -> Vec<u64> {
 
 impl<'a> GoFunction<'a> {
     fn field(&self, offset: usize) -> u32 {
-        u32_at(self.record, offset).unwrap_or(0)
+        u32_at(self.func_struct, offset).unwrap_or(0)
     }
 
     /// Returns the size of the fixed part of `_func`. It ends with four bytes: `funcID`, `flag`,
@@ -293,7 +293,7 @@ impl<'a> GoFunction<'a> {
         let table = self.table;
         let number =
             self.value(self.field(FILES), address)? as usize + self.field(CU_OFFSET) as usize;
-        let offset = u32_at(&table.bytes, table.units + 4 * number)?;
+        let offset = u32_at(&table.bytes, table.cu_table + 4 * number)?;
         let path = string_at(&table.bytes[table.files..], offset);
         let line = self.value(self.field(LINES), address)?;
         (!path.is_empty()).then_some((path, line))

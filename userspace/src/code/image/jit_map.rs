@@ -41,10 +41,10 @@ pub struct JitMap {
     serial: u64,
     file: Mutex<Option<Arc<File>>>,
     /// The jitdump, and its clock minus the sample clock, if known.
-    dump: OnceLock<(File, Option<i64>)>,
+    jitdump: OnceLock<(File, Option<i64>)>,
     /// Reads the sample clock. `None` unless recording live.
     clock: Option<fn() -> u64>,
-    growth: Mutex<Vec<Checkpoint>>,
+    checkpoints: Mutex<Vec<Checkpoint>>,
 }
 
 /// Returns whether `path` names a jitdump. A runtime maps that file as executable only to announce
@@ -101,14 +101,14 @@ impl JitMap {
         }
     }
 
-    pub fn add_dump(&self, dump: File, clock_offset: Option<i64>) {
+    pub fn add_jitdump(&self, jitdump: File, clock_offset: Option<i64>) {
         // Ignore a second mapping of the jitdump.
-        let _ = self.dump.set((dump, clock_offset));
+        let _ = self.jitdump.set((jitdump, clock_offset));
     }
 
-    pub fn dump(&self) -> Option<(&File, Option<i64>)> {
-        let (dump, clock_offset) = self.dump.get()?;
-        Some((dump, *clock_offset))
+    pub fn jitdump(&self) -> Option<(&File, Option<i64>)> {
+        let (jitdump, clock_offset) = self.jitdump.get()?;
+        Some((jitdump, *clock_offset))
     }
 
     /// Records the perf map's current size. Its lines have no timestamps, so this is the only way
@@ -116,7 +116,11 @@ impl JitMap {
     /// timestamps.
     pub fn poll(&self) -> bool {
         let has_checkpoint = self.add_checkpoint().is_some();
-        has_checkpoint || self.dump.get().is_some_and(|(_, offset)| offset.is_some())
+        has_checkpoint
+            || self
+                .jitdump
+                .get()
+                .is_some_and(|(_, offset)| offset.is_some())
     }
 
     fn add_checkpoint(&self) -> Option<()> {
@@ -125,11 +129,11 @@ impl JitMap {
             .ok()
             .filter(|it| self.belongs_to_process(it))?;
         let size = metadata.len();
-        let mut growth = self.growth.lock().ok()?;
-        match growth.last() {
+        let mut checkpoints = self.checkpoints.lock().ok()?;
+        match checkpoints.last() {
             Some(last) if last.size == size => return Some(()),
             // The map was rewritten.
-            Some(last) if last.size > size => growth.clear(),
+            Some(last) if last.size > size => checkpoints.clear(),
             _ => {}
         }
         // Some filesystems keep only whole seconds.
@@ -139,22 +143,30 @@ impl JitMap {
             .filter(|_| metadata.mtime_nsec() != 0);
         let age = age.and_then(|time| time.elapsed().ok()).unwrap_or_default();
         let time = clock().saturating_sub(age.saturating_sub(TICK).as_nanos() as u64);
-        let time = time.max(growth.last().map_or(0, |last| last.time));
-        growth.push(Checkpoint { size, time });
-        if growth.len() > MAX_CHECKPOINTS {
-            let newer = growth.split_off(MAX_CHECKPOINTS / 2);
-            *growth = growth.iter().step_by(2).copied().chain(newer).collect();
+        let time = time.max(checkpoints.last().map_or(0, |last| last.time));
+        checkpoints.push(Checkpoint { size, time });
+        if checkpoints.len() > MAX_CHECKPOINTS {
+            let newer = checkpoints.split_off(MAX_CHECKPOINTS / 2);
+            *checkpoints = checkpoints
+                .iter()
+                .step_by(2)
+                .copied()
+                .chain(newer)
+                .collect();
         }
         Some(())
     }
 
     /// Returns the checkpoints, oldest first.
-    pub fn growth(&self) -> Vec<Checkpoint> {
-        self.growth.lock().map(|it| it.clone()).unwrap_or_default()
+    pub fn checkpoints(&self) -> Vec<Checkpoint> {
+        self.checkpoints
+            .lock()
+            .map(|it| it.clone())
+            .unwrap_or_default()
     }
 
     /// Opens the map. If it has been removed, returns the file from an earlier call.
-    pub fn hold(&self) -> Option<Arc<File>> {
+    pub fn open_and_keep(&self) -> Option<Arc<File>> {
         let mut held = self.file.lock().ok()?;
         if let Some(file) = self.open() {
             *held = Some(Arc::new(file));

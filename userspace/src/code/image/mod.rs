@@ -14,14 +14,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-pub use calls::{Call, Instructions, Reach};
-pub use cfi::{CfiTable, Row, RowScratch, SimpleFde};
+pub use calls::{Call, CodeAnalyzer, Reachability};
+pub use cfi::{CfiRow, CfiTable, RowScratch, SimpleFde};
 pub use contents::{Contents, open_regular};
 pub use elf::Elf;
 pub use embedded::{elf_around, embedded_path};
 pub use go::{GoFunction, GoTable};
 pub use jit_map::{Checkpoint, JitMap, is_jitdump};
-pub use plt::{GotSlots, SlotTarget};
+pub use plt::{Got, GotTarget};
 
 use crate::profile::{File, FileIdentity, FileKind, SymbolStatus};
 
@@ -34,7 +34,7 @@ pub struct Image {
     /// The expected build ID, if the image comes from a recording rather than an open file.
     build_id: Vec<u8>,
     /// The file's size and mtime.
-    stamp: FileIdentity,
+    identity: FileIdentity,
     /// The inode's ctime when it was opened, in seconds and nanoseconds. Unlike mtime, it cannot be
     /// set back.
     change_time: Option<(i64, i64)>,
@@ -43,7 +43,7 @@ pub struct Image {
     eh_frame: OnceLock<Option<CfiTable>>,
     debug_frame: OnceLock<Option<CfiTable>>,
     go_table: OnceLock<Option<GoTable>>,
-    slots: OnceLock<GotSlots>,
+    got: OnceLock<Got>,
     call_cache: calls::CallCache,
 }
 
@@ -55,21 +55,21 @@ impl Image {
     /// Creates an image from open contents, or from the reason they are unavailable.
     pub fn opened(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
         let metadata = contents.as_ref().ok().and_then(Contents::metadata);
-        let stamp = metadata.as_ref().map(FileIdentity::of_file);
+        let identity = metadata.as_ref().map(FileIdentity::of_file);
         Self {
             change_time: metadata.as_ref().map(change_time),
             contents: contents.into(),
-            ..Self::recorded(path, Vec::new(), stamp.unwrap_or_default())
+            ..Self::recorded(path, Vec::new(), identity.unwrap_or_default())
         }
     }
 
     /// Creates an image from a recording. The file at `path` is used only if it matches the build
     /// ID or, failing one, the size and mtime. If neither was recorded, it is trusted.
-    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: FileIdentity) -> Self {
+    pub fn recorded(path: PathBuf, build_id: Vec<u8>, identity: FileIdentity) -> Self {
         Self {
             path,
             build_id,
-            stamp,
+            identity,
             ..Self::default()
         }
     }
@@ -91,7 +91,7 @@ impl Image {
     /// Returns whether `metadata` shows no change to the inode since it was opened.
     pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
         self.change_time == Some(change_time(metadata))
-            && self.stamp == FileIdentity::of_file(metadata)
+            && self.identity == FileIdentity::of_file(metadata)
     }
 
     /// Returns a new image of the same open file, with its current contents.
@@ -111,10 +111,10 @@ impl Image {
         let Some(Ok(contents)) = self.contents.get() else {
             return false;
         };
-        if !self.build_id.is_empty() || self.stamp == FileIdentity::Unknown {
+        if !self.build_id.is_empty() || self.identity == FileIdentity::Unknown {
             return false;
         }
-        if contents.stamp().is_some_and(|now| now != self.stamp) {
+        if contents.identity().is_some_and(|now| now != self.identity) {
             return true;
         }
         // A writer can restore mtime. ctime reveals that, but also changes on `chmod` or `rm`.
@@ -134,15 +134,15 @@ impl Image {
     fn parse(&self) -> Result<Elf, SymbolStatus> {
         let open = || {
             if self.path != Path::new(VDSO) {
-                let whole = open_regular(&self.path).ok().map(Contents::from);
-                return whole.or_else(|| {
+                let standalone = open_regular(&self.path).ok().map(Contents::from);
+                return standalone.or_else(|| {
                     let (outer, start) = embedded::split_embedded_path(&self.path)?;
                     Some(Contents::File(open_regular(outer).ok()?.into(), start))
                 });
             }
             // Another kernel's vDSO has different code, so a build ID is needed to verify the local
             // one.
-            Contents::own_vdso().filter(|_| !self.build_id.is_empty())
+            Contents::local_vdso().filter(|_| !self.build_id.is_empty())
         };
         let contents = self
             .contents
@@ -166,8 +166,8 @@ impl Image {
     /// Returns `.debug_frame`, from the file itself or else from its debug file.
     pub fn debug_frame(&self, debug_file: impl FnOnce() -> Option<Elf>) -> Option<&CfiTable> {
         let read = || {
-            let own = CfiTable::of_debug_frame(self.elf().ok()?);
-            own.or_else(|| CfiTable::of_debug_frame(&debug_file()?))
+            let in_image = CfiTable::of_debug_frame(self.elf().ok()?);
+            in_image.or_else(|| CfiTable::of_debug_frame(&debug_file()?))
         };
         self.debug_frame.get_or_init(read).as_ref()
     }
@@ -177,9 +177,9 @@ impl Image {
         self.go_table.get_or_init(read).as_ref()
     }
 
-    pub fn slots(&self) -> Option<&GotSlots> {
+    pub fn got(&self) -> Option<&Got> {
         let elf = self.elf().ok()?;
-        Some(self.slots.get_or_init(|| GotSlots::read(elf)))
+        Some(self.got.get_or_init(|| Got::read(elf)))
     }
 
     pub fn file_entry(&self) -> File {
@@ -188,7 +188,7 @@ impl Image {
             kind: FileKind::Program,
             path: self.path.clone(),
             build_id: elf.map_or(&self.build_id, |elf| &elf.build_id).clone(),
-            identity: self.stamp,
+            identity: self.identity,
             segments: elf.map(|elf| elf.segments.clone()).unwrap_or_default(),
             symbol_status: elf.err().unwrap_or(SymbolStatus::Pending),
         }

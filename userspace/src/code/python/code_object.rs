@@ -2,7 +2,7 @@
 
 use sysprof_abi::python::{PYTHON_FRAME_OBJECTS, SysprofPythonCode};
 
-use super::lines::{in_line_table, in_location_table};
+use super::lines::{find_in_line_table, find_in_location_table};
 
 #[derive(Clone, Debug)]
 pub struct CodeObject {
@@ -35,7 +35,7 @@ fn decode(bytes: &[u8], width: u8) -> String {
 }
 
 impl CodeObject {
-    pub fn take(words: &mut &[u64]) -> Option<Self> {
+    pub fn parse_next(words: &mut &[u64]) -> Option<Self> {
         let (&header, rest) = words.split_first_chunk()?;
         *words = rest;
         let code = SysprofPythonCode::from_words(header);
@@ -57,15 +57,15 @@ impl CodeObject {
             return Some(self.first_line);
         };
         if self.has_old_line_table {
-            in_line_table(&self.line_table, self.first_line, offset)
+            find_in_line_table(&self.line_table, self.first_line, offset)
         } else {
-            in_location_table(&self.line_table, self.first_line, offset)
+            find_in_location_table(&self.line_table, self.first_line, offset)
         }
     }
 
     /// Returns whether this is the shim frame that Python 3.13+ inserts between a class's caller
     /// and its `__init__`. Tracebacks omit it too.
-    pub fn is_internal(&self) -> bool {
+    pub fn is_init_shim(&self) -> bool {
         self.name == "__init__" && self.path == "__init__"
     }
 }

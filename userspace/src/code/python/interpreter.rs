@@ -15,8 +15,8 @@ use crate::profile::python::EVAL_LOOP;
 /// Since 3.10, `_PyRuntime` has its own section so that tools can find it.
 const RUNTIME_SECTION: &str = ".PyRuntime";
 /// `_Py_DebugOffsets` starts with this cookie, the version and a free-threaded flag.
-const TABLE_COOKIE: u64 = u64::from_le_bytes(*b"xdebugpy");
-const TABLE_FREE_THREADED: usize = 16;
+const DEBUG_OFFSETS_COOKIE: u64 = u64::from_le_bytes(*b"xdebugpy");
+const FREE_THREADED_OFFSET: usize = 16;
 /// A real eval loop is about 60 kB.
 const MAX_EVAL_BYTES: u64 = 4 << 20;
 
@@ -99,13 +99,13 @@ impl Interpreter {
         let (Some(eval_loop), Some(code_type)) = (symbols.eval_loop, symbols.code_type) else {
             return Err(Unsupported::NoSymbols);
         };
-        let in_table = |at: usize| word_at(elf, runtime.wrapping_add(at as u64));
-        let has_table = in_table(0) == Some(TABLE_COOKIE);
-        if has_table && in_table(TABLE_FREE_THREADED) != Some(0) {
+        let debug_offset = |at: usize| word_at(elf, runtime.wrapping_add(at as u64));
+        let has_debug_offsets = debug_offset(0) == Some(DEBUG_OFFSETS_COOKIE);
+        if has_debug_offsets && debug_offset(FREE_THREADED_OFFSET) != Some(0) {
             return Err(Unsupported::FreeThreaded);
         }
-        let version = if has_table {
-            in_table(8)
+        let version = if has_debug_offsets {
+            debug_offset(8)
         } else {
             symbols.version.and_then(|address| word_at(elf, address))
         };
@@ -131,7 +131,7 @@ impl Interpreter {
             }
             layout.offsets[field as usize] = match offset {
                 Offset::Fixed(offset) => offset,
-                Offset::InTable(at) => (in_table(at).filter(|_| has_table))
+                Offset::InTable(at) => (debug_offset(at).filter(|_| has_debug_offsets))
                     .and_then(|offset| offset.try_into().ok())
                     .ok_or(Unsupported::BadOffsets)?,
             };
@@ -154,7 +154,12 @@ impl Interpreter {
 
     /// Returns the layout to send to the kernel module for a process that maps the file's `offset`
     /// at `mapped`. Returns `None` unless the mapping contains the eval loop.
-    pub fn in_process(&self, pid: u32, mapped: &Range<u64>, offset: u64) -> Option<SysprofPython> {
+    pub fn layout_in_process(
+        &self,
+        pid: u32,
+        mapped: &Range<u64>,
+        offset: u64,
+    ) -> Option<SysprofPython> {
         let eval_loop = (mapped.start).checked_add(self.eval_offset.checked_sub(offset)?)?;
         let bias = eval_loop.wrapping_sub(self.eval_loop.start);
         mapped.contains(&eval_loop).then(|| SysprofPython {
@@ -187,8 +192,8 @@ impl Interpreter {
         let Range { start, end } = self.eval_loop;
         let code = (image.elf().ok()?.contents).read(self.eval_offset, end - start)?;
         let cfi = image.eh_frame()?;
-        let set = image.elf().ok()?.machine?.instructions();
-        let mut targets = set.far_conditional_jumps(&code, start);
+        let isa = image.elf().ok()?.machine?.instruction_set();
+        let mut targets = isa.far_conditional_jumps(&code, start);
         targets.retain(|target| !self.eval_loop.contains(target));
         targets.sort_unstable();
         targets.dedup();

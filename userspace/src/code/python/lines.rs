@@ -3,7 +3,7 @@
 //! A compiler-generated instruction has no line, and gets that of the preceding instruction.
 
 /// Looks up a line in Python 3.10's format: pairs of a byte count and a line delta.
-pub fn in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
+pub fn find_in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
     const NO_LINE: i8 = -128;
     let mut line = i64::from(first_line);
     let mut end = 0;
@@ -24,17 +24,17 @@ pub fn in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> 
 /// ```text
 /// | 1 | form: 4 bits | two-byte units, less one: 3 bits |  then lines and columns, by the form
 /// ```
-pub fn in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
+pub fn find_in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
     let mut line = i64::from(first_line);
     let mut end = 0;
     for entry in table.chunk_by(|_, next| next & 0x80 == 0) {
-        let (&first, rest) = entry.split_first()?;
-        line += match first >> 3 & 15 {
+        let (&header, rest) = entry.split_first()?;
+        line += match header >> 3 & 15 {
             form @ 10..=12 => i64::from(form - 10),
             13 | 14 => signed_varint(rest)?,
             _ => 0,
         };
-        end += 2 * (u64::from(first & 7) + 1);
+        end += 2 * (u64::from(header & 7) + 1);
         if u64::from(offset) < end {
             return line.try_into().ok();
         }
@@ -48,8 +48,12 @@ fn signed_varint(bytes: &[u8]) -> Option<i64> {
     let last = bytes.iter().take(6).position(|byte| byte & 0x40 == 0)?;
     let digits = bytes[..=last].iter().rev();
     let number = digits.fold(0, |number, byte| number << 6 | i64::from(byte & 0x3f));
-    let size = number >> 1;
-    Some(if number & 1 == 1 { -size } else { size })
+    let magnitude = number >> 1;
+    Some(if number & 1 == 1 {
+        -magnitude
+    } else {
+        magnitude
+    })
 }
 
 #[cfg(test)]
@@ -61,7 +65,7 @@ mod tests {
     #[test]
     fn a_line_table_has_signed_deltas_and_an_end() {
         let table = [4, 1, 0, 127, 2, 3, 2, 0x80, 2, -100i8 as u8];
-        let lines = [0, 2, 4, 6, 8, 10].map(|offset| in_line_table(&table, 10, offset));
+        let lines = [0, 2, 4, 6, 8, 10].map(|offset| find_in_line_table(&table, 10, offset));
         let known = [11, 11, 141, 141, 41].map(Some);
         assert_eq!(lines[..5], known);
         assert_eq!(lines[5], None);
@@ -82,7 +86,7 @@ mod tests {
             no_columns_2_back,
         ]
         .concat();
-        let lines = [0, 2, 4, 6, 8, 10, 12].map(|offset| in_location_table(&table, 7, offset));
+        let lines = [0, 2, 4, 6, 8, 10, 12].map(|offset| find_in_location_table(&table, 7, offset));
         assert_eq!(lines[..6], [7, 8, 8, 108, 108, 106].map(Some));
         assert_eq!(lines[6], None);
     }
@@ -92,7 +96,7 @@ mod tests {
 
         #[test]
         fn any_bytes_can_be_decoded(table: Vec<u8>, first_line: u32, offset: u32) {
-            let lines = [in_line_table, in_location_table].map(|find| find(&table, first_line, offset));
+            let lines = [find_in_line_table, find_in_location_table].map(|find| find(&table, first_line, offset));
             // No entry covers more than 255 bytes.
             prop_assert!(offset as usize <= 255 * table.len() || lines == [None, None]);
         }

@@ -45,7 +45,7 @@ fn layout(pid: u32) -> SysprofPython {
     let mut code = procfs::maps(pid).into_iter().filter(|map| map.is_code);
     let layout = code.find_map(|map| {
         let interpreter = Interpreter::of(&Image::trusted(map.file_path()?.into())).ok()?;
-        interpreter.in_process(pid, &(map.start..map.end), map.offset)
+        interpreter.layout_in_process(pid, &(map.start..map.end), map.offset)
     });
     layout.unwrap()
 }
@@ -67,7 +67,7 @@ fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
     let copy = |words: &[AtomicU64]| words.iter().map(|it| it.load(Relaxed)).collect::<Vec<_>>();
     let described = copy(walked.descriptions);
     let mut rest = &described[..];
-    let code_objects: Vec<_> = std::iter::from_fn(|| CodeObject::take(&mut rest)).collect();
+    let code_objects: Vec<_> = std::iter::from_fn(|| CodeObject::parse_next(&mut rest)).collect();
     let mut texts = Vec::new();
     let mut calls = 0;
     for &[key, position] in copy(walked.frames).as_chunks().0 {

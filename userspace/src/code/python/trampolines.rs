@@ -23,7 +23,7 @@ pub struct Trampolines {
     sizes: BTreeMap<u64, u64>,
     read_bytes: u64,
     /// There is no perf map, or it lists no trampolines because another runtime wrote it.
-    is_foreign: bool,
+    has_no_trampolines: bool,
 }
 
 impl Trampolines {
@@ -33,10 +33,10 @@ impl Trampolines {
         address: u64,
         map: impl FnOnce() -> Option<F>,
     ) -> Option<Rule> {
-        if !self.is_foreign && self.find(address).is_none() {
+        if !self.has_no_trampolines && self.find(address).is_none() {
             match map() {
                 Some(map) => self.read_new_lines(map.as_ref()),
-                None => self.is_foreign = true,
+                None => self.has_no_trampolines = true,
             }
         }
         let (offset, size) = self.find(address)?;
@@ -55,7 +55,7 @@ impl Trampolines {
 
     fn read_new_lines(&mut self, map: &File) {
         let mut buffer = vec![0; READ_BYTES];
-        while !self.is_foreign && self.read_bytes < MAX_MAP_BYTES {
+        while !self.has_no_trampolines && self.read_bytes < MAX_MAP_BYTES {
             let size = map.read_at(&mut buffer, self.read_bytes).unwrap_or(0);
             let Some(last) = buffer[..size].iter().rposition(|&byte| byte == b'\n') else {
                 return;
@@ -67,7 +67,7 @@ impl Trampolines {
                     self.sizes.insert(start, size);
                 }
             }
-            self.is_foreign = self.sizes.is_empty();
+            self.has_no_trampolines = self.sizes.is_empty();
         }
     }
 }
@@ -80,14 +80,14 @@ impl Trampolines {
 /// ```
 fn x86_64_rule(offset: u64, size: u64) -> Option<Rule> {
     // With CET, either form starts with an `endbr64`.
-    let (first, pushes_bp) = match size {
+    let (prologue_offset, pushes_bp) = match size {
         11 => (0, false),
         15 => (ENDBR_BYTES, false),
         8 => (0, true),
         12 => (ENDBR_BYTES, true),
         _ => return None,
     };
-    let has_frame = first < offset && offset < size - 1;
+    let has_frame = prologue_offset < offset && offset < size - 1;
     let cfa_offset = if has_frame { 16 } else { 8 };
     let bp_slot = if has_frame && pushes_bp { 2 } else { 0 };
     Some(Rule::offset(
@@ -105,14 +105,14 @@ fn x86_64_rule(offset: u64, size: u64) -> Option<Rule> {
 /// stp x29, x30, [sp, #-16]!; mov x29, sp; blr x3; ldp x29, x30, [sp], #16; ret
 /// ```
 fn arm64_rule(offset: u64, size: u64) -> Option<Rule> {
-    let first = match size {
+    let prologue_offset = match size {
         20 => 0,
         28 => 4,
         _ => return None,
     };
     Some(Rule::Compact(
-        if (first + 4..first + 16).contains(&offset) {
-            CompactRule::with_record(false, 16, 8)
+        if (prologue_offset + 4..prologue_offset + 16).contains(&offset) {
+            CompactRule::with_frame_record(false, 16, 8)
         } else {
             CompactRule::leaf(0)
         },
@@ -128,7 +128,7 @@ mod tests {
     use crate::profile::python::trampoline_function;
 
     #[test]
-    fn trampoline_names_match_the_modules_python_frames() {
+    fn trampoline_names_match_python_frames_from_the_kernel_module() {
         let (name, file) = trampoline_function("py::A.b.<locals>.c:/x/y:z/app.py").unwrap();
         assert_eq!(&*name, "A.b.<locals>.c (app.py)");
         assert_eq!(&*file.name(), "/x/y:z/app.py");

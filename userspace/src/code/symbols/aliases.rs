@@ -8,7 +8,7 @@ use memchr::memmem;
 
 use super::demangle::demangle;
 use crate::profile::Name;
-use crate::profile::name::any_of;
+use crate::profile::name::join_candidates;
 
 /// Suffixes that GCC and LLVM add to a function's cold part or specialised clone.
 const SUFFIXES: [&[u8]; 9] = [
@@ -33,17 +33,17 @@ pub struct Alias<'a> {
 /// Returns whether the symbols look like C library aliases: one is weak, all names are reserved
 /// (such as `__libc_free`), or a reserved name contains a public one. Weak C++ symbols don't count,
 /// as all templates are weak.
-fn are_declared(aliases: &[Alias]) -> bool {
-    let in_c = aliases
+fn are_libc_aliases(aliases: &[Alias]) -> bool {
+    let c_symbols = aliases
         .iter()
         .filter(|it| !matches!(it.name, [b'_', b'Z' | b'R', ..]));
-    let names = in_c
+    let names = c_symbols
         .clone()
         .filter_map(|it| it.name.split(|&byte| byte == b'@').next());
     let is_reserved = |name: &&[u8]| name.starts_with(b"__") || name.starts_with(b"_IO_");
     let (reserved, public): (Vec<_>, Vec<_>) = names.partition(is_reserved);
     let is_in_reserved = |name: &&[u8]| reserved.iter().any(|it| memmem::find(it, name).is_some());
-    in_c.clone().any(|it| it.is_weak)
+    c_symbols.clone().any(|it| it.is_weak)
         || reserved.len() == aliases.len()
         || public.iter().any(is_in_reserved)
 }
@@ -51,10 +51,10 @@ fn are_declared(aliases: &[Alias]) -> bool {
 /// Returns the display name for symbols at one address. The preferred symbol comes first.
 pub fn display_name<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
     let mut aliases: Vec<Alias> = aliases.take(MAX_ALIASES).collect();
-    if are_declared(&aliases) {
+    if are_libc_aliases(&aliases) {
         aliases.truncate(1);
     }
-    any_of(aliases.iter().map(|it| demangle(strip_suffixes(it.name))))
+    join_candidates(aliases.iter().map(|it| demangle(strip_suffixes(it.name))))
 }
 
 pub(super) fn strip_suffixes(symbol: &[u8]) -> &[u8] {

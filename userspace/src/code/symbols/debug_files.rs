@@ -72,9 +72,9 @@ fn find_local(
         let (name, crc) = program?.debuglink()?;
         let name = Path::new(OsStr::from_bytes(&name)).file_name()?;
         let dir = path.parent()?;
-        let inside = dir.strip_prefix("/").unwrap_or(dir);
+        let relative = dir.strip_prefix("/").unwrap_or(dir);
         let dirs = [dir.to_owned(), dir.join(".debug")].into_iter();
-        let dirs = dirs.chain(roots(search).flat_map(|root| [root.join(inside), root.into()]));
+        let dirs = dirs.chain(roots(search).flat_map(|root| [root.join(relative), root.into()]));
         let is_match = |elf: &Elf| {
             if build_id.is_empty() || elf.build_id.is_empty() {
                 checksum(&elf.contents) == Some(crc)
@@ -108,10 +108,10 @@ pub fn supplementary_file(
     let (path, build_id) = link.split_at(link.iter().position(|&byte| byte == 0)?);
     let path = Path::new(OsStr::from_bytes(path));
     let build_id = &build_id[1..];
-    let beside = || open_matching(&debug.contents.path()?.parent()?.join(path), build_id);
-    let inside = path.strip_prefix(SYSTEM_DIR).unwrap_or(path);
-    beside()
-        .or_else(|| roots(search).find_map(|root| open_matching(&root.join(inside), build_id)))
+    let by_link_path = || open_matching(&debug.contents.path()?.parent()?.join(path), build_id);
+    let relative = path.strip_prefix(SYSTEM_DIR).unwrap_or(path);
+    by_link_path()
+        .or_else(|| roots(search).find_map(|root| open_matching(&root.join(relative), build_id)))
         .or_else(|| by_build_id(build_id, search))
         .or_else(|| search.downloads.fetch(build_id, notes))
 }

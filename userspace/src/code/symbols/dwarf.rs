@@ -27,12 +27,12 @@ pub struct DebugInfo {
     package: Option<DwarfPackage<Reader>>,
     /// Directories to search for `.dwo` files that were moved with the program.
     dirs: Vec<PathBuf>,
-    names: Names,
+    names: NameCache,
 }
 
 /// Interned function names and source paths.
 #[derive(Default)]
-struct Names {
+struct NameCache {
     /// Keyed by mangled name.
     functions: FxHashMap<Vec<u8>, Name>,
     sources: FxHashMap<String, Name>,
@@ -103,7 +103,7 @@ impl DebugInfo {
             dwarf,
             package,
             dirs,
-            names: Names::default(),
+            names: NameCache::default(),
         })
     }
 
@@ -117,14 +117,14 @@ impl DebugInfo {
     pub fn find(&mut self, address: ElfAddress) -> Vec<ResolvedFrame> {
         let load = |unit: &_| split_unit(unit, self.package.as_ref(), &self.dirs).map(Arc::new);
         let Ok(mut lookup) =
-            with_stack_limit(|| complete(self.context.find_frames(address.0), load))
+            with_stack_limit(|| run_lookup(self.context.find_frames(address.0), load))
         else {
             return Vec::new();
         };
         let innermost_first: Vec<_> = std::iter::from_fn(|| lookup.next().ok()?).collect();
         let die = innermost_first.last().and_then(|frame| frame.dw_die_offset);
         let unit = die.and_then(|_| {
-            with_stack_limit(|| complete(self.context.find_dwarf_and_unit(address.0), load))
+            with_stack_limit(|| run_lookup(self.context.find_dwarf_and_unit(address.0), load))
         });
         if let Some((unit, die)) = unit.zip(die)
             && is_discarded(unit, die) == Ok(true)
@@ -146,7 +146,7 @@ impl DebugInfo {
     }
 }
 
-impl Names {
+impl NameCache {
     fn function(
         &mut self,
         frame: &Frame<'_, Reader>,
@@ -181,7 +181,7 @@ impl Names {
 }
 
 /// Drives a lookup to completion, loading the split units that it requests.
-fn complete<L: LookupContinuation<Buf = Reader>>(
+fn run_lookup<L: LookupContinuation<Buf = Reader>>(
     mut lookup: LookupResult<L>,
     load_unit: impl Fn(&SplitDwarfLoad<Reader>) -> Option<Arc<Dwarf<Reader>>>,
 ) -> L::Output {

@@ -14,7 +14,7 @@ const STACK_BYTES: usize = 512 << 10;
 
 thread_local! {
     /// The lowest address that the stack may reach.
-    static FLOOR: Cell<usize> = const { Cell::new(0) };
+    static STACK_LIMIT: Cell<usize> = const { Cell::new(0) };
 }
 
 #[inline(always)]
@@ -25,9 +25,9 @@ fn stack_address() -> usize {
 
 /// Runs `work`. Any [`GuardedReader`] in it fails once the stack has grown by [`STACK_BYTES`].
 pub fn with_stack_limit<T>(work: impl FnOnce() -> T) -> T {
-    let outer = FLOOR.replace(stack_address().saturating_sub(STACK_BYTES));
+    let outer = STACK_LIMIT.replace(stack_address().saturating_sub(STACK_BYTES));
     let result = work();
-    FLOOR.set(outer);
+    STACK_LIMIT.set(outer);
     result
 }
 
@@ -98,7 +98,7 @@ impl Reader for GuardedReader {
 
     #[inline]
     fn read_uleb128(&mut self) -> Result<u64> {
-        if stack_address() < FLOOR.get() {
+        if stack_address() < STACK_LIMIT.get() {
             return Err(Error::StackFull);
         }
         self.0.read_uleb128()

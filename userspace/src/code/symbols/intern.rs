@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::ResolvedFrame;
-use crate::profile::name::ALTERNATIVE;
+use crate::profile::name::CANDIDATE_SEPARATOR;
 use crate::profile::python::trampoline_function;
 use crate::profile::{File, FileId, FileKind, Frame, Function, FunctionId, Profile};
 
@@ -28,7 +28,7 @@ impl FunctionIndex {
             function.file =
                 find_or_add_file(profile, is_match, || File::new(FileKind::Kernel, &**module));
         } else if profile.files[file].kind == FileKind::Jit
-            && !found.name.contains(ALTERNATIVE)
+            && !found.name.contains(CANDIDATE_SEPARATOR)
             && let Some((name, source)) = trampoline_function(&found.name)
         {
             function.name = name;

@@ -41,12 +41,12 @@ pub fn kernel_address(name: &[u8]) -> Option<u64> {
 }
 
 pub fn running_kernel() -> File {
-    let anchor = kernel_address(RelocSymbol::Stext.name()).unwrap_or(0);
+    let symbol_address = kernel_address(RelocSymbol::Stext.name()).unwrap_or(0);
     let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
     File {
         build_id: Elf::build_id_in_notes(&notes).unwrap_or_default(),
-        identity: FileIdentity::of_kernel(RelocSymbol::Stext, anchor),
-        symbol_status: if anchor == 0 {
+        identity: FileIdentity::of_kernel(RelocSymbol::Stext, symbol_address),
+        symbol_status: if symbol_address == 0 {
             SymbolStatus::Hidden
         } else {
             SymbolStatus::Pending
@@ -126,7 +126,7 @@ pub struct Kallsyms<R> {
     /// Address range of the core kernel symbols read so far. They come first and are sorted.
     covered: Option<(u64, u64)>,
     /// No loadable module's symbol has been read yet.
-    is_in_order: bool,
+    is_in_core_kernel: bool,
 }
 
 impl<R: BufRead> Kallsyms<R> {
@@ -136,7 +136,7 @@ impl<R: BufRead> Kallsyms<R> {
             text: Vec::new(),
             symbols: Vec::new(),
             covered: None,
-            is_in_order: true,
+            is_in_core_kernel: true,
         }
     }
 
@@ -145,7 +145,7 @@ impl<R: BufRead> Kallsyms<R> {
         (self.covered).is_some_and(|(from, to)| (from..to).contains(&address))
     }
 
-    fn read_for(&mut self, lowest: u64, highest: u64) {
+    fn read_until_covered(&mut self, lowest: u64, highest: u64) {
         let before = self.symbols.len();
         while !(self.covers(lowest) && self.covers(highest)) {
             let start = self.text.len();
@@ -161,8 +161,8 @@ impl<R: BufRead> Kallsyms<R> {
                 self.text.truncate(start);
                 continue;
             };
-            self.is_in_order &= line.module.is_none();
-            if self.is_in_order && (line.is_code || self.covered.is_some()) {
+            self.is_in_core_kernel &= line.module.is_none();
+            if self.is_in_core_kernel && (line.is_code || self.covered.is_some()) {
                 self.covered.get_or_insert((line.address, 0)).1 = line.address;
             }
             let is_marker = line.name.ends_with(b"text_start")
@@ -193,7 +193,7 @@ impl<R: BufRead> Kallsyms<R> {
     /// Returns the function and module at each address.
     pub fn look_up(&mut self, addresses: &[u64]) -> Vec<Option<(Name, Option<Name>)>> {
         if let Some((&lowest, &highest)) = addresses.iter().min().zip(addresses.iter().max()) {
-            self.read_for(lowest, highest);
+            self.read_until_covered(lowest, highest);
         }
         let find = |&address: &u64| {
             let symbol = self.symbol_before(address)?;
@@ -298,14 +298,14 @@ pub(super) fn open_vmlinux(
         FileIdentity::Kernel { symbol, address } => (symbol.name(), Some(address)),
         _ => (RelocSymbol::Stext.name(), None),
     };
-    let mut anchor = None;
+    let mut symbol_address = None;
     elf.symbols(".symtab", |symbol| {
         if symbol.name == wanted {
-            anchor = Some(symbol.address);
+            symbol_address = Some(symbol.address);
         }
     });
-    let anchor = anchor.ok_or("has no kernel symbols")?;
-    let kaslr_offset = running_at.map_or(0, |address| address.wrapping_sub(anchor));
+    let symbol_address = symbol_address.ok_or("has no kernel symbols")?;
+    let kaslr_offset = running_at.map_or(0, |address| address.wrapping_sub(symbol_address));
     let resolver = ElfResolver::new(&image.file_entry(), image.into(), search, notes);
     Ok((resolver, kaslr_offset))
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::program::{ElfResolver, image_of};
 use super::{SearchOptions, debug_files, demangle, kernel};
-use crate::arch::Decoded;
+use crate::arch::Disassembled;
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Elf, Image, SlotTarget};
+use crate::code::image::{Elf, GotTarget, Image};
 use crate::profile::{File, FileIdentity, FileKind, Name, SymbolStatus};
 
 /// Limit on the code listed for one function. Generated parsers reach a tenth of it.
@@ -17,7 +17,7 @@ const MAX_CODE_BYTES: u64 = 4 << 20;
 
 /// Why a function cannot be disassembled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum NoCode {
+pub enum ListingError {
     /// The profile was imported from a format without addresses.
     NoAddresses,
     NoFile,
@@ -43,7 +43,7 @@ pub struct Instruction {
 }
 
 /// An executable, library or vmlinux, opened for disassembly.
-pub struct Listing {
+pub struct Disassembler {
     image: Arc<Image>,
     resolver: ElfResolver,
     /// The KASLR offset, for a kernel.
@@ -52,27 +52,27 @@ pub struct Listing {
     extents: Vec<Range<u64>>,
 }
 
-impl Listing {
-    pub fn open(file: &File, search: &SearchOptions) -> Result<Self, NoCode> {
+impl Disassembler {
+    pub fn open(file: &File, search: &SearchOptions) -> Result<Self, ListingError> {
         // Discard the warnings: the report has already shown any problems with debug files.
         let notes = &mut Vec::new();
         let (image, resolver, kaslr_offset) = match file.kind {
             FileKind::Kernel => {
-                let path = search.vmlinux.as_ref().ok_or(NoCode::NeedsVmlinux)?;
+                let path = search.vmlinux.as_ref().ok_or(ListingError::NeedsVmlinux)?;
                 let vmlinux = kernel::open_vmlinux(path, file, search, notes);
-                let (resolver, shift) = vmlinux.map_err(NoCode::BadVmlinux)?;
-                (resolver.image.clone(), resolver, Some(shift))
+                let (resolver, kaslr_offset) = vmlinux.map_err(ListingError::BadVmlinux)?;
+                (resolver.image.clone(), resolver, Some(kaslr_offset))
             }
             FileKind::Program => {
                 let image = Arc::new(verified_image(file)?);
                 let resolver = ElfResolver::new(file, image.clone(), search, notes);
                 (image, resolver, None)
             }
-            _ => return Err(NoCode::NoFile),
+            _ => return Err(ListingError::NoFile),
         };
-        let elf = image.elf().map_err(NoCode::File)?;
+        let elf = image.elf().map_err(ListingError::File)?;
         if elf.machine.is_none() {
-            return Err(NoCode::UnsupportedArch);
+            return Err(ListingError::UnsupportedArch);
         }
         let mut extents = sized_symbols(elf, ".symtab");
         if extents.is_empty() {
@@ -90,7 +90,7 @@ impl Listing {
 
     pub fn address(&self, offset: u64) -> Option<ElfAddress> {
         match self.kaslr_offset {
-            Some(shift) => Some(ElfAddress(offset.wrapping_sub(shift))),
+            Some(kaslr_offset) => Some(ElfAddress(offset.wrapping_sub(kaslr_offset))),
             None => FileOffset(offset).to_elf(&self.image.elf().ok()?.segments),
         }
     }
@@ -104,24 +104,27 @@ impl Listing {
 
     /// Disassembles the functions that contain `offsets`, sorted by address. There can be several,
     /// since a profile merges static functions that have the same name.
-    pub fn functions_at(&mut self, offsets: &[u64]) -> Result<Vec<Instruction>, NoCode> {
+    pub fn functions_at(&mut self, offsets: &[u64]) -> Result<Vec<Instruction>, ListingError> {
         let mut extents: Vec<Range<u64>> = Vec::new();
         for &offset in offsets {
-            let address = self.address(offset).ok_or(NoCode::NoExtent)?;
+            let address = self.address(offset).ok_or(ListingError::NoExtent)?;
             if !extents.iter().any(|extent| extent.contains(&address.0)) {
-                extents.push(self.extent(address).ok_or(NoCode::NoExtent)?);
+                extents.push(self.extent(address).ok_or(ListingError::NoExtent)?);
             }
         }
         let image = self.image.clone();
-        let elf = image.elf().map_err(NoCode::File)?;
-        let set = elf.machine.ok_or(NoCode::UnsupportedArch)?.instructions();
+        let elf = image.elf().map_err(ListingError::File)?;
+        let isa = elf
+            .machine
+            .ok_or(ListingError::UnsupportedArch)?
+            .instruction_set();
         let (mut instructions, mut budget) = (Vec::new(), MAX_CODE_BYTES);
         for extent in extents {
             let size = extent.end - extent.start;
-            budget = budget.checked_sub(size).ok_or(NoCode::NoExtent)?;
+            budget = budget.checked_sub(size).ok_or(ListingError::NoExtent)?;
             let code = elf.read_at(extent.start, size);
-            let code = code.ok_or(NoCode::File(SymbolStatus::Damaged))?;
-            for decoded in set.disassemble(&code, extent.start) {
+            let code = code.ok_or(ListingError::File(SymbolStatus::Damaged))?;
+            for decoded in isa.disassemble(&code, extent.start) {
                 instructions.push(self.describe(decoded, &extent));
             }
         }
@@ -137,16 +140,16 @@ impl Listing {
         smallest.or_else(in_go).or_else(in_cfi)
     }
 
-    fn describe(&mut self, decoded: Decoded, extent: &Range<u64>) -> Instruction {
+    fn describe(&mut self, decoded: Disassembled, extent: &Range<u64>) -> Instruction {
         let mut frames_at = |address| self.resolver.find_address(ElfAddress(address));
         // A jump to the function's own start is a recursive call or tail call.
-        let elsewhere = |target: &u64| !extent.contains(target) || *target == extent.start;
-        let direct = decoded.target.filter(elsewhere).map(&mut frames_at);
+        let is_nonlocal = |target: &u64| !extent.contains(target) || *target == extent.start;
+        let direct = decoded.target.filter(is_nonlocal).map(&mut frames_at);
         let direct = direct.and_then(|frames| frames.into_iter().next());
         let innermost = frames_at(decoded.address).pop();
-        let imported = || match self.image.slots()?.of_slot(decoded.slot?)? {
-            SlotTarget::Import(name) => Some(demangle(name)),
-            SlotTarget::Ifunc(_) => None,
+        let imported = || match self.image.got()?.target_of_entry(decoded.got_entry?)? {
+            GotTarget::Import(name) => Some(demangle(name)),
+            GotTarget::Ifunc(_) => None,
         };
         Instruction {
             address: ElfAddress(decoded.address),
@@ -159,14 +162,14 @@ impl Listing {
 }
 
 /// Opens the recorded path, verifying the file by its build ID or else its size and mtime.
-fn verified_image(file: &File) -> Result<Image, NoCode> {
+fn verified_image(file: &File) -> Result<Image, ListingError> {
     let image = image_of(file);
-    image.elf().map_err(NoCode::File)?;
+    image.elf().map_err(ListingError::File)?;
     let is_same_file = || {
         std::fs::metadata(&file.path).is_ok_and(|it| FileIdentity::of_file(&it) == file.identity)
     };
     if file.build_id.is_empty() && !is_same_file() {
-        return Err(NoCode::File(SymbolStatus::Pending));
+        return Err(ListingError::File(SymbolStatus::Pending));
     }
     Ok(image)
 }
@@ -174,7 +177,7 @@ fn verified_image(file: &File) -> Result<Image, NoCode> {
 fn sized_symbols(elf: &Elf, table: &str) -> Vec<Range<u64>> {
     let mut extents = Vec::new();
     elf.symbols(table, |symbol| {
-        if symbol.code.is_some() && symbol.size > 0 {
+        if symbol.code_section.is_some() && symbol.size > 0 {
             extents.push(symbol.address..symbol.address.saturating_add(symbol.size));
         }
     });

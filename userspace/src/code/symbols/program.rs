@@ -9,8 +9,8 @@ use super::dwarf::DebugInfo;
 use super::table::SymbolTable;
 use super::{ResolvedFrame, SearchOptions, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Elf, GoFunction, Image, SlotTarget, VDSO};
-use crate::profile::name::ALTERNATIVE;
+use crate::code::image::{Elf, GoFunction, GotTarget, Image, VDSO};
+use crate::profile::name::CANDIDATE_SEPARATOR;
 use crate::profile::{File, FileIdentity, Name, Segment, SymbolStatus};
 
 pub struct ElfResolver {
@@ -145,7 +145,10 @@ impl ElfResolver {
             .or_else(|| self.symbols.find(address, function))
             .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
         // After identical code folding, DWARF describes only one of the merged functions.
-        if let Some(name) = symbol.as_ref().filter(|it| it.contains(ALTERNATIVE)) {
+        if let Some(name) = symbol
+            .as_ref()
+            .filter(|it| it.contains(CANDIDATE_SEPARATOR))
+        {
             return vec![ResolvedFrame::named(name.clone())];
         }
         let mut frames = (self.debug_info.as_mut()).map_or_else(Vec::new, |it| it.find(address));
@@ -178,9 +181,9 @@ fn go_frames(elf: &Elf, function: &GoFunction<'_>, address: ElfAddress) -> Vec<R
 fn plt_name(image: &Image, symbols: &mut SymbolTable, address: ElfAddress) -> Option<Name> {
     let elf = image.elf().ok()?;
     elf.plt_at(address)?;
-    let name = match image.slots()?.of_stub(elf, address) {
-        Some(SlotTarget::Import(name)) => Some(demangle(name)),
-        Some(&SlotTarget::Ifunc(resolver)) => symbols.find(resolver, || None),
+    let name = match image.got()?.target_of_stub(elf, address) {
+        Some(GotTarget::Import(name)) => Some(demangle(name)),
+        Some(&GotTarget::Ifunc(resolver)) => symbols.find(resolver, || None),
         None => None,
     };
     Some(Name::new(
@@ -225,6 +228,6 @@ fn jump_target(elf: &Elf, function: Range<u64>) -> Option<u64> {
     let size = function.end.checked_sub(function.start)?;
     let code = elf.read_at(function.start, size.min(16))?;
     elf.machine?
-        .instructions()
+        .instruction_set()
         .jump_target(&code, function.start)
 }

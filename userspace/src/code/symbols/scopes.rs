@@ -109,7 +109,7 @@ impl Scopes {
         let ScopeDie { parent, number, .. } = tree.entries[found.ok()?];
         let name = text(gimli::DW_AT_name);
         let name = name.as_ref().map(|name| name.0.bytes());
-        let own = match name {
+        let unqualified = match name {
             Some(name) if tree.lines.get(&(parent, hash(name))) == Some(&None) => {
                 // Parameter types would also distinguish overloads, but need a type printer.
                 let line = entry.attr_value(gimli::DW_AT_decl_line)?.udata_value()?;
@@ -122,7 +122,10 @@ impl Scopes {
         };
         let is_call_operator = name.is_some_and(|name| name.starts_with(b"operator()"));
         let scope = parent.and_then(|parent| self.qualify(unit, parent, is_call_operator, steps));
-        Some(scope.map_or_else(|| own.clone(), |scope| format!("{scope}::{own}")))
+        Some(scope.map_or_else(
+            || unqualified.clone(),
+            |scope| format!("{scope}::{unqualified}"),
+        ))
     }
 
     fn qualify_cross_unit(
@@ -155,7 +158,7 @@ impl ScopeTree {
 
     fn add_all(&mut self, unit: UnitRef<'_, Reader>) -> gimli::Result<()> {
         // The enclosing scopes, each with its depth, offset and count of unnamed classes.
-        let mut open: Vec<(isize, Option<UnitOffset>, u32)> = vec![(isize::MIN, None, 0)];
+        let mut enclosing: Vec<(isize, Option<UnitOffset>, u32)> = vec![(isize::MIN, None, 0)];
         let mut entries = unit.entries_raw(None)?;
         while !entries.is_empty() {
             let depth = entries.next_depth();
@@ -163,7 +166,7 @@ impl ScopeTree {
             let Some(abbreviation) = entries.read_abbreviation()? else {
                 continue;
             };
-            while open.pop_if(|scope| scope.0 >= depth).is_some() {}
+            while enclosing.pop_if(|scope| scope.0 >= depth).is_some() {}
             let tag = abbreviation.tag();
             if !is_class(tag) && tag != gimli::DW_TAG_namespace && tag != gimli::DW_TAG_subprogram {
                 entries.skip_attributes(abbreviation.attributes())?;
@@ -181,7 +184,7 @@ impl ScopeTree {
                     _ => {}
                 }
             }
-            let Some((_, parent, unnamed)) = open.last_mut() else {
+            let Some((_, parent, unnamed)) = enclosing.last_mut() else {
                 break;
             };
             if is_class(tag) && name.is_none() {
@@ -203,7 +206,7 @@ impl ScopeTree {
                     .or_insert(line);
                 known.take_if(|known| Some(*known) != line);
             }
-            open.push((depth, Some(offset), 0));
+            enclosing.push((depth, Some(offset), 0));
         }
         Ok(())
     }

@@ -93,17 +93,20 @@ impl Symbolizer {
     /// loadable kernel modules and BPF programs are resolved again, as they may have been reused.
     /// Results cached from earlier cuts are dropped once they far outnumber this cut's locations.
     pub fn symbolize_cut(&self, cut: RawProfile) -> Profile {
-        let cached = cut.files.values().map(|from| from.symbols.cached_offsets());
+        let cached = cut
+            .files
+            .values()
+            .map(|symbol_source| symbol_source.symbols.cached_offsets());
         let is_over_limit =
             cached.sum::<usize>() > max_cached_instructions(cut.profile.locations.len());
-        for (&id, from) in &cut.files {
+        for (&id, symbol_source) in &cut.files {
             let is_kernel = cut.profile.files[id].kind == FileKind::Kernel;
             if is_kernel {
-                from.symbols.clear_loadable_code();
+                symbol_source.symbols.clear_loadable_code();
             }
             // Keep a closed file's results: they could not be resolved again.
-            if is_over_limit && (is_kernel || from.source.is_some()) {
-                from.symbols.clear_lookups();
+            if is_over_limit && (is_kernel || symbol_source.source.is_some()) {
+                symbol_source.symbols.clear_lookups();
             }
         }
         self.symbolize(cut, SymbolizeMode::Repeated)
@@ -115,7 +118,7 @@ impl Symbolizer {
     }
 
     /// Queues a file for a background thread to symbolize and then close. Never blocks.
-    pub fn symbolize_later(&self, file: File, from: SymbolSource, offsets: Vec<u64>) {
+    pub fn symbolize_later(&self, file: File, symbol_source: SymbolSource, offsets: Vec<u64>) {
         let queue = self.closed_files.get_or_init(|| {
             let (queue, files) = mpsc::channel::<Arc<FileSymbols>>();
             let search = self.search.clone();
@@ -133,15 +136,15 @@ impl Symbolizer {
                 });
             queue
         });
-        from.symbols.request(Request {
+        symbol_source.symbols.request(Request {
             file,
-            source: from.source,
+            source: symbol_source.source,
             offsets,
             keep_resolver: false,
             is_this_boot: true,
         });
         self.backlog.fetch_add(1, Relaxed);
-        let _ = queue.send(from.symbols);
+        let _ = queue.send(symbol_source.symbols);
     }
 
     /// Symbolizes a loaded profile's unresolved locations, and resolves the others again if better
@@ -281,8 +284,8 @@ impl Job {
         let results = self.symbols.results();
         let pending = [ResolvedFrame::placeholder(PENDING_LABEL)];
         let mut is_first_or_better = false;
-        let length = profile.info.duration.saturating_add(1).saturating_mul(1000);
-        let time = reuse.origin..=reuse.origin.saturating_add(length);
+        let duration_ns = profile.info.duration.saturating_add(1).saturating_mul(1000);
+        let time = reuse.origin..=reuse.origin.saturating_add(duration_ns);
         for id in self.locations {
             let location = &profile.locations[id];
             let jit = results.histories.get(&location.offset).map(|history| {

@@ -8,7 +8,7 @@ use crate::code::image::Elf;
 use crate::profile::Name;
 
 /// Number of preceding symbols searched for one that encloses the address.
-const NESTING: usize = 16;
+const MAX_NESTED_SYMBOLS: usize = 16;
 /// The demangler's length limit.
 const MAX_NAME_BYTES: usize = 16 << 10;
 /// Limit on the total size of copied names, which may overlap in the string table.
@@ -49,7 +49,10 @@ impl SymbolTable {
         elf.symbols(table, |symbol| {
             // Skip mapping symbols, local labels, and mold's symbols for PLT stubs.
             let is_noise = matches!(symbol.name, [] | [b'$', ..] | [b'.', b'L', ..]);
-            let Some(section) = symbol.code.filter(|section| !is_noise && !section.is_plt()) else {
+            let Some(section) = symbol
+                .code_section
+                .filter(|section| !is_noise && !section.is_plt())
+            else {
                 return;
             };
             let section_end = section.address.saturating_add(section.size);
@@ -128,13 +131,13 @@ impl SymbolTable {
         let after = self
             .symbols
             .partition_point(|symbol| symbol.start <= address);
-        let near = || (after.saturating_sub(NESTING)..after).rev();
+        let near = || (after.saturating_sub(MAX_NESTED_SYMBOLS)..after).rev();
         let contains = |symbol: &Symbol| address < symbol.end;
         let sized =
             near().find(|&at| self.symbols[at].kind == Kind::Sized && contains(&self.symbols[at]));
         let start = self.symbols[sized.or(near().next())?].start;
-        let first = self.symbols.partition_point(|symbol| symbol.start < start);
-        let aliases = &self.symbols[first..after];
+        let first_alias = self.symbols.partition_point(|symbol| symbol.start < start);
+        let aliases = &self.symbols[first_alias..after];
         // A label at a function's start does not extend past the function's end.
         let has_size = aliases[0].kind == Kind::Sized;
         let index =
@@ -152,9 +155,9 @@ impl SymbolTable {
                 name: self.name(it),
                 is_weak: it.is_weak,
             }));
-            self.symbols[first + index].demangled = name;
+            self.symbols[first_alias + index].demangled = name;
         }
-        self.symbols[first + index]
+        self.symbols[first_alias + index]
             .demangled
             .clone()
             .filter(|_| is_match)

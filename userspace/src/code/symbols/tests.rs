@@ -10,7 +10,7 @@ use super::demangle::demangle;
 use super::program::ElfResolver;
 use super::*;
 use crate::code::address::ElfAddress;
-use crate::profile::name::ALTERNATIVE;
+use crate::profile::name::CANDIDATE_SEPARATOR;
 
 const ADDRESSES: u64 = 5000;
 
@@ -85,7 +85,7 @@ fn compare(path: &Path) {
             source_frame(frame.name, &path, line.into())
         });
         let sysprof: Vec<SourceFrame> = sysprof.collect();
-        if let Some((first, _)) = sysprof[0].0.split_once(ALTERNATIVE) {
+        if let Some((first, _)) = sysprof[0].0.split_once(CANDIDATE_SEPARATOR) {
             // LLVM picks one of several functions merged by identical code folding.
             assert!(
                 are_aliases(&Name::new(first), &llvm[0].0),

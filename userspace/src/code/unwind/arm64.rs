@@ -18,29 +18,30 @@ use sysprof_abi::table as abi;
 use super::chain::called_function;
 use super::frame::{Frame, UnwindError};
 use super::heuristics::{
-    Lookahead, MAX_SCANNED_WORDS, checked, frame_layout, is_in_file, may_reach, reach,
+    Lookahead, MAX_SCANNED_WORDS, frame_layout, is_in_file, may_reach, reachability,
+    validate_caller,
 };
 use super::rule::CompactRule;
-use super::{CodeLookup, Located, UserStack};
+use super::{CodeLocation, CodeLookup, UserStack};
 use crate::arch::Registers;
-use crate::code::image::Reach;
+use crate::code::image::Reachability;
 
-const RECORD_BYTES: u64 = 16;
+const FRAME_RECORD_BYTES: u64 = 16;
 
 impl UserStack<'_> {
     /// Follows the frame record at `bp`, which is `below_cfa` bytes below the CFA if that is known.
-    fn caller_by_record(
+    fn caller_by_frame_record(
         &self,
         frame: &Frame,
         below_cfa: Option<u64>,
     ) -> Result<Frame, UnwindError> {
-        let offset = below_cfa.unwrap_or(RECORD_BYTES).try_into();
+        let offset = below_cfa.unwrap_or(FRAME_RECORD_BYTES).try_into();
         let offset = offset
             .ok()
             .filter(|&it: &u32| it > 8)
             .ok_or(UnwindError::NoCaller)?;
         let caller = frame.caller(
-            CompactRule::with_record(true, offset, offset - 8),
+            CompactRule::with_frame_record(true, offset, offset - 8),
             &self.copy,
         )?;
         Ok(Frame {
@@ -83,25 +84,25 @@ impl UserStack<'_> {
         if frame.is_sp_inexact && !is_from_bp && bp_slot != Some(bp) {
             let layout = frame_layout(code, frame);
             if layout.has_frame_pointer {
-                let caller = self.caller_by_record(frame, layout.saved_bp)?;
-                return checked(code, frame, caller, Reach::Maybe);
+                let caller = self.caller_by_frame_record(frame, layout.saved_bp)?;
+                return validate_caller(code, frame, caller, Reachability::Maybe);
             }
             // If `sp` is too low, the value read as the return address is one of the callee's
             // locals, and may be a stale return address.
             let caller = frame.caller(rule, &self.copy)?;
-            let is_accepted = match reach(code, caller.registers.ip, frame.address()) {
-                Some(Reach::Yes) => true,
-                Some(Reach::Maybe) => {
-                    lookahead == Lookahead::Skipped || self.is_confirmed(code, caller, None)
+            let is_accepted = match reachability(code, caller.registers.ip, frame.address()) {
+                Some(Reachability::Yes) => true,
+                Some(Reachability::Maybe) => {
+                    lookahead == Lookahead::Disabled || self.is_confirmed(code, caller, None)
                 }
-                Some(Reach::No) | None => false,
+                Some(Reachability::No) | None => false,
             };
             return is_accepted.then_some(caller).ok_or(UnwindError::NoCaller);
         }
         let is_lr_unknown = frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN;
         // `caller_of_leaf` confirms its result by lookahead, so it must not run during lookahead:
         // forged signal frames could make the two recurse.
-        if saved_at == 0 && is_lr_unknown && lookahead == Lookahead::Wanted {
+        if saved_at == 0 && is_lr_unknown && lookahead == Lookahead::Enabled {
             return self
                 .caller_of_leaf(code, rule, frame, cfa)
                 .ok_or(UnwindError::NoCaller);
@@ -124,13 +125,13 @@ impl UserStack<'_> {
         cfa: u64,
     ) -> Option<Frame> {
         for index in 0..MAX_SCANNED_WORDS {
-            let word = self
+            let candidate = self
                 .copy
                 .strip_pac(self.copy.read(cfa.wrapping_add(8 * index))?);
-            let Some(entry) = called_function(code, word) else {
+            let Some(entry) = called_function(code, candidate) else {
                 continue;
             };
-            let Some(Located::File(file, in_file)) = code.locate(entry) else {
+            let Some(CodeLocation::File(file, in_file)) = code.locate(entry) else {
                 continue;
             };
             let mut callers = Vec::new();
@@ -138,13 +139,13 @@ impl UserStack<'_> {
                 let mut leaf = *leaf;
                 leaf.registers.bx = after_call.0.wrapping_add(entry.0.wrapping_sub(in_file.0));
                 let caller = leaf.caller(rule, &self.copy).ok()?;
-                callers.extend(checked(code, &leaf, caller, Reach::Yes));
+                callers.extend(validate_caller(code, &leaf, caller, Reachability::Yes));
             }
             callers.retain(|caller| {
-                let rule = code.site(caller.address()).map(|site| site.rule);
+                let rule = code.site_at(caller.address()).map(|site| site.rule);
                 let outer =
-                    rule.and_then(|it| self.caller(code, it, caller, Lookahead::Skipped).ok());
-                outer.is_some_and(|it| it.registers.ip == word)
+                    rule.and_then(|it| self.caller(code, it, caller, Lookahead::Disabled).ok());
+                outer.is_some_and(|it| it.registers.ip == candidate)
             });
             match callers[..] {
                 [] => {}
@@ -165,8 +166,8 @@ impl UserStack<'_> {
         let Registers { sp, bp, .. } = frame.registers;
         let layout = frame_layout(code, frame);
         if layout.has_frame_pointer && bp != Registers::UNKNOWN {
-            let caller = self.caller_by_record(frame, layout.saved_bp)?;
-            return checked(code, frame, caller, Reach::Maybe);
+            let caller = self.caller_by_frame_record(frame, layout.saved_bp)?;
+            return validate_caller(code, frame, caller, Reachability::Maybe);
         }
         if layout.is_exact && !frame.is_sp_inexact {
             let cfa = sp.wrapping_add(layout.depth);
@@ -181,41 +182,47 @@ impl UserStack<'_> {
             }
             let depth = layout.depth.try_into().map_err(|_| UnwindError::NoCaller)?;
             let caller = leaf.caller(CompactRule::leaf(depth), &self.copy)?;
-            return checked(code, frame, caller, Reach::Maybe);
+            return validate_caller(code, frame, caller, Reachability::Maybe);
         }
         let by_lr = self.caller_by_lr(frame);
-        if let Ok(caller) = by_lr.and_then(|it| checked(code, frame, it, Reach::Yes)) {
+        if let Ok(caller) = by_lr.and_then(|it| validate_caller(code, frame, it, Reachability::Yes))
+        {
             return Ok(caller);
         }
         // A function that makes a call without saving LR was jumped to with its frame set up, as
         // cold parts and V8's builtins are. In any other function, `bp` may be an ancestor's.
-        let has_inherited = !frame.is_interrupted && layout.saved_lr.is_none();
-        let min_reach = if has_inherited {
-            Reach::Maybe
+        let inherits_frame = !frame.is_interrupted && layout.saved_lr.is_none();
+        let min_reach = if inherits_frame {
+            Reachability::Maybe
         } else {
-            Reach::Yes
+            Reachability::Yes
         };
-        checked(code, frame, self.caller_by_record(frame, None)?, min_reach)
+        validate_caller(
+            code,
+            frame,
+            self.caller_by_frame_record(frame, None)?,
+            min_reach,
+        )
     }
 
     /// Guesses the caller of JIT code, relying on JIT compilers to write frame records.
     #[cold]
-    pub(super) fn guess_by_record(
+    pub(super) fn guess_by_frame_record(
         &self,
         code: &impl CodeLookup,
         frame: &Frame,
     ) -> Result<Frame, UnwindError> {
-        let by_record = self.caller_by_record(frame, None);
+        let by_frame_record = self.caller_by_frame_record(frame, None);
         // Any call from this code would have left LR pointing into it. So if LR points into a file
         // and differs from the record at `bp`, this function is a leaf, and the frame record
         // belongs to a caller.
         if let Ok(caller) = self.caller_by_lr(frame)
             && is_in_file(code, caller.registers.ip)
             && may_reach(code, caller.registers.ip, frame.address())
-            && !by_record.is_ok_and(|it| it.registers.ip == caller.registers.ip)
+            && !by_frame_record.is_ok_and(|it| it.registers.ip == caller.registers.ip)
         {
             return Ok(caller);
         }
-        checked(code, frame, by_record?, Reach::Maybe)
+        validate_caller(code, frame, by_frame_record?, Reachability::Maybe)
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::simple_fde::{Arm64, SimpleFdeRows};
 use super::tests::{BASE, assert_lookups_agree, run_script, unwind_stack, user_stack};
 use super::*;
-use crate::code::image::{Image, RowScratch, SlotTarget};
+use crate::code::image::{GotTarget, Image, RowScratch};
 
 /// `make setup` installs this.
 const LIBC: &str = "/usr/aarch64-linux-gnu/lib/libc.so.6";
@@ -17,13 +17,13 @@ fn leaf() -> Rule {
 
 /// GCC's frame of 32 bytes, whose record is at its bottom.
 fn framed() -> Rule {
-    Rule::Compact(CompactRule::with_record(false, 32, 24))
+    Rule::Compact(CompactRule::with_frame_record(false, 32, 24))
 }
 
-fn unwind(rules: &[Rule], bp: u64, link: u64, words: &[u64]) -> (Vec<u64>, StackEnd) {
+fn unwind(rules: &[Rule], bp: u64, lr: u64, words: &[u64]) -> (Vec<u64>, StackEnd) {
     let registers = Registers {
         bp,
-        bx: link,
+        bx: lr,
         machine: Machine::Arm64,
         ..Registers::default()
     };
@@ -52,7 +52,7 @@ fn a_caller_or_an_unknown_link_register_gives_no_frame() {
 struct ScanCounter(Cell<usize>);
 
 impl CodeLookup for ScanCounter {
-    fn site(&mut self, _: Address) -> Option<Site> {
+    fn site_at(&mut self, _: Address) -> Option<Site> {
         None
     }
 
@@ -60,11 +60,11 @@ impl CodeLookup for ScanCounter {
         |_| None
     }
 
-    fn row(&self, _: u32) -> Option<&Row> {
+    fn row(&self, _: u32) -> Option<&CfiRow> {
         None
     }
 
-    fn locate(&self, _: Address) -> Option<Located<'_>> {
+    fn locate(&self, _: Address) -> Option<CodeLocation<'_>> {
         self.0.update(|count| count + 1);
         None
     }
@@ -87,8 +87,8 @@ fn lookahead_does_not_scan_for_a_leafs_caller() {
         assert!(caller.is_err());
         code.0.get()
     };
-    assert_eq!(scanned(Lookahead::Wanted), 2);
-    assert_eq!(scanned(Lookahead::Skipped), 0);
+    assert_eq!(scanned(Lookahead::Enabled), 2);
+    assert_eq!(scanned(Lookahead::Disabled), 0);
 }
 
 #[test]
@@ -157,7 +157,7 @@ fn table_pages_match_the_rules_of_llvm_and_go() {
 #[test]
 fn decoded_frame_layouts_agree_with_cfi() {
     let image = Image::trusted(LIBC.into());
-    let file = Instructions::of(&image).unwrap();
+    let file = CodeAnalyzer::of(&image).unwrap();
     let code = image.elf().unwrap().section(".text").unwrap();
     let range = ElfAddress(code.address)..ElfAddress(code.address + code.size);
     let runs = Rule::for_range(&image, range, &mut RowScratch::default(), |_| 0);
@@ -177,7 +177,7 @@ fn decoded_frame_layouts_agree_with_cfi() {
             let layout = file.frame_layout(ElfAddress(address));
             let (offset, saved_at) = (u64::from(offset), u64::from(saved_at));
             // CFI may lag behind a store or a load while the register is still valid too.
-            let is_link_right =
+            let is_lr_right =
                 saved_at == 0 || layout.saved_lr.is_none_or(|it| it == saved_at as i64);
             let is_cfa_right = if is_from_bp {
                 !layout.has_frame_pointer || layout.saved_bp == Some(offset)
@@ -186,7 +186,7 @@ fn decoded_frame_layouts_agree_with_cfi() {
             };
             all += 1;
             known += u32::from(layout.is_exact || layout.has_frame_pointer);
-            if !(is_link_right && is_cfa_right) {
+            if !(is_lr_right && is_cfa_right) {
                 wrong.push(address);
             }
         }
@@ -198,7 +198,7 @@ fn decoded_frame_layouts_agree_with_cfi() {
 }
 
 #[test]
-fn each_plt_instruction_has_its_got_slot_and_rule() {
+fn each_plt_instruction_has_its_got_entry_and_rule() {
     let image = Image::trusted(LIBC.into());
     let elf = image.elf().unwrap();
     let plt = elf.section(".plt").unwrap();
@@ -209,11 +209,11 @@ fn each_plt_instruction_has_its_got_slot_and_rule() {
     let pushed = Rule::Compact(CompactRule::leaf(16));
     assert_eq!([0, 8, 28, 32].map(rule), [leaf(), pushed, pushed, leaf()]);
     let name = |offset| match image
-        .slots()?
-        .of_stub(elf, ElfAddress(plt.address + offset))?
+        .got()?
+        .target_of_stub(elf, ElfAddress(plt.address + offset))?
     {
-        SlotTarget::Import(name) => Some(String::from_utf8_lossy(name).into_owned()),
-        SlotTarget::Ifunc(address) => Some(format!("{address:x?}")),
+        GotTarget::Import(name) => Some(String::from_utf8_lossy(name).into_owned()),
+        GotTarget::Ifunc(address) => Some(format!("{address:x?}")),
     };
     let stubs: Vec<_> = (32..plt.size).step_by(16).collect();
     for &stub in &stubs {

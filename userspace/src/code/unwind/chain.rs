@@ -6,7 +6,7 @@ use sysprof_abi::table as abi;
 
 use super::frame::{Frame, UnwindError};
 use super::heuristics::{call_before, frame_layout, may_reach};
-use super::{CodeLookup, Located, MAX_FRAMES, Rule, SiteId, UserStack};
+use super::{CodeLocation, CodeLookup, MAX_FRAMES, Rule, SiteId, UserStack};
 use crate::code::address::Address;
 use crate::code::image::Call;
 use crate::profile::StackEnd;
@@ -26,7 +26,7 @@ impl UserStack<'_> {
         let frame_pointers =
             std::iter::successors(Some(self.registers.bp), |&at| self.copy.read(at));
         let position =
-            (frame_pointers.take(self.chain.len())).position(|link| link == frame.registers.bp);
+            (frame_pointers.take(self.chain.len())).position(|bp| bp == frame.registers.bp);
         let rest = position.map_or(&[][..], |position| &self.chain[position + 1..]);
         let before = callers.len();
         let mut rest = rest.iter().copied().peekable();
@@ -43,7 +43,7 @@ impl UserStack<'_> {
                 frame.registers.ip = return_address;
                 is_caller.then(|| frame.address())
             };
-            let Some(site) = address.and_then(|address| code.site(address)) else {
+            let Some(site) = address.and_then(|address| code.site_at(address)) else {
                 break;
             };
             if callers.len() + 1 >= MAX_FRAMES {
@@ -52,7 +52,7 @@ impl UserStack<'_> {
             callers.push(site.id);
             // The rule at a function's entry doesn't show the frame that its prologue sets up.
             rule = if frame.is_interrupted {
-                Rule::framed()
+                Rule::with_frame_pointer()
             } else {
                 site.rule
             };
@@ -99,7 +99,7 @@ fn is_next_in_chain(
                 saves_bp,
                 ..
             } => saves_bp && (is_from_bp || frame_layout(code, frame).has_frame_pointer),
-            _ => rule.keeps_frame_pointer(frame.registers.machine.word()),
+            _ => rule.keeps_frame_pointer(frame.registers.machine.word_size()),
         },
         _ => false,
     }
@@ -109,7 +109,7 @@ fn is_next_in_chain(
 pub fn called_function(code: &impl CodeLookup, return_address: u64) -> Option<Address> {
     let call = Address::of_call(return_address);
     match (call_before(code, return_address)?, code.locate(call)?) {
-        (Call::Direct(entry), Located::File(_, in_file)) => Some(Address(
+        (Call::Direct(entry), CodeLocation::File(_, in_file)) => Some(Address(
             call.0.wrapping_sub(in_file.0).wrapping_add(entry.0),
         )),
         _ => None,

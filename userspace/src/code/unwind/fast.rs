@@ -19,7 +19,7 @@ const BATCH: usize = 48;
 #[inline(never)]
 pub fn unwind_fast(
     code: &impl CodeLookup,
-    first: Rule,
+    first_rule: Rule,
     &StackCopy { base, words, .. }: &StackCopy<'_>,
     registers: &mut Registers,
     callers: &mut Vec<SiteId>,
@@ -30,7 +30,7 @@ pub fn unwind_fast(
         words.get(index).copied()
     };
     let known_site = code.cached_sites();
-    let mut rule = &first;
+    let mut rule = &first_rule;
     let Registers { ip, sp, bp, bx, .. } = *registers;
     let mut frame = abi::Frame { ip, sp, bp, bx };
     let mut sites = [SiteId(0); BATCH];

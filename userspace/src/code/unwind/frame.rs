@@ -8,7 +8,7 @@ use super::StackCopy;
 use super::rule::{CompactRule, Saved};
 use crate::arch::{GENERAL_REGISTERS, Registers};
 use crate::code::address::Address;
-use crate::code::image::Row;
+use crate::code::image::CfiRow;
 
 /// Limit for a DWARF expression. Real ones have a dozen operations and no loop.
 const MAX_OPERATIONS: u32 = 100;
@@ -28,7 +28,7 @@ pub struct Frame {
     pub registers: Registers,
     /// The general registers by DWARF number, if the walk tracks them. For a register that is in
     /// both, `registers` takes precedence.
-    pub others: Option<[u64; GENERAL_REGISTERS]>,
+    pub all_registers: Option<[u64; GENERAL_REGISTERS]>,
     /// `ip` is the next instruction to run, not a return address.
     pub is_interrupted: bool,
     /// A callee without CFI may have clobbered `bp` since it was last restored.
@@ -78,7 +78,7 @@ impl Frame {
         };
         let step = rule
             .row
-            .step_with_word(stack.word, &abi::Frame { ip, sp, bp, bx }, read);
+            .step_with_word(stack.word_size, &abi::Frame { ip, sp, bp, bx }, read);
         let (Step::Caller(next) | Step::Interrupted(next)) = step else {
             return Err(UnwindError::NoCaller);
         };
@@ -87,13 +87,13 @@ impl Frame {
             return Err(unreadable.map_or(UnwindError::NoCaller, UnwindError::Unreadable));
         }
         let is_interrupted = matches!(step, Step::Interrupted(_));
-        let is_link_clobbered = machine.has_link_register() && !is_interrupted;
+        let is_lr_clobbered = machine.has_link_register() && !is_interrupted;
         let mut caller = Self {
             registers: Registers {
                 ip: stack.strip_pac(next.ip),
                 sp: next.sp,
                 bp: next.bp,
-                bx: if is_link_clobbered {
+                bx: if is_lr_clobbered {
                     Registers::UNKNOWN
                 } else {
                     next.bx
@@ -105,14 +105,14 @@ impl Frame {
             is_sp_inexact: false,
             ..*self
         };
-        if let Some(others) = &mut caller.others {
-            let old = std::mem::replace(others, [Registers::UNKNOWN; GENERAL_REGISTERS]);
+        if let Some(all_registers) = &mut caller.all_registers {
+            let old = std::mem::replace(all_registers, [Registers::UNKNOWN; GENERAL_REGISTERS]);
             for (index, number) in machine.callee_saved().iter().enumerate() {
                 let number = usize::from(number.0);
-                others[number] = match rule.callee_saved.saved(index) {
+                all_registers[number] = match rule.callee_saved.saved(index) {
                     Saved::Unchanged => old[number],
                     Saved::WordsBelowCfa(words) => {
-                        let slot = next.sp.wrapping_sub(u64::from(words) * stack.word);
+                        let slot = next.sp.wrapping_sub(u64::from(words) * stack.word_size);
                         stack.restore(slot, old[number])
                     }
                     Saved::Unknown => Registers::UNKNOWN,
@@ -135,12 +135,14 @@ impl Frame {
         let bp = self.registers.bp;
         Ok(Self {
             registers: Registers {
-                ip: stack.try_read(cfa.wrapping_sub(stack.word))?,
+                ip: stack.try_read(cfa.wrapping_sub(stack.word_size))?,
                 sp: cfa,
                 bp: saved_bp.map_or(bp, |slot| stack.restore(slot, bp)),
                 ..self.registers
             },
-            others: self.others.map(|_| [Registers::UNKNOWN; GENERAL_REGISTERS]),
+            all_registers: self
+                .all_registers
+                .map(|_| [Registers::UNKNOWN; GENERAL_REGISTERS]),
             is_interrupted: false,
             is_bp_suspect: saved_bp.and_then(|slot| stack.read(slot)).is_none(),
             ..*self
@@ -148,13 +150,13 @@ impl Frame {
     }
 
     /// Returns the caller's frame by interpreting a full CFI row.
-    pub fn caller_by_row(&self, row: &Row, stack: &StackCopy<'_>) -> Result<Self, UnwindError> {
+    pub fn caller_by_row(&self, row: &CfiRow, stack: &StackCopy<'_>) -> Result<Self, UnwindError> {
         let callee = RowEvaluator {
             row,
             stack,
             frame: self,
         };
-        let dwarf = row.machine.dwarf();
+        let dwarf = row.machine.dwarf_numbers();
         let cfa = match &row.cfa {
             CfaRule::RegisterAndOffset { register, offset } => {
                 callee.register(*register)?.wrapping_add_signed(*offset)
@@ -188,7 +190,10 @@ impl Frame {
             self.registers.bx
         };
         caller.registers.bx = restore(dwarf.bx, unsaved_bx)?;
-        for (number, value) in (0..).map(Register).zip(caller.others.iter_mut().flatten()) {
+        for (number, value) in (0..)
+            .map(Register)
+            .zip(caller.all_registers.iter_mut().flatten())
+        {
             let is_preserved = row.machine.callee_saved().contains(&number);
             *value = restore(
                 number,
@@ -206,14 +211,14 @@ impl Frame {
 
 /// Evaluates a CFI row's rules against the callee's registers.
 struct RowEvaluator<'a> {
-    row: &'a Row,
+    row: &'a CfiRow,
     stack: &'a StackCopy<'a>,
     frame: &'a Frame,
 }
 
 impl RowEvaluator<'_> {
     fn register(&self, number: Register) -> Result<u64, UnwindError> {
-        let dwarf = self.row.machine.dwarf();
+        let dwarf = self.row.machine.dwarf_numbers();
         let registers = &self.frame.registers;
         let value = match number {
             _ if number == dwarf.ip => registers.ip,
@@ -222,12 +227,12 @@ impl RowEvaluator<'_> {
             _ if number == dwarf.bp => registers.bp,
             _ if number == dwarf.bx => registers.bx,
             Register(number) => {
-                let others = self
+                let all_registers = self
                     .frame
-                    .others
+                    .all_registers
                     .as_ref()
                     .ok_or(UnwindError::NeedsAllRegisters)?;
-                *others
+                *all_registers
                     .get(usize::from(number))
                     .ok_or(UnwindError::NoCaller)?
             }
@@ -258,7 +263,7 @@ impl RowEvaluator<'_> {
     ) -> Result<u64, UnwindError> {
         let bytes = &self.row.expressions[expression.offset..][..expression.length];
         let encoding = gimli::Encoding {
-            address_size: self.row.machine.word(),
+            address_size: self.row.machine.word_size(),
             format: gimli::Format::Dwarf32,
             version: 4,
         };

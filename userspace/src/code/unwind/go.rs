@@ -8,13 +8,13 @@ use sysprof_abi::table::Base;
 use super::lookup::RuleList;
 use super::rule::{CalleeSavedSlots, CompactRule, Rule};
 use crate::arch::Machine;
-use crate::code::image::{Elf, GoFunction, Row};
+use crate::code::image::{CfiRow, Elf, GoFunction};
 
 const CGO_CALLER: &[u8] = b"runtime.asmcgocall";
 /// Upper bound on the size of that function.
 const MAX_CGO_CALLER_BYTES: u64 = 4096;
 
-impl<K: FnMut(Row) -> u32> RuleList<K> {
+impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
     /// Appends rules from `range.start` on, and returns their end address. Returns `None` in the
     /// padding after the function.
     pub fn extend_go(
@@ -33,9 +33,9 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
             }
             range.end = range.end.min(call.start);
         }
-        let word = machine.word();
+        let word_size = machine.word_size();
         // Go keeps frame pointers only on 64-bit architectures.
-        let has_frame_pointers = word == 8;
+        let has_frame_pointers = word_size == 8;
         let name = function.name();
         let mut next = range.start;
         for (end, size) in function
@@ -43,7 +43,7 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
             .skip_while(|&(end, _)| end <= range.start)
         {
             // Unwinding stops at an offset of 0, which only a damaged table gives.
-            let offset = size.saturating_add(word.into()).max(0) as u32;
+            let offset = size.saturating_add(word_size.into()).max(0) as u32;
             let has_frame = size > 0 && has_frame_pointers;
             let rule = match name {
                 _ if function.is_outermost() => Rule::Outermost,
@@ -65,9 +65,10 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
                 }
                 _ if function.switches_stack() => Rule::NoCfi,
                 // A signal handler injects these as if the interrupted instruction had called them.
-                b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                    Rule::Interpreted((self.store)(injected_call_row(machine, offset, has_frame)))
-                }
+                b"runtime.asyncPreempt" | b"runtime.sigpanic" => Rule::Interpreted((self
+                    .store_row)(
+                    injected_call_row(machine, offset, has_frame),
+                )),
                 _ if has_frame => {
                     Rule::offset(Base::Sp, offset, 2, CalleeSavedSlots::FRAME_POINTER)
                 }
@@ -90,10 +91,10 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
         match function.name() {
             // A signal handler has pushed the link register, and put the interrupted `ip` in it.
             b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
-                Rule::Interpreted((self.store)(injected_call_row_arm64(machine, size)))
+                Rule::Interpreted((self.store_row)(injected_call_row_arm64(machine, size)))
             }
             _ if function.switches_stack() => Rule::NoCfi,
-            _ => Rule::Compact(CompactRule::with_record(false, size, size)),
+            _ => Rule::Compact(CompactRule::with_frame_record(false, size, size)),
         }
     }
 }
@@ -110,14 +111,14 @@ fn cgo_calls(
     let (_, size) = function.frame_sizes().find(|&(_, size)| size > 0)?;
     let Range { start, end } = function.extent;
     let code = elf.read_at(start, end.checked_sub(start)?.min(MAX_CGO_CALLER_BYTES))?;
-    let calls = machine.instructions().cgo_calls(&code, start);
+    let calls = machine.instruction_set().cgo_calls(&code, start);
     Some((calls, size.unsigned_abs()))
 }
 
 /// The arm64 form of [`injected_call_row`], for a frame of `size` bytes.
-fn injected_call_row_arm64(machine: Machine, size: u32) -> Row {
-    let (dwarf, offset) = (machine.dwarf(), i64::from(size) + 16);
-    let mut row = Row {
+fn injected_call_row_arm64(machine: Machine, size: u32) -> CfiRow {
+    let (dwarf, offset) = (machine.dwarf_numbers(), i64::from(size) + 16);
+    let mut row = CfiRow {
         machine,
         cfa: CfaRule::RegisterAndOffset {
             register: dwarf.sp,
@@ -137,16 +138,19 @@ fn injected_call_row_arm64(machine: Machine, size: u32) -> Row {
 }
 
 /// Builds the CFI row of a Go function whose "return address" is an interrupted instruction.
-fn injected_call_row(machine: Machine, offset: u32, saves_bp: bool) -> Row {
-    let word = i64::from(machine.word());
-    let bp = (machine.dwarf().bp, RegisterRule::Offset(-2 * word));
-    Row {
+fn injected_call_row(machine: Machine, offset: u32, saves_bp: bool) -> CfiRow {
+    let word_size = i64::from(machine.word_size());
+    let bp = (
+        machine.dwarf_numbers().bp,
+        RegisterRule::Offset(-2 * word_size),
+    );
+    CfiRow {
         machine,
         cfa: CfaRule::RegisterAndOffset {
-            register: machine.dwarf().sp,
+            register: machine.dwarf_numbers().sp,
             offset: offset.into(),
         },
-        ip: RegisterRule::Offset(-word),
+        ip: RegisterRule::Offset(-word_size),
         registers: saves_bp.then_some(bp).into_iter().collect(),
         expressions: Vec::new(),
         is_signal_frame: true,

@@ -9,7 +9,7 @@ use sysprof_abi::table as abi;
 use super::rule::{CompactRule, Rule};
 use crate::arch::Machine;
 use crate::code::address::ElfAddress;
-use crate::code::image::{Elf, Image, Row, RowScratch, VDSO};
+use crate::code::image::{CfiRow, Elf, Image, RowScratch, VDSO};
 use crate::code::symbols::installed_debug_file;
 
 /// Upper bound on the size of the start-up code at a file's entry point.
@@ -22,10 +22,10 @@ impl Rule {
         image: &Image,
         address: ElfAddress,
         scratch: &mut RowScratch,
-        store: impl FnMut(Row) -> u32,
+        store_row: impl FnMut(CfiRow) -> u32,
     ) -> Self {
         let next = ElfAddress(address.0.saturating_add(1));
-        let for_range = Self::for_range(image, address..next, scratch, store);
+        let for_range = Self::for_range(image, address..next, scratch, store_row);
         for_range.first().map_or(Self::NoCfi, |&(_, rule)| rule)
     }
 
@@ -35,7 +35,7 @@ impl Rule {
         image: &Image,
         range: Range<ElfAddress>,
         scratch: &mut RowScratch,
-        store: impl FnMut(Row) -> u32,
+        store_row: impl FnMut(CfiRow) -> u32,
     ) -> Vec<(ElfAddress, Self)> {
         let elf = image.elf().ok();
         let Some((elf, machine)) = elf.and_then(|elf| Some((elf, elf.machine?))) else {
@@ -43,7 +43,7 @@ impl Rule {
         };
         let mut list = RuleList {
             rules: Vec::new(),
-            store,
+            store_row,
         };
         let mut next = range.start.0;
         while next < range.end.0 {
@@ -56,21 +56,21 @@ impl Rule {
 /// Accumulates the result of [`Rule::for_range`].
 pub(super) struct RuleList<K> {
     rules: Vec<(ElfAddress, Rule)>,
-    pub store: K,
+    pub store_row: K,
 }
 
-impl<K: FnMut(Row) -> u32> RuleList<K> {
+impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
     pub fn push(&mut self, start: u64, rule: Rule) {
         if self.rules.last().is_none_or(|&(_, last)| last != rule) {
             self.rules.push((ElfAddress(start), rule));
         }
     }
 
-    fn push_row(&mut self, start: u64, row: Row) {
+    fn push_row(&mut self, start: u64, row: CfiRow) {
         let rule = if row.ip == RegisterRule::Undefined {
             Rule::Outermost
         } else {
-            Rule::compact(&row).unwrap_or_else(|| Rule::Interpreted((self.store)(row)))
+            Rule::compact(&row).unwrap_or_else(|| Rule::Interpreted((self.store_row)(row)))
         };
         self.push(start, rule);
     }
@@ -96,10 +96,10 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
             // up one byte earlier.
             let next = table.next_function(ElfAddress(start));
             if next == start + 1 {
-                let mut first = None;
+                let mut next_row = None;
                 let only_first = next..next.saturating_add(1);
-                table.rows(machine, only_first, scratch, |_, row| first = Some(row));
-                if let Some(row) = first.filter(|row| row.is_signal_frame) {
+                table.rows(machine, only_first, scratch, |_, row| next_row = Some(row));
+                if let Some(row) = next_row.filter(|row| row.is_signal_frame) {
                     self.push_row(start, row);
                     return next;
                 }
@@ -138,7 +138,7 @@ impl<K: FnMut(Row) -> u32> RuleList<K> {
             .filter(|it| machine.has_link_register() && start.wrapping_sub(it.address) < it.size)
             .map(|it| {
                 let code = elf.read_at(it.address, 8).unwrap_or_default();
-                let pushed = machine.instructions().lazy_stub_frame(&code, it.address);
+                let pushed = machine.instruction_set().lazy_stub_frame(&code, it.address);
                 (
                     pushed.start,
                     pushed.end - pushed.start,

@@ -30,7 +30,7 @@ pub use table::table_page;
 
 use crate::arch::{Machine, Registers};
 use crate::code::address::{Address, ElfAddress};
-use crate::code::image::{Instructions, Reach, Row};
+use crate::code::image::{CfiRow, CodeAnalyzer, Reachability};
 use crate::profile::StackEnd;
 
 /// Maximum number of user frames in a stack.
@@ -60,8 +60,8 @@ pub struct Site {
 }
 
 /// The file and address at which an instruction can be decoded.
-pub enum Located<'a> {
-    File(Instructions<'a>, ElfAddress),
+pub enum CodeLocation<'a> {
+    File(CodeAnalyzer<'a>, ElfAddress),
     /// JIT code, or a file that is no longer available.
     Unreadable,
 }
@@ -69,14 +69,14 @@ pub enum Located<'a> {
 /// Looks up addresses in the sampled process. Each method returns `None` where no code is mapped.
 pub trait CodeLookup {
     /// Returns the ID and unwind rule of the instruction at `address`.
-    fn site(&mut self, address: Address) -> Option<Site>;
+    fn site_at(&mut self, address: Address) -> Option<Site>;
     /// Looks only in the address cache; never reads a file.
     fn cached_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site>;
     /// Returns the CFI row of a [`Rule::Interpreted`].
-    fn row(&self, number: u32) -> Option<&Row>;
+    fn row(&self, number: u32) -> Option<&CfiRow>;
     /// Finds the file that holds an address. It creates no site, so it may be called on any value
     /// found on the stack.
-    fn locate(&self, address: Address) -> Option<Located<'_>>;
+    fn locate(&self, address: Address) -> Option<CodeLocation<'_>>;
 }
 
 pub struct UserStack<'a> {
@@ -96,25 +96,25 @@ impl UserStack<'_> {
     pub fn unwind(
         &self,
         code: &mut impl CodeLookup,
-        first: Rule,
+        first_rule: Rule,
         callers: &mut Vec<SiteId>,
     ) -> StackEnd {
         let before = callers.len();
         let mut frame = self.first_frame();
-        if let Some(end) = self.walk(code, first, &mut frame, callers) {
+        if let Some(end) = self.walk(code, first_rule, &mut frame, callers) {
             return end;
         }
         // Few stacks need more than four registers, so the others are tracked only in a second
         // pass.
         callers.truncate(before);
-        self.unwind_with_all_registers(code, first, callers)
+        self.unwind_with_all_registers(code, first_rule, callers)
     }
 
     #[inline]
     fn first_frame(&self) -> Frame {
         Frame {
             registers: self.registers,
-            others: None,
+            all_registers: None,
             is_interrupted: !self.starts_at_caller,
             is_bp_suspect: false,
             is_sp_inexact: false,
@@ -125,14 +125,14 @@ impl UserStack<'_> {
     fn unwind_with_all_registers(
         &self,
         code: &mut impl CodeLookup,
-        first: Rule,
+        first_rule: Rule,
         callers: &mut Vec<SiteId>,
     ) -> StackEnd {
         let mut frame = Frame {
-            others: Some(self.registers.by_dwarf_number(self.other_registers)),
+            all_registers: Some(self.registers.by_dwarf_number(self.other_registers)),
             ..self.first_frame()
         };
-        let end = self.walk(code, first, &mut frame, callers);
+        let end = self.walk(code, first_rule, &mut frame, callers);
         end.unwrap_or(StackEnd::Broken)
     }
 
@@ -148,7 +148,7 @@ impl UserStack<'_> {
         let copy = &self.copy;
         loop {
             let is_x86_64 = frame.registers.machine == Machine::X86_64;
-            if is_x86_64 && frame.others.is_none() && !frame.is_bp_suspect {
+            if is_x86_64 && frame.all_registers.is_none() && !frame.is_bp_suspect {
                 let before = callers.len();
                 rule = unwind_fast(code, rule, copy, &mut frame.registers, callers);
                 frame.is_interrupted &= callers.len() == before;
@@ -156,7 +156,7 @@ impl UserStack<'_> {
             if self.is_outermost(code, rule, frame) {
                 return Some(StackEnd::Complete);
             }
-            match self.caller(code, rule, frame, Lookahead::Wanted) {
+            match self.caller(code, rule, frame, Lookahead::Enabled) {
                 Ok(caller) => *frame = caller,
                 Err(UnwindError::NeedsAllRegisters) => return None,
                 // A null frame pointer ends a chain, but doesn't prove that the stack is complete.
@@ -172,7 +172,7 @@ impl UserStack<'_> {
                     return Some(self.continue_by_chain(code, rule, *frame, error, callers));
                 }
             }
-            let Some(site) = code.site(frame.address()) else {
+            let Some(site) = code.site_at(frame.address()) else {
                 // Some runtimes end their stacks with a null return address.
                 let is_null = frame.registers.ip == 0;
                 return Some(if is_null {
@@ -200,13 +200,18 @@ impl UserStack<'_> {
         match rule {
             Rule::Compact(rule) => match rule.row.rule() {
                 abi::Rule::Offset { base, .. } if frame.base(base) == Registers::UNKNOWN => {
-                    self.guess(code, frame, lookahead)
+                    self.guess_caller(code, frame, lookahead)
                 }
                 abi::Rule::Offset { base, bp_slot, .. } => {
                     let mut caller = frame.caller(rule, &self.copy)?;
                     caller.is_bp_suspect = frame.is_bp_suspect && bp_slot == 0;
                     if frame.is_bp_suspect && base == Base::Bp {
-                        return heuristics::checked(code, frame, caller, Reach::Maybe);
+                        return heuristics::validate_caller(
+                            code,
+                            frame,
+                            caller,
+                            Reachability::Maybe,
+                        );
                     }
                     Ok(caller)
                 }
@@ -215,11 +220,11 @@ impl UserStack<'_> {
             Rule::Interpreted(number) => {
                 frame.caller_by_row(code.row(number).ok_or(UnwindError::NoCaller)?, &self.copy)
             }
-            Rule::NoCfi | Rule::CgoCall(_) => self.guess(code, frame, lookahead),
+            Rule::NoCfi | Rule::CgoCall(_) => self.guess_caller(code, frame, lookahead),
             Rule::FramePointer if frame.registers.machine.has_link_register() => {
-                self.guess_by_record(code, frame)
+                self.guess_by_frame_record(code, frame)
             }
-            Rule::FramePointer => self.guess_jit(code, frame, lookahead),
+            Rule::FramePointer => self.guess_jit_caller(code, frame, lookahead),
             // Only the frame-pointer chain leads back to the previous stack.
             Rule::OnOtherStack | Rule::Outermost => Err(UnwindError::NoCaller),
         }

@@ -8,7 +8,7 @@ use gimli::{CfaRule, RegisterRule};
 use sysprof_abi::table::{self as abi, Base};
 
 use crate::arch::Machine;
-use crate::code::image::Row;
+use crate::code::image::CfiRow;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -45,12 +45,12 @@ impl CompactRule {
 
     /// arm64: a frame of `offset` bytes that saves no register.
     pub fn leaf(offset: u32) -> Self {
-        Self::with_record(false, offset, 0)
+        Self::with_frame_record(false, offset, 0)
     }
 
     /// arm64: the CFA is `offset` above `bp` or `sp`, and the return address is `saved_at` below
     /// the CFA, in a frame record (the saved pair of frame pointer and link register).
-    pub fn with_record(is_from_bp: bool, offset: u32, saved_at: u32) -> Self {
+    pub fn with_frame_record(is_from_bp: bool, offset: u32, saved_at: u32) -> Self {
         Self::new(abi::Rule::Link {
             is_from_bp,
             offset,
@@ -82,7 +82,7 @@ impl CalleeSavedSlots {
     const FIELD_BITS: usize = 5;
     const FIELD_MASK: u32 = (1 << Self::FIELD_BITS) - 1;
 
-    fn of_row(row: &Row) -> Self {
+    fn of_row(row: &CfiRow) -> Self {
         let mut bits = 0;
         for (index, &number) in row.machine.callee_saved().iter().enumerate() {
             let field = match row.register(number) {
@@ -109,7 +109,7 @@ impl CalleeSavedSlots {
 }
 
 /// Returns how many bytes below the CFA a row saves a register, or 0 if it isn't saved.
-fn bytes_below_cfa(row: &Row, register: gimli::Register) -> Option<u32> {
+fn bytes_below_cfa(row: &CfiRow, register: gimli::Register) -> Option<u32> {
     match row.register(register) {
         None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => Some(0),
         Some(&RegisterRule::Offset(offset @ ..0)) => offset.unsigned_abs().try_into().ok(),
@@ -117,10 +117,10 @@ fn bytes_below_cfa(row: &Row, register: gimli::Register) -> Option<u32> {
     }
 }
 
-fn words_below_cfa(row: &Row, register: gimli::Register) -> Option<u8> {
-    let word = u32::from(row.machine.word());
-    let bytes = bytes_below_cfa(row, register).filter(|it| it % word == 0)?;
-    (bytes / word).try_into().ok()
+fn words_below_cfa(row: &CfiRow, register: gimli::Register) -> Option<u8> {
+    let word_size = u32::from(row.machine.word_size());
+    let bytes = bytes_below_cfa(row, register).filter(|it| it % word_size == 0)?;
+    (bytes / word_size).try_into().ok()
 }
 
 impl Rule {
@@ -144,7 +144,7 @@ impl Rule {
     }
 
     /// x86-64: the frame after `push %rbp; mov %rsp,%rbp`.
-    pub fn framed() -> Self {
+    pub fn with_frame_pointer() -> Self {
         Self::offset(Base::Bp, 16, 2, CalleeSavedSlots::NONE)
     }
 
@@ -153,13 +153,13 @@ impl Rule {
         if machine.has_link_register() {
             Self::Compact(CompactRule::leaf(0))
         } else {
-            Self::frameless(machine.word().into())
+            Self::frameless(machine.word_size().into())
         }
     }
 
     /// Reduces a CFI row to a compact rule, if it fits one.
-    pub(super) fn compact(row: &Row) -> Option<Self> {
-        let dwarf = row.machine.dwarf();
+    pub(super) fn compact(row: &CfiRow) -> Option<Self> {
+        let dwarf = row.machine.dwarf_numbers();
         let CfaRule::RegisterAndOffset { register, offset } = row.cfa else {
             return None;
         };
@@ -188,7 +188,7 @@ impl Rule {
                 saved_at,
                 saves_bp,
             })
-        } else if row.ip == RegisterRule::Offset(-i64::from(row.machine.word())) {
+        } else if row.ip == RegisterRule::Offset(-i64::from(row.machine.word_size())) {
             let bp_slot = words_below_cfa(row, dwarf.bp)?;
             let bx_slot = words_below_cfa(row, dwarf.bx)?;
             CompactRule {
@@ -216,7 +216,7 @@ impl Rule {
     }
 
     /// Returns whether the rule shows that `bp` is this x86 frame's frame pointer.
-    pub fn keeps_frame_pointer(self, word: u8) -> bool {
+    pub fn keeps_frame_pointer(self, word_size: u8) -> bool {
         let Self::Compact(CompactRule { row, callee_saved }) = self else {
             return false;
         };
@@ -226,7 +226,7 @@ impl Rule {
                 offset,
                 bp_slot,
                 ..
-            } => bp_slot == 2 && offset == 2 * u32::from(word),
+            } => bp_slot == 2 && offset == 2 * u32::from(word_size),
             _ => callee_saved == CalleeSavedSlots::FRAME_POINTER,
         }
     }

@@ -76,14 +76,14 @@ impl CfiState for X86 {
 #[derive(Clone, Copy)]
 pub struct Arm64 {
     is_from_bp: bool,
-    link_at: u32,
+    lr_at: u32,
     bp_at: u32,
 }
 
 impl CfiState for Arm64 {
     const AT_ENTRY: Self = Self {
         is_from_bp: false,
-        link_at: 0,
+        lr_at: 0,
         bp_at: 0,
     };
     const HAS_PAC: bool = true;
@@ -98,7 +98,7 @@ impl CfiState for Arm64 {
     fn save(&mut self, register: Register, below: u32) -> Option<()> {
         match register {
             AArch64::X29 => self.bp_at = below,
-            AArch64::X30 => self.link_at = below,
+            AArch64::X30 => self.lr_at = below,
             AArch64::SP => return None,
             _ => {}
         }
@@ -108,11 +108,11 @@ impl CfiState for Arm64 {
     #[inline]
     fn rule(self, offset: u32) -> Option<abi::Rule> {
         let saves_bp = self.bp_at != 0;
-        let has_record = self.link_at != 0 && self.bp_at == self.link_at + 8;
-        (has_record || !saves_bp).then_some(abi::Rule::Link {
+        let has_frame_record = self.lr_at != 0 && self.bp_at == self.lr_at + 8;
+        (has_frame_record || !saves_bp).then_some(abi::Rule::Link {
             is_from_bp: self.is_from_bp,
             offset,
-            saved_at: self.link_at,
+            saved_at: self.lr_at,
             saves_bp,
         })
     }

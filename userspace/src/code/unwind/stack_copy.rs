@@ -10,26 +10,26 @@ pub struct StackCopy<'a> {
     pub base: u64,
     pub words: &'a [u64],
     /// The size of an address in bytes: 4 or 8.
-    pub word: u64,
+    pub word_size: u64,
     /// Number of stack bytes omitted between `words` and `outer_words`.
-    gap: u64,
+    gap_bytes: u64,
     /// The outermost part of a 64-bit stack that was too large to copy completely.
-    outer: &'a [u64],
+    outer_words: &'a [u64],
     /// The valid bits of a user address.
     pub address_mask: u64,
 }
 
 impl<'a> StackCopy<'a> {
     /// A nonzero `gap_bytes` is the number of bytes omitted between the two halves of `copy`.
-    pub fn new(base: u64, copy: &'a [u64], word: u64, gap: u32) -> Self {
-        let (words, outer) = copy.split_at(copy.len() / if gap == 0 { 1 } else { 2 });
-        let gap = gap.into();
+    pub fn new(base: u64, copy: &'a [u64], word_size: u64, gap_bytes: u32) -> Self {
+        let (words, outer_words) = copy.split_at(copy.len() / if gap_bytes == 0 { 1 } else { 2 });
+        let gap_bytes = gap_bytes.into();
         Self {
             base,
             words,
-            word,
-            gap,
-            outer,
+            word_size,
+            gap_bytes,
+            outer_words,
             address_mask: u64::MAX,
         }
     }
@@ -44,7 +44,7 @@ impl<'a> StackCopy<'a> {
     #[inline]
     pub fn read(&self, address: u64) -> Option<u64> {
         let offset = address.wrapping_sub(self.base);
-        if offset.is_multiple_of(8) && self.word == 8 {
+        if offset.is_multiple_of(8) && self.word_size == 8 {
             let inner = self.words.get(usize::try_from(offset / 8).ok()?);
             inner.copied().or_else(|| self.read_outer(offset))
         } else {
@@ -54,8 +54,10 @@ impl<'a> StackCopy<'a> {
 
     #[cold]
     fn read_outer(&self, offset: u64) -> Option<u64> {
-        let offset = offset.checked_sub(size_of_val(self.words) as u64 + self.gap)?;
-        self.outer.get(usize::try_from(offset / 8).ok()?).copied()
+        let offset = offset.checked_sub(size_of_val(self.words) as u64 + self.gap_bytes)?;
+        self.outer_words
+            .get(usize::try_from(offset / 8).ok()?)
+            .copied()
     }
 
     /// Returns the caller's value of a register that was saved at `slot` and is now `current`. In
@@ -64,7 +66,7 @@ impl<'a> StackCopy<'a> {
     #[inline]
     pub(super) fn restore(&self, slot: u64, current: u64) -> u64 {
         self.read(slot).unwrap_or_else(|| {
-            if self.is_in_gap(slot) {
+            if self.is_omitted(slot) {
                 Registers::UNKNOWN
             } else {
                 current
@@ -73,9 +75,9 @@ impl<'a> StackCopy<'a> {
     }
 
     #[inline]
-    pub(super) fn is_in_gap(&self, address: u64) -> bool {
+    pub(super) fn is_omitted(&self, address: u64) -> bool {
         let offset = address.wrapping_sub(self.base);
-        offset.wrapping_sub(size_of_val(self.words) as u64) < self.gap
+        offset.wrapping_sub(size_of_val(self.words) as u64) < self.gap_bytes
     }
 
     /// Like [`Self::read`], but an unreadable address is an error.
@@ -87,7 +89,7 @@ impl<'a> StackCopy<'a> {
     fn read_unaligned(&self, offset: u64) -> Option<u64> {
         let words = self.words.get(usize::try_from(offset / 8).ok()?..)?;
         let mut bytes = (words.iter().flat_map(|it| it.to_ne_bytes())).skip(offset as usize % 8);
-        (0..self.word).try_fold(0, |value, index| {
+        (0..self.word_size).try_fold(0, |value, index| {
             Some(value | u64::from(bytes.next()?) << (8 * index))
         })
     }
@@ -95,7 +97,7 @@ impl<'a> StackCopy<'a> {
     /// Returns whether an address is above the copy, but near enough to be on the same stack.
     pub fn ends_before(&self, address: u64) -> bool {
         const LARGEST_STACK: u64 = 1 << 30;
-        let last = (self.words.len() as u64 * 8).saturating_sub(self.word - 1);
+        let last = (self.words.len() as u64 * 8).saturating_sub(self.word_size - 1);
         (last..LARGEST_STACK).contains(&address.wrapping_sub(self.base))
     }
 }

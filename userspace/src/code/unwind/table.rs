@@ -13,7 +13,7 @@ use super::rule::{CalleeSavedSlots, CompactRule, Rule};
 use super::simple_fde::{Arm64, CfiState, SimpleFdeRows, X86};
 use crate::arch::Machine;
 use crate::code::address::{ElfAddress, FileOffset};
-use crate::code::image::{Image, Row, RowScratch, SimpleFde};
+use crate::code::image::{CfiRow, Image, RowScratch, SimpleFde};
 
 /// A shorter gap between two functions is alignment padding, and isn't looked up.
 const MAX_PADDING_BYTES: u64 = 16;
@@ -28,17 +28,17 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
     };
     let elf = image.elf().ok().filter(|it| it.is_64_bit);
     let Some((elf, machine)) =
-        elf.and_then(|it| Some((it, it.machine.filter(|it| it.word() == 8)?)))
+        elf.and_then(|it| Some((it, it.machine.filter(|it| it.word_size() == 8)?)))
     else {
         return page.rows;
     };
-    let mut done = page_offset;
+    let mut covered_to = page_offset;
     let page_end = page_offset.saturating_add(TABLE_PAGE_BYTES);
     for code in &elf.code {
         let Some(FileOffset(offset)) = ElfAddress(code.start).to_offset(&elf.segments) else {
             continue;
         };
-        let start = offset.max(done);
+        let start = offset.max(covered_to);
         let end = offset.saturating_add(code.end - code.start).min(page_end);
         if start < end {
             let addresses = code.start + (start - offset)..code.start + (end - offset);
@@ -47,7 +47,7 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
             if end < page_end {
                 page.push(addresses.end, abi::Rule::Stop);
             }
-            done = end;
+            covered_to = end;
         }
     }
     page.rows
@@ -76,29 +76,29 @@ impl TablePage {
     }
 
     fn add_code(&mut self, image: &Image, machine: Machine, range: Range<u64>) {
-        let mut done = range.start;
+        let mut covered_to = range.start;
         let entries = image.eh_frame().into_iter();
         for (function, simple_fde) in entries.flat_map(|it| it.entries(machine, range.clone())) {
-            if function.start.saturating_sub(done) >= MAX_PADDING_BYTES {
-                self.add_by_lookup(image, done..function.start);
-            } else if done < function.start {
-                self.push(done, abi::Rule::Stop);
+            if function.start.saturating_sub(covered_to) >= MAX_PADDING_BYTES {
+                self.add_by_lookup(image, covered_to..function.start);
+            } else if covered_to < function.start {
+                self.push(covered_to, abi::Rule::Stop);
             }
-            let wanted = function.start.max(done)..function.end.min(range.end);
-            done = match simple_fde {
+            let wanted = function.start.max(covered_to)..function.end.min(range.end);
+            covered_to = match simple_fde {
                 Some(it) if machine.has_link_register() => {
                     self.add_simple_fde::<Arm64>(function.start, it, wanted.clone())
                 }
                 Some(it) => self.add_simple_fde::<X86>(function.start, it, wanted.clone()),
                 None => wanted.start,
             };
-            if done < wanted.end {
-                self.add_by_lookup(image, done..wanted.end);
-                done = wanted.end;
+            if covered_to < wanted.end {
+                self.add_by_lookup(image, covered_to..wanted.end);
+                covered_to = wanted.end;
             }
         }
-        if done < range.end {
-            self.add_by_lookup(image, done..range.end);
+        if covered_to < range.end {
+            self.add_by_lookup(image, covered_to..range.end);
         }
     }
 
@@ -127,18 +127,18 @@ impl TablePage {
         wanted: Range<u64>,
     ) -> u64 {
         let mut rows = SimpleFdeRows::<S>::new(fde);
-        let mut done = wanted.start;
-        while done < wanted.end {
+        let mut covered_to = wanted.start;
+        while covered_to < wanted.end {
             let Some((length, rule)) = rows.next() else {
                 break;
             };
             address = address.saturating_add(length);
-            if address > done {
-                self.push(done, rule);
-                done = address.min(wanted.end);
+            if address > covered_to {
+                self.push(covered_to, rule);
+                covered_to = address.min(wanted.end);
             }
         }
-        done
+        covered_to
     }
 }
 
@@ -161,7 +161,7 @@ pub(super) fn to_table_rule(rule: Rule) -> abi::Rule {
     }
 }
 
-pub(super) fn cfi_row_to_table_rule(row: &Row) -> abi::Rule {
+pub(super) fn cfi_row_to_table_rule(row: &CfiRow) -> abi::Rule {
     if let Some(rule) = x86_64_rule(row).filter(|_| row.machine == Machine::X86_64) {
         rule
     } else if needs_other_registers(row) {
@@ -172,7 +172,7 @@ pub(super) fn cfi_row_to_table_rule(row: &Row) -> abi::Rule {
 }
 
 /// Recognises the CFI expressions of a signal trampoline and of a PLT.
-fn x86_64_rule(row: &Row) -> Option<abi::Rule> {
+fn x86_64_rule(row: &CfiRow) -> Option<abi::Rule> {
     let bytes = |it: &gimli::UnwindExpression<usize>| &row.expressions[it.offset..][..it.length];
     // Decodes `DW_OP_breg7 OFFSET`, which is `sp + OFFSET`.
     let above_sp = |expression: &[u8]| match *expression {
@@ -218,8 +218,8 @@ fn x86_64_rule(row: &Row) -> Option<abi::Rule> {
 }
 
 /// Returns whether a CFI row may need registers other than `sp`, `bp` and `bx`.
-fn needs_other_registers(row: &Row) -> bool {
-    let dwarf = row.machine.dwarf();
+fn needs_other_registers(row: &CfiRow) -> bool {
+    let dwarf = row.machine.dwarf_numbers();
     let is_other = |register| ![dwarf.ip, dwarf.sp, dwarf.bp, dwarf.bx].contains(&register);
     let mut rules = row.registers.iter().map(|(_, rule)| rule).chain([&row.ip]);
     // An operand may be mistaken for `DW_OP_bregN`, which only costs a larger sample.

@@ -22,7 +22,7 @@ impl Functions {
 }
 
 impl CodeLookup for Functions {
-    fn site(&mut self, address: Address) -> Option<Site> {
+    fn site_at(&mut self, address: Address) -> Option<Site> {
         self.cached_sites()(address).copied()
     }
 
@@ -30,12 +30,12 @@ impl CodeLookup for Functions {
         |address| self.0.get((address.0 / 0x100).checked_sub(1)? as usize)
     }
 
-    fn row(&self, _: u32) -> Option<&Row> {
+    fn row(&self, _: u32) -> Option<&CfiRow> {
         None
     }
 
-    fn locate(&self, address: Address) -> Option<Located<'_>> {
-        self.cached_sites()(address).map(|_| Located::Unreadable)
+    fn locate(&self, address: Address) -> Option<CodeLocation<'_>> {
+        self.cached_sites()(address).map(|_| CodeLocation::Unreadable)
     }
 }
 
@@ -76,7 +76,7 @@ pub fn unwind_stack(rules: &[Rule], stack: UserStack) -> (Vec<u64>, StackEnd) {
 
 #[test]
 fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
-    let rules = [leaf(), Rule::framed(), Rule::Outermost];
+    let rules = [leaf(), Rule::with_frame_pointer(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
     assert_eq!(found, (vec![1, 2], StackEnd::Complete));
 }
@@ -85,7 +85,12 @@ fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
 fn a_large_frame_unwinds_only_if_its_return_address_is_past_the_gap() {
     let across = |frame_bytes| {
         let large = Rule::offset(Base::Sp, frame_bytes, 2, CalleeSavedSlots::NONE);
-        let rules = [large, Rule::framed(), Rule::Outermost, Rule::Outermost];
+        let rules = [
+            large,
+            Rule::with_frame_pointer(),
+            Rule::Outermost,
+            Rule::Outermost,
+        ];
         // The outer half begins at 1000. The leaf's own `bp` would lead to the stale 0x410.
         let outer = [0x210, BASE + 1024, 0x210, 0, 0x310, 0x410];
         let copy = [[0; 6], outer].concat();
@@ -108,7 +113,11 @@ fn a_guess_does_not_skip_the_frames_in_the_gap() {
 
 #[test]
 fn a_frame_pointer_saved_in_the_gap_duplicates_no_frame() {
-    let rules = [Rule::FramePointer, Rule::framed(), Rule::Outermost];
+    let rules = [
+        Rule::FramePointer,
+        Rule::with_frame_pointer(),
+        Rule::Outermost,
+    ];
     let copy = [0, 0, 0, 0x210, 0, 0x310];
     let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
     let found = unwind_copy(&rules, BASE + 992, copy, &[0x110, 0x210, 0x310]);
@@ -117,7 +126,7 @@ fn a_frame_pointer_saved_in_the_gap_duplicates_no_frame() {
 
 #[test]
 fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
-    let rules = [leaf(), Rule::Outermost, Rule::framed()];
+    let rules = [leaf(), Rule::Outermost, Rule::with_frame_pointer()];
     assert_eq!(
         unwind(&rules, 0, &[0x300], &[]),
         (vec![1], StackEnd::Complete)
@@ -135,7 +144,7 @@ fn jit_code_is_unwound_by_its_frame_pointer() {
 fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() {
     let (words, chain) = ([BASE + 0x900, 0x210], [0x110, 0x210, 0x310, 0x410]);
     let unwind = |rules: [Rule; 4]| unwind(&rules, BASE, &words, &chain);
-    let framed = Rule::framed();
+    let framed = Rule::with_frame_pointer();
     let found = unwind([framed, framed, framed, Rule::Outermost]);
     assert_eq!(found, (vec![1, 2, 3], StackEnd::Complete));
     let found = unwind([framed, framed, leaf(), framed]);
@@ -167,7 +176,7 @@ proptest! {
         bp in prop_oneof![BASE..BASE + 200, any::<u64>()],
         words in prop::collection::vec(prop_oneof![0x100..0x500u64, BASE..BASE + 200, any::<u64>()], 0..30),
     ) {
-        let rules = [Rule::NoCfi, Rule::framed(), leaf(), Rule::FramePointer];
+        let rules = [Rule::NoCfi, Rule::with_frame_pointer(), leaf(), Rule::FramePointer];
         prop_assert!(unwind(&rules, bp, &words, &words).0.len() < MAX_FRAMES);
     }
 }

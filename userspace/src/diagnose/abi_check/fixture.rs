@@ -33,7 +33,7 @@ pub const STACK_BYTES: usize = 4096;
 /// A file offset in the second table page, which checks do not upload at first.
 pub const FAR_OFFSET: u64 = TABLE_PAGE_BYTES + 0x100;
 /// The maximum size of a sample's stack copy.
-pub const DUMP_BYTES: u32 = 16 << 10;
+pub const COPY_BYTES: u32 = 16 << 10;
 
 /// Returns the file offset of a fake caller function. Each is 256 bytes long.
 pub const fn function(number: u16) -> u16 {
@@ -158,7 +158,7 @@ impl Fixture {
     }
 
     /// Returns the address of a stack word.
-    pub fn word(&self, index: usize) -> u64 {
+    pub fn stack_at(&self, index: usize) -> u64 {
         self.stack.address() + index as u64 * 8
     }
 
@@ -179,7 +179,7 @@ impl Fixture {
             spin();
         })?;
         pin(process.pid(), cpus()?[0])?;
-        let setup = setup.thread(process.pid()).stack_bytes(DUMP_BYTES);
+        let setup = setup.thread(process.pid()).stack_bytes(COPY_BYTES);
         let session = unwind_session(cx, setup.flags(abi::CONFIG_REGISTERS))?;
         if !rows.is_empty() {
             upload(&session.device, &self.file, 0, rows).context("ADD_TABLE failed")?;

@@ -56,7 +56,7 @@ pub struct Spec {
 }
 
 /// A user-mode loop with 20 frames. The methods of [`Spec`] derive other workloads from it.
-pub const DEFAULT: Spec = Spec {
+pub const BUSY_LOOP: Spec = Spec {
     kind: Loop::User,
     frames: 20,
     chain_end: ChainEnd::Null,

@@ -176,11 +176,11 @@ fn kernel_symbols(machine: &Machine) -> Finding {
     }
     // Without CAP_SYSLOG, kallsyms shows addresses only if both `perf_event_paranoid` and
     // `kptr_restrict` allow it. `kptr_restrict=2` hides them even from root.
-    let highest = i64::from(machine.is_root);
-    if machine.kptr_restrict > Some(highest) {
+    let max_restrict = i64::from(machine.is_root);
+    if machine.kptr_restrict > Some(max_restrict) {
         finding
             .remedies
-            .push(format!("sudo sysctl kernel.kptr_restrict={highest}"));
+            .push(format!("sudo sysctl kernel.kptr_restrict={max_restrict}"));
     }
     if finding.remedies.is_empty() {
         let remedy = if machine.is_root {

@@ -56,7 +56,7 @@ impl Machine {
         let text = |path: &str| fs::read_to_string(path).unwrap_or_default();
         let release = text("/proc/sys/kernel/osrelease").trim().to_owned();
         let lockdown = text("/sys/kernel/security/lockdown");
-        let own = PerfTarget::Thread(0);
+        let this_thread = PerfTarget::Thread(0);
         let clock = perf::abi::PERF_TYPE_SOFTWARE;
         Self {
             is_root: nix::unistd::geteuid().is_root(),
@@ -72,10 +72,10 @@ impl Machine {
             kernel: Kernel::examine(Path::new("/"), &release),
             needs_signature: text("/sys/module/module/parameters/sig_enforce").starts_with('Y')
                 || !lockdown.is_empty() && !lockdown.contains("[none]"),
-            perf_own: try_perf(clock, own, false),
+            perf_own: try_perf(clock, this_thread, false),
             perf_system: try_perf(clock, PerfTarget::All, false),
-            perf_kernel: try_perf(clock, own, true),
-            cycles: try_perf(perf::abi::PERF_TYPE_HARDWARE, own, false),
+            perf_kernel: try_perf(clock, this_thread, true),
+            cycles: try_perf(perf::abi::PERF_TYPE_HARDWARE, this_thread, false),
             privileges: Privileges::current(),
             tracefs: tracefs::events_dir().map(drop),
             has_kallsyms: Path::new("/proc/kallsyms").exists(),
@@ -127,7 +127,7 @@ fn try_module() -> io::Result<bool> {
 }
 
 /// Opens event 0 of a perf type (`cpu-clock` or `cycles`) without enabling it.
-fn try_perf(kind: u32, subject: PerfTarget<'_>, in_kernel: bool) -> Probe {
+fn try_perf(kind: u32, target: PerfTarget<'_>, in_kernel: bool) -> Probe {
     let mut attr = Attr {
         type_: kind,
         ..Attr::default()
@@ -138,7 +138,7 @@ fn try_perf(kind: u32, subject: PerfTarget<'_>, in_kernel: bool) -> Probe {
     attr.set_exclude_kernel((!in_kernel).into());
     attr.set_exclude_callchain_kernel(attr.exclude_kernel());
     let cpu = nix::sched::sched_getcpu()? as u16;
-    Counter::open(attr, subject, cpu, None)
+    Counter::open(attr, target, cpu, None)
         .map(drop)
         .map_err(errno)
 }

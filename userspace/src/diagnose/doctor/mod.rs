@@ -22,7 +22,7 @@ pub fn write(machine: &Machine, style: Style, out: &mut impl Write) -> io::Resul
         let mark = if finding.works {
             style.bold("yes")
         } else {
-            style.hot("no ")
+            style.red("no ")
         };
         writeln!(out, "{topic:TOPIC_WIDTH$}{mark}  {}", finding.state)?;
         for remedy in finding.remedies {

@@ -21,7 +21,7 @@ const POLL_MILLISECONDS: u16 = 100;
 
 pub struct Dump<'a, W> {
     /// The number of traces still to print.
-    pub left: u64,
+    pub remaining: u64,
     pub interrupted: &'a AtomicBool,
     pub out: W,
 }
@@ -77,7 +77,7 @@ impl<W: Write> Dump<'_, W> {
 
     /// Waits for traces or the timeout. Returns whether to continue.
     fn wait(&self, device: &Device) -> Result<bool> {
-        if self.left == 0 {
+        if self.remaining == 0 {
             return Ok(false);
         }
         match poll(
@@ -94,9 +94,9 @@ impl<W: Write> Dump<'_, W> {
         if lost > 0 {
             writeln!(self.out, "# lost {lost} traces")?;
         }
-        for line in lines.into_iter().take(self.left.try_into()?) {
+        for line in lines.into_iter().take(self.remaining.try_into()?) {
             writeln!(self.out, "{line}")?;
-            self.left -= 1;
+            self.remaining -= 1;
         }
         Ok(self.out.flush()?)
     }

@@ -37,7 +37,7 @@ struct Node {
     object: u64,
     siblings: u64,
     children: u64,
-    own: u64,
+    self_weight: u64,
 }
 
 #[derive(Default)]
@@ -174,7 +174,7 @@ impl Tables {
             (4, b"object", Some(node)) => node.object = number(text)?,
             (4, b"siblings", Some(node)) => node.siblings = number(text)?,
             (4, b"children", Some(node)) => node.children = number(text)?,
-            (4, b"self", Some(node)) => node.own = number(text)?,
+            (4, b"self", Some(node)) => node.self_weight = number(text)?,
             _ => {}
         }
         Ok(())
@@ -201,7 +201,7 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
         let name = (tables.names.get(&node.object))
             .with_context(|| format!("node {id} refers to missing object {}", node.object))?;
         pending.push((node.siblings, thread, parent, depth));
-        sum += node.own;
+        sum += node.self_weight;
 
         let is_root = thread.is_none();
         let bracketed = name.strip_prefix(b"[").and_then(|n| n.strip_suffix(b"]"));
@@ -226,7 +226,7 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
                 .or_insert_with(|| symbolic::locate(&mut builder, name, kind, false));
             stack = builder.stack(parent, location);
         }
-        (builder.profile.samples).extend(symbolic::samples(thread, stack, node.own));
+        (builder.profile.samples).extend(symbolic::samples(thread, stack, node.self_weight));
         budget.check_tables(&builder.profile)?;
         pending.push((
             node.children,

@@ -11,14 +11,14 @@ use super::messages::{
     KeyValue, Profile, Request, Resource, ResourceProfiles, Sample, Scope, ScopeProfiles, ValueType,
 };
 use crate::analysis::Selection;
-use crate::formats::server::{Part, SERVICE_KEYS, ThreadDetail, identifier, series};
-use crate::formats::sums::signed;
+use crate::formats::server::{Part, SERVICE_KEYS, ThreadDetail, label_series, to_identifier};
+use crate::formats::sums::saturating_i64;
 use crate::profile::{Thread, ThreadLabels, Unit};
 
 /// Encodes a request with all of the profile's events, unless the filter selects one.
 pub fn request(selection: &Selection) -> Result<Vec<u8>> {
     let events = selection.per_event()?;
-    let parts = series(&events, ThreadDetail::Ids);
+    let parts = label_series(&events, ThreadDetail::Ids);
     Ok(encode(selection, &parts, ThreadDetail::Ids))
 }
 
@@ -48,7 +48,7 @@ fn encode(selection: &Selection, parts: &[Part], detail: ThreadDetail) -> Vec<u8
             Sample {
                 stack_index: tables.stack(sum.stack),
                 attribute_indices: attributes.clone(),
-                values: vec![signed(sum.weight.saturating_mul(factor))],
+                values: vec![saturating_i64(sum.weight.saturating_mul(factor))],
             }
         });
         let samples: Vec<_> = samples.collect();
@@ -78,17 +78,17 @@ fn encode(selection: &Selection, parts: &[Part], detail: ThreadDetail) -> Vec<u8
 /// Other events get a period of 1 in their own unit, because Pyroscope requires a period.
 fn profile(tables: &mut Tables, part: &Part, samples: Vec<Sample>) -> Profile {
     let (info, measure) = (&part.selection.profile.info, &part.selection.measure);
-    let event = &*identifier(&measure.name);
+    let event = &*to_identifier(&measure.name);
     let sample_type = match measure.unit {
         Unit::Samples => ("samples", "count"),
         Unit::Events => (event, "count"),
         Unit::Microseconds => (event, "nanoseconds"),
     };
     let (period_type, period) = match (measure.unit, measure.period_ns) {
-        (Unit::Samples, Some(period)) => (("cpu", "nanoseconds"), signed(period)),
+        (Unit::Samples, Some(period)) => (("cpu", "nanoseconds"), saturating_i64(period)),
         _ => (sample_type, 1),
     };
-    let lost = number(signed(info.losses.samples()));
+    let lost = number(saturating_i64(info.losses.samples()));
     let lost = tables.attribute("sysprof.recording.lost_samples", lost);
     let mut value_type = |(name, unit)| ValueType {
         type_strindex: tables.string(name),

@@ -18,7 +18,7 @@ use rustc_hash::FxHashMap;
 use super::events::{SOFTWARE, default_name, merge_hybrid};
 use crate::arch::Machine;
 use crate::formats::fields::{c_string, words};
-use crate::pipeline::perf_record::Layout;
+use crate::pipeline::perf_record::RecordLayout;
 use crate::profile::{EventKind, Info, Name, Unit};
 use crate::sys::perf::abi;
 
@@ -55,7 +55,7 @@ pub struct Attribute {
     period_or_freq: u64,
     flags: u64,
     clock_id: i32,
-    pub layout: Layout,
+    pub layout: RecordLayout,
     name: Option<Name>,
     /// Event index before hybrid events are merged; `None` for a dummy (side-band only) event.
     pub event: Option<u8>,
@@ -71,7 +71,7 @@ impl Attribute {
             period_or_freq: word(16),
             flags: word(40),
             clock_id: (word(88) >> 32) as i32,
-            layout: Layout {
+            layout: RecordLayout {
                 machine: Machine::default(),
                 sample_type: word(24),
                 read_format: word(32),

@@ -48,18 +48,18 @@ impl LocalFiles {
     }
 
     /// Resolves an mmap record to user code. Returns `None` for data and kernel mappings.
-    pub fn mapping(&mut self, pid: u32, line: MapEntry, header: &Header) -> Option<Mapping> {
-        if line.path.starts_with(KALLSYMS) {
-            self.kernel = Some(line);
+    pub fn mapping(&mut self, pid: u32, mmap: MapEntry, header: &Header) -> Option<Mapping> {
+        if mmap.path.starts_with(KALLSYMS) {
+            self.kernel = Some(mmap);
             return None;
         }
-        if !line.is_code || pid == u32::MAX {
+        if !mmap.is_code || pid == u32::MAX {
             return None;
         }
-        let is_vdso = line.path == VDSO.as_bytes();
-        let path = line
+        let is_vdso = mmap.path == VDSO.as_bytes();
+        let path = mmap
             .file_path()
-            .filter(|_| !line.path.starts_with(b"/memfd:"));
+            .filter(|_| !mmap.path.starts_with(b"/memfd:"));
         // Process start times are not recorded. For another machine's recording, use a start time
         // that makes every local perf map look stale.
         let new_map = || {
@@ -68,31 +68,31 @@ impl LocalFiles {
         };
         let backing = match path.or(is_vdso.then_some(Path::new(VDSO))) {
             Some(path) if is_jitdump(path) => {
-                let dump = open_regular(path)
+                let jitdump = open_regular(path)
                     .ok()
                     .filter(|_| is_this_machine(&header.info))?;
                 self.jit_maps
                     .entry(pid)
                     .or_insert_with(new_map)
-                    .add_dump(dump, header.is_monotonic().then_some(0));
+                    .add_jitdump(jitdump, header.is_monotonic().then_some(0));
                 return None;
             }
-            Some(path) => Backing::Image(self.image(path, &line, header)),
+            Some(path) => Backing::Image(self.image(path, &mmap, header)),
             None => Backing::Jit(self.jit_maps.entry(pid).or_insert_with(new_map).clone()),
         };
         Some(Mapping {
-            range: line.start..line.end,
-            offset: line.offset,
+            range: mmap.start..mmap.end,
+            offset: mmap.offset,
             backing,
         })
     }
 
-    fn image(&mut self, path: &Path, line: &MapEntry, header: &Header) -> Arc<Image> {
+    fn image(&mut self, path: &Path, mmap: &MapEntry, header: &Header) -> Arc<Image> {
         let listed = header
             .build_ids
-            .get(&line.path)
-            .filter(|_| line.build_id.is_empty());
-        let build_id = listed.unwrap_or(&line.build_id).clone();
+            .get(&mmap.path)
+            .filter(|_| mmap.build_id.is_empty());
+        let build_id = listed.unwrap_or(&mmap.build_id).clone();
         self.has_build_ids |= !build_id.is_empty();
         let known = self
             .images
@@ -100,10 +100,11 @@ impl LocalFiles {
             .or_default();
         known.upgrade().unwrap_or_else(|| {
             let is_replaced = build_id.is_empty()
-                && (self.import.predates(path, None) || has_other_inode(path, line, &header.info));
+                && (self.import.is_older_than(path, None)
+                    || has_other_inode(path, mmap, &header.info));
             let image = Arc::new(match is_replaced {
                 true => Image::opened(path.into(), Err(SymbolStatus::Changed)),
-                false => find(path, build_id, line, &header.info),
+                false => find_image(path, build_id, mmap, &header.info),
             });
             *known = Arc::downgrade(&image);
             image
@@ -113,17 +114,17 @@ impl LocalFiles {
     /// Lets the running kernel symbolize the kernel frames, if it is the recorded build.
     pub fn relocate_kernel(&self, header: &Header, profile: &mut Profile) {
         let is_kernel = |file: &crate::profile::File| file.kind == FileKind::Kernel;
-        let (Some(id), Some(line)) = (profile.files.iter().position(is_kernel), &self.kernel)
+        let (Some(id), Some(mmap)) = (profile.files.iter().position(is_kernel), &self.kernel)
         else {
             return;
         };
         // The offset is the symbol's address, or 0 if the kernel hid it.
-        let (symbol, recorded) = (&line.path[KALLSYMS.len()..], line.offset);
+        let (symbol, recorded) = (&mmap.path[KALLSYMS.len()..], mmap.offset);
         let file = &mut profile.files[id];
         file.build_id = header
             .build_ids
             .get(KALLSYMS)
-            .unwrap_or(&line.build_id)
+            .unwrap_or(&mmap.build_id)
             .clone();
         let reloc = if symbol == RelocSymbol::Text.name() {
             RelocSymbol::Text
@@ -153,20 +154,20 @@ impl LocalFiles {
                 .iter_mut()
                 .filter(|it| it.file.index() == id);
             for location in in_kernel {
-                let is_core = (line.start..line.end).contains(&location.offset);
+                let is_in_vmlinux = (mmap.start..mmap.end).contains(&location.offset);
                 let moved = location.offset.wrapping_sub(recorded).wrapping_add(current);
-                location.offset = if is_core { moved } else { 0 };
+                location.offset = if is_in_vmlinux { moved } else { 0 };
             }
         }
     }
 }
 
 /// Opens the recorded binary at `path`, or else its copy in perf's build-id cache.
-fn find(path: &Path, build_id: Vec<u8>, line: &MapEntry, info: &Info) -> Image {
+fn find_image(path: &Path, build_id: Vec<u8>, mmap: &MapEntry, info: &Info) -> Image {
     let cached = in_perf_cache(&build_id);
     let is_unchecked = build_id.is_empty() && !is_this_machine(info);
     let image = Image::recorded(path.into(), build_id.clone(), FileIdentity::Unknown);
-    if is_unchecked && image.elf().is_ok() && !has_segment(&image, line) {
+    if is_unchecked && image.elf().is_ok() && !has_segment(&image, mmap) {
         return Image::opened(path.into(), Err(SymbolStatus::Changed));
     }
     let copy = cached
@@ -179,9 +180,9 @@ fn find(path: &Path, build_id: Vec<u8>, line: &MapEntry, info: &Info) -> Image {
 
 /// Detects a replaced file by its inode. Inodes are compared only if the devices match, because on
 /// overlayfs `stat` and mmap records report different numbers.
-fn has_other_inode(path: &Path, line: &MapEntry, info: &Info) -> bool {
-    let device = makedev(line.device.0.into(), line.device.1.into());
-    let differs = |it: std::fs::Metadata| it.dev() == device && it.ino() != line.inode;
+fn has_other_inode(path: &Path, mmap: &MapEntry, info: &Info) -> bool {
+    let device = makedev(mmap.device.0.into(), mmap.device.1.into());
+    let differs = |it: std::fs::Metadata| it.dev() == device && it.ino() != mmap.inode;
     !info.host.is_empty() && is_this_machine(info) && path.metadata().is_ok_and(differs)
 }
 
@@ -194,11 +195,11 @@ fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
 }
 
 /// Returns whether a segment matches the mapping: the only check possible without a build id.
-fn has_segment(image: &Image, line: &MapEntry) -> bool {
+fn has_segment(image: &Image, mmap: &MapEntry) -> bool {
     // The file does not record the page size, so try each common one.
     [4 << 10, 16 << 10, 64 << 10].into_iter().any(|page| {
         let pages = |bytes: Range<u64>| bytes.start / page..bytes.end.div_ceil(page);
-        let mapped = pages(line.offset..line.offset.saturating_add(line.end - line.start));
+        let mapped = pages(mmap.offset..mmap.offset.saturating_add(mmap.end - mmap.start));
         let mut segments = image.elf().into_iter().flat_map(|elf| &elf.segments);
         segments.any(|it| pages(it.offset..it.offset.saturating_add(it.size)) == mapped)
     })
@@ -216,7 +217,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let metadata = file.path().metadata().unwrap();
         let is_replaced = |host: &[u8], inode| {
-            let line = MapEntry {
+            let mmap = MapEntry {
                 device: (major(metadata.dev()) as u32, minor(metadata.dev()) as u32),
                 inode,
                 ..MapEntry::default()
@@ -225,7 +226,7 @@ mod tests {
                 host: Name::new(host),
                 ..Info::default()
             };
-            has_other_inode(file.path(), &line, &info)
+            has_other_inode(file.path(), &mmap, &info)
         };
         let names = nix::sys::utsname::uname().unwrap();
         let here = names.nodename().as_encoded_bytes();

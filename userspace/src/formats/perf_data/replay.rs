@@ -17,7 +17,7 @@ use crate::formats::limits::{Budget, Resource};
 use crate::formats::symbolic::NO_CALL_STACKS;
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData};
-use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
+use crate::pipeline::perf_record::{RecordLayout, SideBandRecord, TimedRecord};
 use crate::profile::{Detail, File, FileKind, Info, KERNEL, Losses, Name, Profile, Totals};
 use crate::sys::perf::abi;
 
@@ -57,7 +57,7 @@ pub struct Replay {
     latest: u64,
     round_end: u64,
     /// Timestamps of the first and last samples.
-    span: Option<(u64, u64)>,
+    time_span: Option<(u64, u64)>,
     losses: Losses,
     /// Total of the `LOST_SAMPLES` records. The `LOST` records are counted in `losses`.
     lost_samples: u64,
@@ -80,7 +80,7 @@ impl Replay {
             words: Vec::new(),
             latest: 0,
             round_end: 0,
-            span: None,
+            time_span: None,
             losses: Losses::default(),
             lost_samples: 0,
         }
@@ -161,8 +161,8 @@ impl Replay {
             let (sample, event) = (attribute.layout.sample(&self.words)?, attribute.event?);
             let cause = Cause::Count(attribute.weight(sample.period));
             sample.add_to(&mut self.queued, event, cause);
-            let (first, last) = self.span.unwrap_or((u64::MAX, 0));
-            self.span = Some((first.min(sample.time), last.max(sample.time)));
+            let (first, last) = self.time_span.unwrap_or((u64::MAX, 0));
+            self.time_span = Some((first.min(sample.time), last.max(sample.time)));
             self.latest = self.latest.max(sample.time);
             return Some(());
         }
@@ -175,13 +175,13 @@ impl Replay {
             true => attribute.layout.side_band(&self.words)?,
             false => TimedRecord {
                 time: self.latest,
-                ..Layout::default().side_band(&self.words)?
+                ..RecordLayout::default().side_band(&self.words)?
             },
         };
         self.latest = self.latest.max(time);
         match side_band {
-            SideBandRecord::Map(line) => {
-                let mapping = self.files.mapping(pid, line, &self.header)?;
+            SideBandRecord::Map(mmap) => {
+                let mapping = self.files.mapping(pid, mmap, &self.header)?;
                 self.queued.push(time, pid, tid, EventData::Map(mapping));
             }
             SideBandRecord::Change(data) => self.queued.push(time, pid, tid, data),
@@ -211,7 +211,7 @@ impl Replay {
             Pipeline::new(Info::default(), 0, kernel)
         });
         pipeline.feed(due);
-        pipeline.advance(IDLE_LIMIT, until.min(self.latest), &self.symbolizer);
+        pipeline.housekeep(IDLE_LIMIT, until.min(self.latest), &self.symbolizer);
         due.clear();
         std::mem::swap(due, later);
 
@@ -233,11 +233,11 @@ impl Replay {
             "it lists no event that could be sampled"
         );
         self.feed(u64::MAX)?;
-        if self.span.is_some() && !self.header.has_callchains() {
+        if self.time_span.is_some() && !self.header.has_callchains() {
             self.header.info.unwind = Name::new("none");
             self.header.info.note(NO_CALL_STACKS);
         }
-        if self.span.is_some() && !self.files.has_build_ids {
+        if self.time_span.is_some() && !self.files.has_build_ids {
             note_missing_build_ids(&mut self.header.info);
         }
         let is_lbr = |it: &Attribute| it.layout.branch_sample_type & BRANCH_CALL_STACK != 0;
@@ -255,7 +255,7 @@ impl Replay {
             false => self.losses.overrun.saturating_add(self.lost_samples),
         };
         let (first, last) = self
-            .span
+            .time_span
             .map_or((0, 0), |(first, last)| (first / 1000, last / 1000));
         let mut pipeline = self.pipeline.context("it holds no records")?;
         let profile = pipeline.profile();

@@ -100,16 +100,16 @@ fn file(data: &[u8]) -> Vec<u8> {
 
 /// Compresses `data` into two records, split at an arbitrary offset.
 fn compressed(data: &[u8]) -> Vec<u8> {
-    let packed = zstd::encode_all(data, 1).unwrap();
-    let (first, second) = packed.split_at(packed.len() / 2);
+    let zstd_data = zstd::encode_all(data, 1).unwrap();
+    let (first, second) = zstd_data.split_at(zstd_data.len() / 2);
     let second = [&words(&[second.len() as u64]), second, &[0; 3]].concat();
     [record(81, first), record(83, &second)].concat()
 }
 
 /// Returns the same records in file mode and pipe mode, plain and compressed.
-pub fn containers() -> [Vec<u8>; 4] {
-    let (data, packed) = (data(), compressed(&data()));
-    [file(&data), pipe(&data), file(&packed), pipe(&packed)]
+pub fn all_encodings() -> [Vec<u8>; 4] {
+    let (data, zstd_data) = (data(), compressed(&data()));
+    [file(&data), pipe(&data), file(&zstd_data), pipe(&zstd_data)]
 }
 
 fn read(bytes: &[u8]) -> Result<Profile> {
@@ -122,8 +122,8 @@ fn read(bytes: &[u8]) -> Result<Profile> {
 }
 
 #[test]
-fn every_container_gives_the_same_profile() {
-    for bytes in containers() {
+fn file_and_pipe_modes_give_the_same_profile() {
+    for bytes in all_encodings() {
         let profile = read(&bytes).unwrap();
         assert_eq!(as_folded(&profile), STACKS);
         let samples: Vec<_> = profile

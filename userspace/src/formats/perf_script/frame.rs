@@ -78,19 +78,19 @@ impl<'a> Frame<'a> {
         // A branch's target follows the arrow.
         let rest = rest.split(" => ").next().unwrap_or(rest);
         // Skip the data address (which has its own symbol), the data source and the weights.
-        let (mut frame, mut end, mut left) = (rest, 0, rest);
-        while let (word, after) = first_word(left)
+        let (mut frame, mut end, mut remaining) = (rest, 0, rest);
+        while let (word, after) = first_word(remaining)
             && !word.is_empty()
         {
-            let is_wide = left.len() - after.len() >= ADDRESS_WIDTH;
+            let is_wide = remaining.len() - after.len() >= ADDRESS_WIDTH;
             // Don't mistake a data source, `1e05 |OP LOAD|LVL L1 hit|SNP N/A|..`, for a frame.
             if is_wide && parse_address(word).is_some() || word == "|OP" || word.contains("|SNP") {
-                frame = left;
+                frame = remaining;
             } else if starts_trailing_field(word) && parse_address(first_word(frame).0).is_some() {
-                end = left.len();
+                end = remaining.len();
                 break;
             }
-            left = after;
+            remaining = after;
         }
         let frame = frame[..frame.len() - end].trim_ascii_start();
         // Without an offset or file, only padding separates a physical address from the symbol.

@@ -33,7 +33,7 @@ pub struct SampleBuilder {
     header_rest: String,
     times: Timestamps,
     has_callchains: bool,
-    has_frames: bool,
+    has_header_frames: bool,
 }
 
 #[derive(Default)]
@@ -191,7 +191,7 @@ impl SampleBuilder {
         if self.frames.is_empty() {
             let rest = std::mem::take(&mut self.header_rest);
             let location = self.locate(Frame::in_header(&rest))?;
-            self.has_frames |= location.is_some();
+            self.has_header_frames |= location.is_some();
             self.frames
                 .push(location.unwrap_or_else(|| self.builder.pseudo_frame(UNKNOWN)));
             self.header_rest = rest;
@@ -237,7 +237,7 @@ impl SampleBuilder {
         }
         if !self.has_callchains {
             info.unwind = Name::new("none");
-            info.note(match self.has_frames {
+            info.note(match self.has_header_frames {
                 true => symbolic::NO_CALL_STACKS,
                 false => "The text has no addresses: give `perf script` -F +ip,+sym,+dso.",
             });

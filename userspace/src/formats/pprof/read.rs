@@ -143,9 +143,9 @@ fn mark_complete_go_stacks(profile: &mut Profile) {
         .iter()
         .map(root)
         .filter(|it| it.0 < GO_MIN_TRUNCATED_DEPTH);
-    let entries: FxHashSet<FunctionId> = shallow.filter_map(|it| it.1).collect();
+    let entry_points: FxHashSet<FunctionId> = shallow.filter_map(|it| it.1).collect();
     for sample in &mut profile.samples {
-        if root(sample).1.is_some_and(|it| entries.contains(&it)) {
+        if root(sample).1.is_some_and(|it| entry_points.contains(&it)) {
             sample.end = StackEnd::Complete;
         }
     }
@@ -156,7 +156,7 @@ struct Column {
     index: usize,
     event: EventKind,
     multiplier: u64,
-    divider: WeightRounder,
+    rounder: WeightRounder,
 }
 
 struct Converter<'a> {
@@ -211,8 +211,8 @@ impl Converter<'_> {
         let file = self.file(entry.mapping_id)?;
         let mapping = self.mappings.get(&entry.mapping_id);
         let offset = mapping.map_or(0, |mapping| {
-            let into = entry.address.wrapping_sub(mapping.memory_start);
-            into.wrapping_add(mapping.file_offset)
+            let from_start = entry.address.wrapping_sub(mapping.memory_start);
+            from_start.wrapping_add(mapping.file_offset)
         });
         if entry.line.is_empty() {
             return Ok(self.unresolved_location(file, offset));
@@ -286,11 +286,11 @@ impl Converter<'_> {
         let (types, samples) = (&self.message.sample_type, &self.message.sample);
         let has_negatives = |index: usize| samples.iter().any(|it| it.value[index] < 0);
         let mut columns = Vec::new();
-        let mut counts = None;
+        let mut count_column = None;
         for (index, kind) in types.iter().enumerate() {
             let name = self.string(kind.r#type)?;
             if &*name == "samples" && types.len() > 1 {
-                counts = Some(index).filter(|_| !has_negatives(index));
+                count_column = Some(index).filter(|_| !has_negatives(index));
             } else {
                 columns.push(self.column(index, &name, &self.string(kind.unit)?));
             }
@@ -313,7 +313,7 @@ impl Converter<'_> {
             let note = format!("The sample type {name} has negative values, and was left out.");
             self.builder.profile.info.note(&note);
         }
-        Ok((columns, counts))
+        Ok((columns, count_column))
     }
 
     fn column(&self, index: usize, name: &str, unit: &str) -> Column {
@@ -321,7 +321,7 @@ impl Converter<'_> {
             index,
             event: EventKind::new(name, unit, period_ns),
             multiplier,
-            divider: WeightRounder::new(unit, 0, divisor, 1),
+            rounder: WeightRounder::new(unit, 0, divisor, 1),
         };
         let nanoseconds: u64 = match unit {
             "nanoseconds" => 1,
@@ -379,18 +379,18 @@ impl Converter<'_> {
             self.message.sample.iter().all(|it| it.value.len() == types),
             "a sample has more or fewer values than there are sample types"
         );
-        let (mut columns, counts) = self.columns()?;
+        let (mut columns, count_column) = self.columns()?;
         for sample in &self.message.sample {
             let thread = self.thread(&sample.label)?;
             let stack = self.stack(&sample.location_id)?;
             for (event, column) in (0..).zip(&mut columns) {
                 let value = sample.value[column.index] as u64;
                 let weight = column
-                    .divider
+                    .rounder
                     .round(value.saturating_mul(column.multiplier));
                 let count = match column.event.unit {
                     Unit::Samples => weight,
-                    _ => counts.map_or(1, |index| sample.value[index] as u64),
+                    _ => count_column.map_or(1, |index| sample.value[index] as u64),
                 };
                 if weight > 0 {
                     self.budget.spend(Resource::Records, 1)?;

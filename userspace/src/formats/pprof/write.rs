@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use crate::analysis::Selection;
-use crate::formats::server::{Part, identifier};
-use crate::formats::sums::{Sum, signed, sums};
+use crate::formats::server::{Part, to_identifier};
+use crate::formats::sums::{Sum, saturating_i64, sums};
 use crate::profile::{FileId, FileKind, FunctionId, LocationId, Name, ThreadId, Unit};
 
 struct Writer<'a> {
@@ -66,7 +66,7 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, consumer: Consume
     // Pyroscope rejects `-` in a sample type, and uses `:` as a separator.
     let event = match consumer {
         Consumer::Pprof => measure.name.to_string(),
-        Consumer::Pyroscope => identifier(&measure.name),
+        Consumer::Pyroscope => to_identifier(&measure.name),
     };
     // Each column is (type, unit, index into [count, weight, bytes], factor). The last column is
     // the default.
@@ -86,7 +86,7 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, consumer: Consume
         let message = &mut writer.message;
         message.sample_type.push(ValueType { r#type, unit });
         message.period_type = Some(ValueType { r#type, unit });
-        message.period = signed(factor);
+        message.period = saturating_i64(factor);
         message.default_sample_type = r#type;
     }
 
@@ -99,7 +99,7 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, consumer: Consume
                 .walk(stack)
                 .filter_map(|id| writer.location(id))
                 .collect(),
-            value: columns.iter().map(value).map(signed).collect(),
+            value: columns.iter().map(value).map(saturating_i64).collect(),
             label: writer.labels(thread, consumer),
         };
         writer.message.sample.push(sample);
@@ -116,8 +116,8 @@ fn encode(selection: &Selection, sums: &[Sum], timestamp: u64, consumer: Consume
         let comment = writer.string(comment);
         writer.message.comment.push(comment);
     }
-    writer.message.time_nanos = signed(timestamp);
-    writer.message.duration_nanos = signed(info.duration.saturating_mul(1000));
+    writer.message.time_nanos = saturating_i64(timestamp);
+    writer.message.duration_nanos = saturating_i64(info.duration.saturating_mul(1000));
     writer.message.encode_to_vec()
 }
 

@@ -114,10 +114,10 @@ impl Embedded {
         }
         // Ends are inclusive up to Sysprof 3.46 and exclusive after, so the later range wins.
         let after = (self.symbols).partition_point(|&(begin, ..)| begin <= (pid, address));
-        let ((owner, _), end, name) = self.symbols[after.checked_sub(1)?];
+        let ((symbol_pid, _), end, name) = self.symbols[after.checked_sub(1)?];
         let text = self.strings.get(name as usize..)?;
         let text = c_string(&mut &text[..text.len().min(2 * name::MAX_BYTES)]);
-        (owner == pid && address <= end && name != 0).then(|| Name::new(text))
+        (symbol_pid == pid && address <= end && name != 0).then(|| Name::new(text))
     }
 
     pub fn kernel_symbol(&mut self, address: u64) -> Option<Name> {

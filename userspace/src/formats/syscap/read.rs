@@ -21,7 +21,7 @@ use crate::formats::import::{DAMAGED_SAMPLES, ImportOptions};
 use crate::formats::limits::Resource;
 use crate::formats::symbolic;
 use crate::pipeline::event::{Backing, Mapping};
-use crate::pipeline::tracker::{AddressSpace, Content};
+use crate::pipeline::tracker::{AddressSpace, RegionContent};
 use crate::profile::{
     Builder, Detail, EMPTY_STACK, File, FileKind, KERNEL, LocationId, Name, Profile, Sample,
     Thread, Totals, UNKNOWN,
@@ -36,7 +36,7 @@ const MAX_ANCESTORS: usize = 64;
 struct Process {
     name: Option<Name>,
     parent: Option<u32>,
-    space: AddressSpace,
+    address_space: AddressSpace,
     cache: FxHashMap<ChainEntry, LocationId>,
 }
 
@@ -91,27 +91,30 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
         Ok(())
     })?;
     // This cache stays empty: every file is mapped as data, so that none is opened here.
-    let mut no_code = CodeCache::default();
+    let mut unused_cache = CodeCache::default();
     // Preload the earliest mapping of each address, for samples that precede their MAP frame.
     for (pid, mapping) in mappings.into_iter().rev() {
-        parser.process(pid).space.map(&mapping, &mut no_code);
+        parser
+            .process(pid)
+            .address_space
+            .map(&mapping, &mut unused_cache);
     }
 
     let mut embedded = symbols.finish(budget)?;
-    let (mut totals, mut last) = (Totals::default(), 0);
+    let (mut totals, mut end_time) = (Totals::default(), 0);
     frames::for_each(&mut input, |frame| {
         match frame.kind {
             PROCESS => parser.process(frame.pid).name = Some(process_name(frame.body)),
             MAP => {
                 if let Some(mapping) = parser.mapping(frame.body) {
                     let process = parser.process(frame.pid);
-                    process.space.map(&mapping, &mut no_code);
+                    process.address_space.map(&mapping, &mut unused_cache);
                     process.cache = FxHashMap::default();
                 }
             }
             SAMPLE => {
                 let time = frame.time.saturating_sub(header.start) / 1000;
-                last = last.max(time + 1);
+                end_time = end_time.max(time + 1);
                 budget.spend(Resource::Tokens, frame.body.len() / 8)?;
                 match (parser.sample(frame, &mut embedded), detail) {
                     (Some(sample), Detail::Totals) => totals.add(&sample),
@@ -134,7 +137,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
         ));
     }
     profile.samples = totals.samples;
-    profile.info.duration = last.max(header.end.saturating_sub(header.start) / 1000);
+    profile.info.duration = end_time.max(header.end.saturating_sub(header.start) / 1000);
     let date = chrono::DateTime::parse_from_rfc3339(&header.date);
     let started = date.map_or(0, |it| it.timestamp().max(0) as u64);
     profile.info.started = started;
@@ -148,14 +151,17 @@ impl Parser {
         self.processes.entry(pid).or_default()
     }
 
-    fn lineage(&self, pid: u32) -> impl Iterator<Item = &Process> {
+    fn self_and_ancestors(&self, pid: u32) -> impl Iterator<Item = &Process> {
         let parent = |child: &&Process| self.processes.get(&child.parent?);
         std::iter::successors(self.processes.get(&pid), parent).take(MAX_ANCESTORS)
     }
 
     fn mapping(&mut self, mut body: &[u8]) -> Option<Mapping> {
-        let mut fixed = body.split_off(..32)?;
-        let (range, offset) = (fixed.get_u64_le()..fixed.get_u64_le(), fixed.get_u64_le());
+        let mut fixed_fields = body.split_off(..32)?;
+        let (range, offset) = (
+            fixed_fields.get_u64_le()..fixed_fields.get_u64_le(),
+            fixed_fields.get_u64_le(),
+        );
         let path = c_string(&mut body);
         let mut backing = Backing::Anonymous;
         if path == b"[vdso]" || path.starts_with(b"/") && path != b"//anon" {
@@ -176,8 +182,8 @@ impl Parser {
     }
 
     fn sample(&mut self, mut frame: Frame, embedded: &mut Embedded) -> Option<Sample> {
-        let (pid, mut fixed) = (frame.pid, frame.body.split_off(..8)?);
-        let (count, tid) = (fixed.get_u32_le() as u16, fixed.get_u32_le());
+        let (pid, mut fixed_fields) = (frame.pid, frame.body.split_off(..8)?);
+        let (count, tid) = (fixed_fields.get_u32_le() as u16, fixed_fields.get_u32_le());
         let addresses = frame.body.get(..8 * usize::from(count))?;
         let (mut in_kernel, mut is_caller) = (false, false);
         for address in words(addresses) {
@@ -203,7 +209,9 @@ impl Parser {
             };
             stack = self.builder.stack(stack, location);
         }
-        let name = self.lineage(pid).find_map(|process| process.name.clone());
+        let name = self
+            .self_and_ancestors(pid)
+            .find_map(|process| process.name.clone());
         let process = name.unwrap_or_else(|| Name::new(format!("pid {pid}")));
         let name = process.clone();
         let thread = self.builder.thread(Thread {
@@ -238,9 +246,9 @@ impl Parser {
             );
         }
         let mapped = self
-            .lineage(pid)
-            .find_map(|process| process.space.find(instruction));
-        let Some((Content::Data(path), offset)) = mapped else {
+            .self_and_ancestors(pid)
+            .find_map(|process| process.address_space.find(instruction));
+        let Some((RegionContent::Data(path), offset)) = mapped else {
             let text = name.as_deref().unwrap_or(UNKNOWN);
             return symbolic::locate(&mut self.builder, text.as_bytes(), FileKind::Program, false);
         };

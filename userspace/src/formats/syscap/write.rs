@@ -80,14 +80,14 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
                 id
             }
         };
-        let mut origin = FrameHeader {
+        let mut frame = FrameHeader {
             cpu: sample.cpu as i16,
             pid: or_synthetic(thread.pid),
             time: nanoseconds(selection.start(sample)),
         };
-        if comms.insert(origin.pid, &thread.process) != Some(&thread.process) {
+        if comms.insert(frame.pid, &thread.process) != Some(&thread.process) {
             let name = [thread.process.as_bytes(), &[0]].concat();
-            write_frame(PROCESS, origin, &name, out)?;
+            write_frame(PROCESS, frame, &name, out)?;
         }
         let callchain = callchain(selection, sample.stack, &addresses);
         let mut body = (callchain.len() as u32).to_le_bytes().to_vec();
@@ -100,8 +100,8 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String
             let time = selection
                 .start(sample)
                 .saturating_add(length / repeats * repeat);
-            origin.time = nanoseconds(if is_untimed { written * 1000 } else { time });
-            write_frame(SAMPLE, origin, &body, out)?;
+            frame.time = nanoseconds(if is_untimed { written * 1000 } else { time });
+            write_frame(SAMPLE, frame, &body, out)?;
             written += 1;
         }
     }
@@ -140,11 +140,11 @@ fn write_header(started: u64, duration: u64, out: &mut dyn Write) -> io::Result<
 
 /// Logs the lost-sample count, worded as by Sysprof's own sampler.
 fn write_loss(lost: u64, out: &mut dyn Write) -> io::Result<()> {
-    const CRITICAL: u8 = 1 << 3;
+    const LOG_LEVEL_CRITICAL: u8 = 1 << 3;
     if lost == 0 {
         return Ok(());
     }
-    let mut body = vec![CRITICAL, 0, 0, 0, 0, 0, 0, 0];
+    let mut body = vec![LOG_LEVEL_CRITICAL, 0, 0, 0, 0, 0, 0, 0];
     write!(body, "{:\0<32}Lost {lost} samples\0", "Sampler")?;
     write_frame(LOG, GLOBAL, &body, out)
 }
@@ -206,13 +206,13 @@ fn callchain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u6
         .take(MAX_ADDRESSES)
         .map(|frame| addresses[frame.function.index()])
     {
-        let needed = if address >= KERNEL_BASE {
+        let frame_context = if address >= KERNEL_BASE {
             KERNEL_CONTEXT
         } else {
             USER_CONTEXT
         };
-        if std::mem::replace(&mut context, needed) != needed {
-            callchain.push(needed);
+        if std::mem::replace(&mut context, frame_context) != frame_context {
+            callchain.push(frame_context);
         }
         callchain.push(address);
     }
@@ -223,13 +223,13 @@ fn callchain(selection: &Selection, stack: StackId, addresses: &[u64]) -> Vec<u6
     callchain
 }
 
-fn write_frame(kind: u8, origin: FrameHeader, body: &[u8], out: &mut dyn Write) -> io::Result<()> {
+fn write_frame(kind: u8, frame: FrameHeader, body: &[u8], out: &mut dyn Write) -> io::Result<()> {
     let padded = body.len().next_multiple_of(8);
     let mut header = [0; FRAME_HEADER_BYTES];
     header[..2].copy_from_slice(&((FRAME_HEADER_BYTES + padded) as u16).to_le_bytes());
-    header[2..4].copy_from_slice(&origin.cpu.to_le_bytes());
-    header[4..8].copy_from_slice(&origin.pid.to_le_bytes());
-    header[8..16].copy_from_slice(&origin.time.to_le_bytes());
+    header[2..4].copy_from_slice(&frame.cpu.to_le_bytes());
+    header[4..8].copy_from_slice(&frame.pid.to_le_bytes());
+    header[8..16].copy_from_slice(&frame.time.to_le_bytes());
     header[16] = kind;
     out.write_all(&header)?;
     out.write_all(body)?;

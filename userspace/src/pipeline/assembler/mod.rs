@@ -16,7 +16,7 @@ use stacks::Stacks;
 use waits::Waits;
 
 use super::event::{Cause, Event, RawSample};
-use super::tracker::{Content, Process, ProcessLifetime};
+use super::tracker::{Process, ProcessLifetime, RegionContent};
 use super::unwinder::UserFrames;
 use crate::code::address::Address;
 use crate::code::cache::{ClosedFile, CodeCache};
@@ -203,14 +203,17 @@ impl Assembler {
                     sample.bytes = self.page_bytes;
                 }
                 let page = Address(address & !(self.page_bytes - 1));
-                let file = process.space.find(page).and_then(|found| match found {
-                    (&Content::Code(file), offset) => match cache.source(file) {
-                        CodeSource::Image(image) => Some((image.path.as_path(), offset)),
-                        CodeSource::Jit(_) => None,
-                    },
-                    (Content::Data(path), offset) => Some((path, offset)),
-                    (Content::Anonymous, _) => None,
-                });
+                let file = process
+                    .address_space
+                    .find(page)
+                    .and_then(|found| match found {
+                        (&RegionContent::Code(file), offset) => match cache.source(file) {
+                            CodeSource::Image(image) => Some((image.path.as_path(), offset)),
+                            CodeSource::Jit(_) => None,
+                        },
+                        (RegionContent::Data(path), offset) => Some((path, offset)),
+                        (RegionContent::Anonymous, _) => None,
+                    });
                 sample.stack = match file {
                     Some((path, offset)) => self.stacks.with_data(sample.stack, path, offset.0),
                     // Includes unknown addresses: heap growth by `mremap` is not reported.

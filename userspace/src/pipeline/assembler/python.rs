@@ -42,7 +42,7 @@ pub struct PythonThread {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+enum FrameRole {
     Unclassified,
     Other,
     Jit,
@@ -58,7 +58,7 @@ pub struct Splicer {
     /// Keyed by code object key and bytecode offset. `None` for a hidden frame.
     locations: FxHashMap<(u64, u32), Option<LocationId>>,
     /// Indexed by [`LocationId`].
-    roles: Vec<Role>,
+    roles: Vec<FrameRole>,
     eval_loops: FxHashMap<FileId, Option<EvalLoop>>,
     /// The stack being built, innermost first.
     frames: Vec<LocationId>,
@@ -86,7 +86,7 @@ impl PythonThread {
 impl Splicer {
     /// Adds code objects from the kernel module, and expires unused ones.
     pub fn add_code_objects(&mut self, mut words: &[u64], now: u64) {
-        while let Some(code) = CodeObject::take(&mut words) {
+        while let Some(code) = CodeObject::parse_next(&mut words) {
             self.code_objects.insert(code.key, (code, now));
         }
         if now.saturating_sub(self.last_sweep) > CODE_EXPIRY_NS {
@@ -161,7 +161,7 @@ impl Splicer {
         let mut n_calls = 0;
         let mut innermost_call = 0;
         for (index, &location) in native.iter().enumerate() {
-            if matches!(self.role(stacks, cache, location), Role::EvalLoop(_)) {
+            if matches!(self.role(stacks, cache, location), FrameRole::EvalLoop(_)) {
                 n_calls += 1;
                 innermost_call = index;
             }
@@ -183,7 +183,7 @@ impl Splicer {
         let mut is_after_call = false;
         for &location in native[..paired].iter().rev() {
             let role = self.roles[location.index()];
-            if let Role::EvalLoop(start) = role
+            if let FrameRole::EvalLoop(start) = role
                 && let Some(group) = groups.next()
             {
                 self.add_python(stacks, group);
@@ -197,7 +197,7 @@ impl Splicer {
                 continue;
             }
             // Skip CPython's perf trampoline, which would show the function twice.
-            if !(is_after_call && role == Role::Jit) {
+            if !(is_after_call && role == FrameRole::Jit) {
                 self.frames.push(location);
             }
             is_after_call = false;
@@ -228,7 +228,7 @@ impl Splicer {
         let Some((code, _)) = self.code_objects.get(&key) else {
             return Some(stacks.label(UNKNOWN));
         };
-        let location = (!code.is_internal()).then(|| {
+        let location = (!code.is_init_shim()).then(|| {
             let file = (stacks.builder).file(python::function_file(&code.name, &code.path));
             let line = code.line(position).unwrap_or(0);
             stacks.builder.location(file, line.into())
@@ -238,15 +238,15 @@ impl Splicer {
     }
 
     #[inline(always)]
-    fn role(&mut self, stacks: &mut Stacks, cache: &CodeCache, location: LocationId) -> Role {
+    fn role(&mut self, stacks: &mut Stacks, cache: &CodeCache, location: LocationId) -> FrameRole {
         match self.roles.get(location.index()) {
-            Some(&role) if role != Role::Unclassified => role,
+            Some(&role) if role != FrameRole::Unclassified => role,
             _ => self.classify(stacks, cache, location),
         }
     }
 
     #[cold]
-    fn classify(&mut self, stacks: &mut Stacks, cache: &CodeCache, id: LocationId) -> Role {
+    fn classify(&mut self, stacks: &mut Stacks, cache: &CodeCache, id: LocationId) -> FrameRole {
         let builder = &mut stacks.builder;
         let location = &builder.profile.locations[id];
         let file = &builder.profile.files[location.file];
@@ -259,13 +259,14 @@ impl Splicer {
         });
         let role = match eval_loop {
             Some(eval_loop) if eval_loop.contains(location.offset) => {
-                Role::EvalLoop(builder.location(location.file, eval_loop.start))
+                FrameRole::EvalLoop(builder.location(location.file, eval_loop.start))
             }
-            _ if file.kind == FileKind::Jit => Role::Jit,
-            _ => Role::Other,
+            _ if file.kind == FileKind::Jit => FrameRole::Jit,
+            _ => FrameRole::Other,
         };
         if id.index() >= self.roles.len() {
-            self.roles.resize(2 * id.index() + 1, Role::Unclassified);
+            self.roles
+                .resize(2 * id.index() + 1, FrameRole::Unclassified);
         }
         self.roles[id.index()] = role;
         role

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustc_hash::FxHashMap;
 
 use crate::code::address::Address;
-use crate::code::cache::{ClosedFile, CodeCache, CodeId};
+use crate::code::cache::{ClosedFile, CodeCache, CodeFileId};
 use crate::code::unwind::SiteId;
 use crate::pipeline::event::GUEST_FRAME;
 use crate::pipeline::unwinder::UserFrames;
@@ -25,7 +25,7 @@ pub struct Stacks {
     pub builder: Builder,
     /// Indexed by [`SiteId`].
     locations: Vec<LocationId>,
-    files: FxHashMap<CodeId, FileId>,
+    files: FxHashMap<CodeFileId, FileId>,
     kernel: Option<FileId>,
     labels: FxHashMap<&'static str, LocationId>,
 }

@@ -15,8 +15,8 @@ fn a_guest_is_one_frame_below_its_vcpu_thread() {
     map_code(&mut batch, 0, 1);
     let raw = sample(&mut batch, 1, 1, Cause::Count(1), &[GUEST_FRAME, 0x10]);
     raw.in_kernel = true;
-    raw.n_kernel = 1;
-    raw.n_user = 1;
+    raw.n_kernel_frames = 1;
+    raw.n_chain_frames = 1;
     pipeline.feed(&mut batch);
     let (_, _, _, frames) = weights([&*pipeline.profile()]).into_keys().next().unwrap();
     assert_eq!(frames[0].0.as_os_str(), GUEST);

@@ -21,7 +21,7 @@ struct Wait {
 
 /// The CPU clock event, whose samples plus the waits give wall-clock time.
 #[derive(Clone, Copy)]
-struct Clock {
+struct CpuClock {
     event: u8,
     period: u64,
 }
@@ -35,9 +35,9 @@ struct ThreadTime {
 
 pub struct Waits {
     /// Waits in progress, by TID.
-    open: FxHashMap<u32, Wait>,
+    in_progress: FxHashMap<u32, Wait>,
     /// Present if both CPU time and waits are recorded.
-    clock: Option<Clock>,
+    clock: Option<CpuClock>,
     times: FxHashMap<u32, ThreadTime>,
     /// Start of the recording. It stays the same for all profiles of a continuous recording.
     origin: u64,
@@ -49,10 +49,10 @@ impl Waits {
         let clock = (0..).zip(&info.events).find_map(|(event, kind)| {
             let period = kind.period_ns.filter(|_| &*kind.name == "cpu")?;
             let period = period.div_ceil(1000);
-            Some(Clock { event, period })
+            Some(CpuClock { event, period })
         });
         Self {
-            open: FxHashMap::default(),
+            in_progress: FxHashMap::default(),
             clock: clock.filter(|_| has_waits),
             times: FxHashMap::default(),
             origin,
@@ -79,13 +79,13 @@ impl Waits {
             has_waker: false,
             sample,
         };
-        self.open.insert(tid, wait);
+        self.in_progress.insert(tid, wait);
     }
 
     /// Moves the wait's start to the switch-out: the thread was on the CPU while it was sampled.
     pub fn switch_out(&mut self, tid: u32, now: u64, preempted: bool) {
         let start = now + self.overlap(tid, now);
-        if let Some(wait) = self.open.get_mut(&tid) {
+        if let Some(wait) = self.in_progress.get_mut(&tid) {
             wait.preempted = preempted;
             wait.since = wait.since.max(start);
             wait.began = wait.began.max(start);
@@ -112,23 +112,23 @@ impl Waits {
 
     /// Returns whether the thread is sleeping and no wake-up has been recorded for it.
     pub fn awaits_waker(&self, tid: u32) -> bool {
-        let wait = self.open.get(&tid);
+        let wait = self.in_progress.get(&tid);
         wait.is_some_and(|wait| !wait.preempted && !wait.has_waker)
     }
 
     /// Records a wake-up, and returns its timestamp clamped to the wait.
     pub fn wake(&mut self, tid: u32, now: u64) -> Option<u64> {
-        let wait = self.open.get_mut(&tid)?;
+        let wait = self.in_progress.get_mut(&tid)?;
         wait.has_waker = true;
         Some(now.max(wait.since))
     }
 
     /// Ends the thread's wait and adds it to the profile that started at `start`.
     pub fn end(&mut self, tid: u32, now: u64, start: u64, stacks: &mut Stacks) {
-        let Some(mut wait) = self.open.remove(&tid) else {
+        let Some(mut wait) = self.in_progress.remove(&tid) else {
             return;
         };
-        wait.record(now, start, stacks);
+        wait.add_to_profile(now, start, stacks);
         if self.clock.is_some() {
             let time = self.times.entry(tid).or_default();
             time.last_wait = now.saturating_sub(wait.began);
@@ -138,30 +138,30 @@ impl Waits {
 
     /// Adds the elapsed part of every wait, so that a long wait is visible before it ends.
     pub fn flush(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
-        for wait in self.open.values_mut() {
-            wait.record(now, start, stacks);
+        for wait in self.in_progress.values_mut() {
+            wait.add_to_profile(now, start, stacks);
             wait.since = wait.since.max(now);
         }
     }
 
     /// Drops an exited thread's state, including a wait whose switch-in record was lost.
     pub fn remove(&mut self, tid: u32) {
-        self.open.remove(&tid);
+        self.in_progress.remove(&tid);
         self.times.remove(&tid);
     }
 
     pub fn clear(&mut self) {
-        self.open.clear();
+        self.in_progress.clear();
         self.times.clear();
     }
 
     pub fn samples(&mut self) -> impl Iterator<Item = &mut Sample> {
-        self.open.values_mut().map(|wait| &mut wait.sample)
+        self.in_progress.values_mut().map(|wait| &mut wait.sample)
     }
 }
 
 impl Wait {
-    fn record(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
+    fn add_to_profile(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
         let since = self.since.max(start);
         if now > since {
             let label = if self.preempted { PREEMPTED } else { SLEEPING };

@@ -9,13 +9,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::code::address::{Address, FileOffset};
-use crate::code::cache::{CodeCache, CodeId};
+use crate::code::cache::{CodeCache, CodeFileId};
 use crate::code::symbols::CodeSource;
 use crate::pipeline::event::{Backing, Mapping};
 
 #[derive(Clone, PartialEq)]
-pub enum Content {
-    Code(CodeId),
+pub enum RegionContent {
+    Code(CodeFileId),
     /// File-backed but not executable.
     Data(Arc<Path>),
     Anonymous,
@@ -26,7 +26,7 @@ struct Region {
     end: u64,
     /// File offset minus address, which is unchanged when the region is split.
     bias: u64,
-    content: Content,
+    content: RegionContent,
 }
 
 /// Non-overlapping regions, keyed by start address. Copy-on-write across a fork.
@@ -42,14 +42,16 @@ impl AddressSpace {
         }
         let mut bias = mapping.offset.wrapping_sub(start);
         let content = match &mapping.backing {
-            Backing::Image(image) => Content::Code(cache.add(CodeSource::Image(image.clone()))),
+            Backing::Image(image) => {
+                RegionContent::Code(cache.add(CodeSource::Image(image.clone())))
+            }
             Backing::Jit(map) => {
                 // JIT code is identified by address, whatever offset the kernel reports.
                 bias = 0;
-                Content::Code(cache.add(CodeSource::Jit(map.clone())))
+                RegionContent::Code(cache.add(CodeSource::Jit(map.clone())))
             }
-            Backing::Data(path) => Content::Data(path.clone()),
-            Backing::Anonymous => Content::Anonymous,
+            Backing::Data(path) => RegionContent::Data(path.clone()),
+            Backing::Anonymous => RegionContent::Anonymous,
         };
         let new = Region { end, bias, content };
         let is_same = |old: &Region| old.content == new.content && old.bias == new.bias;
@@ -81,7 +83,7 @@ impl AddressSpace {
         {
             let old = old.clone();
             Arc::make_mut(&mut self.0).remove(&start);
-            if let Content::Code(file) = old.content {
+            if let RegionContent::Code(file) = old.content {
                 cache.remove_mapping(file);
                 code_changed |= !is_remapped(&old);
             }
@@ -97,16 +99,16 @@ impl AddressSpace {
     }
 
     fn insert(&mut self, start: u64, region: Region, cache: &mut CodeCache) {
-        if let Content::Code(file) = region.content {
+        if let RegionContent::Code(file) = region.content {
             cache.add_mapping(file);
         }
         Arc::make_mut(&mut self.0).insert(start, region);
     }
 
-    fn code(&self) -> impl Iterator<Item = CodeId> {
+    fn code(&self) -> impl Iterator<Item = CodeFileId> {
         self.0.values().filter_map(|region| match region.content {
-            Content::Code(file) => Some(file),
-            Content::Data(_) | Content::Anonymous => None,
+            RegionContent::Code(file) => Some(file),
+            RegionContent::Data(_) | RegionContent::Anonymous => None,
         })
     }
 
@@ -124,7 +126,7 @@ impl AddressSpace {
         self.0.is_empty()
     }
 
-    pub fn find(&self, address: Address) -> Option<(&Content, FileOffset)> {
+    pub fn find(&self, address: Address) -> Option<(&RegionContent, FileOffset)> {
         let (_, region) = self.0.range(..=address.0).next_back()?;
         let offset = FileOffset(address.0.wrapping_add(region.bias));
         (address.0 < region.end).then_some((&region.content, offset))
@@ -166,7 +168,7 @@ mod tests {
             }
             for (address, expected) in (0..).zip(model) {
                 let found = space.find(Address(address)).map(|found| match found {
-                    (&Content::Code(file), offset) => (file, offset.0),
+                    (&RegionContent::Code(file), offset) => (file, offset.0),
                     _ => unreachable!(),
                 });
                 prop_assert_eq!(found, expected);

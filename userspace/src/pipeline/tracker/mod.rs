@@ -11,12 +11,12 @@ mod tests;
 
 use std::ops::Range;
 
-pub use address_space::{AddressSpace, Content};
+pub use address_space::{AddressSpace, RegionContent};
 pub use lifetime::ProcessLifetime;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::event::{Mapping, ProcessInfo};
-use crate::code::address_cache::SpaceVersion;
+use crate::code::address_cache::MappingsVersion;
 use crate::code::cache::CodeCache;
 use crate::profile::Name;
 
@@ -28,9 +28,9 @@ const EXIT_GRACE_NS: u64 = 2_000_000_000;
 pub struct Process {
     /// The main thread's comm.
     pub name: Name,
-    pub space: AddressSpace,
+    pub address_space: AddressSpace,
     /// Changes whenever the process's comm or code mappings do. Unique within a tracker.
-    pub version: SpaceVersion,
+    pub version: MappingsVersion,
     pub lifetime: ProcessLifetime,
     /// Number of tracked threads, including exited ones.
     n_threads: usize,
@@ -45,7 +45,7 @@ pub struct Thread<T> {
     /// Timestamp of the thread's exit.
     pub exited: Option<u64>,
     /// The process version for which `cached` is valid.
-    version: SpaceVersion,
+    version: MappingsVersion,
     pub cached: T,
 }
 
@@ -53,16 +53,16 @@ pub struct Thread<T> {
 pub struct Tracker<T> {
     processes: FxHashMap<u32, Process>,
     threads: FxHashMap<u32, Thread<T>>,
-    last_version: SpaceVersion,
+    last_version: MappingsVersion,
     last_sweep: u64,
     /// Address spaces of removed processes. The next sweep releases their mappings in the cache.
-    dead_spaces: Vec<AddressSpace>,
+    dead_address_spaces: Vec<AddressSpace>,
 }
 
 impl<T: Default> Tracker<T> {
     /// Returns a thread and its process, creating them if no event has reported them.
     #[inline]
-    pub fn find(&mut self, pid: u32, tid: u32) -> (&mut Process, &mut Thread<T>) {
+    pub fn get_or_add(&mut self, pid: u32, tid: u32) -> (&mut Process, &mut Thread<T>) {
         let is_known = self.threads.get(&tid).is_some_and(|it| it.pid == pid);
         if !is_known {
             let name = self.processes.get(&pid).map(|process| process.name.clone());
@@ -110,7 +110,8 @@ impl<T: Default> Tracker<T> {
         };
         process.n_threads -= 1;
         if process.n_threads == 0 {
-            self.dead_spaces.push(std::mem::take(&mut process.space));
+            self.dead_address_spaces
+                .push(std::mem::take(&mut process.address_space));
             self.processes.remove(&pid);
         }
     }
@@ -118,27 +119,32 @@ impl<T: Default> Tracker<T> {
     /// Gives the process a new version, which invalidates its cached state and its threads'.
     fn bump_version(&mut self, pid: u32, tid: u32) -> &mut Process {
         let version = self.last_version.advance();
-        let process = self.find(pid, tid).0;
+        let process = self.get_or_add(pid, tid).0;
         process.version = version;
         process
     }
 
     pub fn map(&mut self, pid: u32, tid: u32, mapping: &Mapping, cache: &mut CodeCache) {
-        if self.find(pid, tid).0.space.map(mapping, cache) {
+        if self
+            .get_or_add(pid, tid)
+            .0
+            .address_space
+            .map(mapping, cache)
+        {
             self.bump_version(pid, tid);
         }
     }
 
     pub fn unmap(&mut self, pid: u32, range: Range<u64>, cache: &mut CodeCache) {
         if let Some(process) = self.processes.get_mut(&pid)
-            && process.space.unmap(range, cache)
+            && process.address_space.unmap(range, cache)
         {
             process.version = self.last_version.advance();
         }
     }
 
-    pub fn rename(&mut self, pid: u32, tid: u32, name: Name) {
-        let (process, thread) = self.find(pid, tid);
+    pub fn set_comm(&mut self, pid: u32, tid: u32, name: Name) {
+        let (process, thread) = self.get_or_add(pid, tid);
         if thread.name != name {
             thread.name = name.clone();
             thread.cached = T::default();
@@ -150,7 +156,7 @@ impl<T: Default> Tracker<T> {
 
     pub fn exec(&mut self, time: u64, pid: u32, name: Name, cache: &mut CodeCache) {
         // A thread that calls `exec` takes over the main thread's TID. Its old TID gets no exit.
-        if self.find(pid, pid).0.n_threads > 1 {
+        if self.get_or_add(pid, pid).0.n_threads > 1 {
             for thread in self.threads.values_mut().filter(|thread| thread.pid == pid) {
                 thread.exited.get_or_insert(time);
             }
@@ -158,7 +164,7 @@ impl<T: Default> Tracker<T> {
         self.add_thread(pid, pid, name.clone());
         let process = self.bump_version(pid, pid);
         process.name = name;
-        process.space.clear(cache);
+        process.address_space.clear(cache);
         process.n_running = 1;
         process.lifetime.start = Some(time);
         process.lifetime.end = None;
@@ -178,7 +184,7 @@ impl<T: Default> Tracker<T> {
     }
 
     pub fn set_start(&mut self, pid: u32, time: u64) {
-        self.find(pid, pid).0.lifetime.start = Some(time);
+        self.get_or_add(pid, pid).0.lifetime.start = Some(time);
     }
 
     pub fn lifetime(&self, pid: u32) -> Option<&ProcessLifetime> {
@@ -192,7 +198,7 @@ impl<T: Default> Tracker<T> {
         self.add_thread(pid, tid, name.clone());
         if pid != parent_pid {
             let parent = self.processes.get(&parent_pid);
-            let space = parent.map(|parent| parent.space.fork(cache));
+            let address_space = parent.map(|parent| parent.address_space.fork(cache));
             let info = parent.map(|parent| parent.lifetime.info.clone());
             let process = self.bump_version(pid, tid);
             process.name = name;
@@ -201,8 +207,8 @@ impl<T: Default> Tracker<T> {
             process.lifetime.info = info.unwrap_or_default();
             process.lifetime.info.parent = parent_pid;
             // The PID may be reused from an earlier process.
-            process.space.clear(cache);
-            process.space = space.unwrap_or_default();
+            process.address_space.clear(cache);
+            process.address_space = address_space.unwrap_or_default();
         }
     }
 
@@ -232,8 +238,8 @@ impl<T: Default> Tracker<T> {
                 self.release(pid);
             }
         }
-        for mut space in self.dead_spaces.drain(..) {
-            space.clear(cache);
+        for mut address_space in self.dead_address_spaces.drain(..) {
+            address_space.clear(cache);
         }
     }
 
@@ -243,8 +249,8 @@ impl<T: Default> Tracker<T> {
         let running = self.threads.values().filter(|it| it.exited.is_none());
         let running: FxHashSet<u32> = running.map(|thread| thread.pid).collect();
         for (pid, process) in &mut self.processes {
-            if !running.contains(pid) && !process.space.is_empty() {
-                process.space.clear(cache);
+            if !running.contains(pid) && !process.address_space.is_empty() {
+                process.address_space.clear(cache);
                 process.version = self.last_version.advance();
             }
         }
@@ -253,7 +259,7 @@ impl<T: Default> Tracker<T> {
     pub fn clear_processes(&mut self, cache: &mut CodeCache) {
         self.threads.clear();
         for (_, mut process) in self.processes.drain() {
-            process.space.clear(cache);
+            process.address_space.clear(cache);
         }
     }
 

@@ -20,8 +20,8 @@ fn with_process(pid: u32) -> (TestTracker, CodeCache) {
 }
 
 fn state(tracker: &mut TestTracker, pid: u32, tid: u32) -> (String, bool) {
-    let process = tracker.find(pid, tid).0;
-    let is_mapped = process.space.find(Address(0x1800)).is_some();
+    let process = tracker.get_or_add(pid, tid).0;
+    let is_mapped = process.address_space.find(Address(0x1800)).is_some();
     (process.name.to_string(), is_mapped)
 }
 
@@ -38,19 +38,19 @@ fn fork_inherits_and_exec_resets_only_the_child() {
 #[test]
 fn a_reused_pid_starts_with_fresh_state() {
     let (mut tracker, mut cache) = with_process(1);
-    tracker.find(1, 1).1.cached = 7;
+    tracker.get_or_add(1, 1).1.cached = 7;
     tracker.exit(1, 1);
-    tracker.rename(9, 9, Name::new("other"));
+    tracker.set_comm(9, 9, Name::new("other"));
     tracker.fork(1, 1, (9, 9), &mut cache);
     assert_eq!(state(&mut tracker, 1, 1), ("other".into(), false));
-    assert_eq!(tracker.find(1, 1).1.cached, 0);
+    assert_eq!(tracker.get_or_add(1, 1).1.cached, 0);
 }
 
 #[test]
 fn a_process_is_removed_only_after_its_last_thread_exits() {
     let (mut tracker, mut cache) = with_process(1);
     tracker.fork(1, 2, (1, 1), &mut cache);
-    tracker.rename(1, 2, Name::new("worker"));
+    tracker.set_comm(1, 2, Name::new("worker"));
     tracker.exit(1, 1);
     tracker.sweep(2 * EXIT_GRACE_NS, &mut cache);
     tracker.unmap_exited(&mut cache);

@@ -18,14 +18,14 @@ use super::event::{RawSample, UnwindEnd};
 use super::tracker::Process;
 use crate::arch::Registers;
 use crate::code::address::Address;
-use crate::code::cache::{CodeCache, CodeId, CodeOffset};
+use crate::code::cache::{CodeCache, CodeFileId, CodeOffset};
 use crate::code::unwind::{CodeLookup, MAX_FRAMES, Rule, SiteId, StackCopy, UserStack};
 use crate::profile::{StackEnd, UnwindStats};
 
 /// Table pages (the unwind rules for 64 kB of a file) to upload to the module, keyed by file and
 /// offset. The value is the timestamp of the last sample that stopped at that missing table page,
 /// or `None` for a prefetch.
-pub type TablePageRequests = FxHashMap<(CodeId, u64), Option<u64>>;
+pub type TablePageRequests = FxHashMap<(CodeFileId, u64), Option<u64>>;
 
 pub struct UserFrames<'a> {
     /// `None` if the instruction pointer is not in a known code mapping.
@@ -89,11 +89,11 @@ pub struct Unwinder {
     pub counts: UnwindStats,
     pub table_requests: TablePageRequests,
     /// Whether the current process's samples must not request table pages.
-    pub is_excluded: bool,
+    pub skips_table_requests: bool,
     /// The current sample's callers, innermost first.
     callers: Vec<SiteId>,
     /// Scratch space for the frames of a stack that the module unwound only in part.
-    inner: Vec<SiteId>,
+    scratch: Vec<SiteId>,
 }
 
 impl Unwinder {
@@ -181,48 +181,53 @@ impl Unwinder {
         let (_, chain, copy) = sample.parts(words);
         let by_module = sample.unwound_frames(words);
         // In compare mode, the stack copy starts at the innermost frame.
-        let inner = if self.compare_mode { &[] } else { by_module };
-        let first = Address(match inner {
+        let inner_frames = if self.compare_mode { &[] } else { by_module };
+        let copy_start = Address(match inner_frames {
             [] => registers.ip,
             _ => sample.unwound.address,
         });
-        let first = code.site(first);
-        let leaf = match inner.first() {
+        let copy_start = code.site_at(copy_start);
+        let leaf = match inner_frames.first() {
             Some(ip) => code.site_id(ip | FRAME_INTERRUPTED),
-            None => first.map(|site| site.id),
+            None => copy_start.map(|site| site.id),
         };
         if leaf.is_none() && sample.in_kernel {
             // During `exec` the registers still belong to the old program.
             return None;
         }
-        let word = registers.machine.word().into();
-        let mut copy = StackCopy::new(sample.stack_base, copy, word, sample.unwound.stack_gap);
+        let word_size = registers.machine.word_size().into();
+        let mut copy = StackCopy::new(sample.stack_base, copy, word_size, sample.unwound.stack_gap);
         if registers.machine.has_link_register() {
             copy.address_mask = code.address_mask();
         }
         let stack = UserStack {
             registers,
             other_registers: sample.other_registers(words),
-            starts_at_caller: !inner.is_empty() && sample.unwound.address != registers.ip,
+            starts_at_caller: !inner_frames.is_empty() && sample.unwound.address != registers.ip,
             copy,
             chain,
             chain_truncated: sample.chain_truncated,
         };
         self.callers.clear();
-        let rule = first.map_or(Rule::FramePointer, |site| site.rule);
+        let rule = copy_start.map_or(Rule::FramePointer, |site| site.rule);
         let mut end = stack.unwind(code, rule, &mut self.callers);
-        if let [_, inner_callers @ ..] = inner {
-            end = self.join(code, inner_callers, first.map(|site| site.id), end);
+        if let [_, inner_callers @ ..] = inner_frames {
+            end = self.prepend_module_frames(
+                code,
+                inner_callers,
+                copy_start.map(|site| site.id),
+                end,
+            );
         }
         self.counts.user_stacks += 1;
         if end == StackEnd::PastCopy {
             self.counts.past_copy += 1;
-            self.counts.at_absent_page += u64::from(sample.copy_is_short);
+            self.counts.at_absent_page += u64::from(sample.stack_copy_ended_early);
         }
         if self.compare_mode && !by_module.is_empty() {
-            self.compare(code, by_module, sample.unwound.end, leaf, end);
+            self.compare_unwinders(code, by_module, sample.unwound.end, leaf, end);
         }
-        if sample.unwound.end == UnwindEnd::NoTable && !self.is_excluded {
+        if sample.unwound.end == UnwindEnd::NoTable && !self.skips_table_requests {
             self.request_table_pages(code, Address(sample.unwound.address), time, leaf);
         }
         last.set_truncated(matches!(end, StackEnd::TooDeep | StackEnd::PastCopy));
@@ -239,20 +244,20 @@ impl Unwinder {
     /// Prepends the module's callers, and the frame where it stopped, to the callers unwound from
     /// the stack copy. Returns how the combined stack ends.
     #[cold]
-    fn join(
+    fn prepend_module_frames(
         &mut self,
         code: &mut ProcessCode<'_>,
-        inner: &[u64],
+        inner_callers: &[u64],
         stop: Option<SiteId>,
         end: StackEnd,
     ) -> StackEnd {
-        let is_valid = code.site_ids(inner, &mut self.inner);
-        std::mem::swap(&mut self.callers, &mut self.inner);
+        let is_valid = code.site_ids(inner_callers, &mut self.scratch);
+        std::mem::swap(&mut self.callers, &mut self.scratch);
         let Some(stop) = stop.filter(|_| is_valid) else {
             return StackEnd::Broken;
         };
         self.callers.push(stop);
-        self.callers.extend(&self.inner);
+        self.callers.extend(&self.scratch);
         if self.callers.len() < MAX_FRAMES {
             return end;
         }
@@ -263,7 +268,7 @@ impl Unwinder {
     /// Compares the module's frames with those unwound here for the same sample, and counts the
     /// result.
     #[cold]
-    fn compare(
+    fn compare_unwinders(
         &mut self,
         code: &mut ProcessCode<'_>,
         by_module: &[u64],
@@ -272,13 +277,15 @@ impl Unwinder {
         end: StackEnd,
     ) {
         let module_leaf = code.site_id(by_module[0] | FRAME_INTERRUPTED);
-        let is_valid = code.site_ids(&by_module[1..], &mut self.inner);
-        let (module, reader) = (&self.inner, &self.callers);
+        let is_valid = code.site_ids(&by_module[1..], &mut self.scratch);
+        let (in_module, in_user_space) = (&self.scratch, &self.callers);
         let callers_agree = match (module_end, end) {
             // The stack copy ran out, so only the common prefix can be compared.
-            (_, StackEnd::PastCopy) => module.starts_with(reader) || reader.starts_with(module),
-            (UnwindEnd::Outermost, _) => module == reader && end == StackEnd::Complete,
-            _ => reader.starts_with(module),
+            (_, StackEnd::PastCopy) => {
+                in_module.starts_with(in_user_space) || in_user_space.starts_with(in_module)
+            }
+            (UnwindEnd::Outermost, _) => in_module == in_user_space && end == StackEnd::Complete,
+            _ => in_user_space.starts_with(in_module),
         };
         self.counts.compared += 1;
         if !(is_valid && module_leaf == leaf && callers_agree) {

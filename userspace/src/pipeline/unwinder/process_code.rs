@@ -4,17 +4,17 @@
 use sysprof_abi::FRAME_INTERRUPTED;
 
 use crate::code::address::{Address, FileOffset};
-use crate::code::address_cache::SpaceVersion;
+use crate::code::address_cache::MappingsVersion;
 use crate::code::cache::{CodeCache, CodeOffset};
-use crate::code::image::{Instructions, Row};
+use crate::code::image::{CfiRow, CodeAnalyzer};
 use crate::code::symbols::CodeSource;
-use crate::code::unwind::{CodeLookup, Located, Site, SiteId};
-use crate::pipeline::tracker::{AddressSpace, Content, Process};
+use crate::code::unwind::{CodeLocation, CodeLookup, Site, SiteId};
+use crate::pipeline::tracker::{AddressSpace, Process, RegionContent};
 
 pub struct ProcessCode<'a> {
     cache: &'a mut CodeCache,
-    space: &'a AddressSpace,
-    version: SpaceVersion,
+    address_space: &'a AddressSpace,
+    version: MappingsVersion,
 }
 
 impl<'a> ProcessCode<'a> {
@@ -22,27 +22,27 @@ impl<'a> ProcessCode<'a> {
     pub fn new(cache: &'a mut CodeCache, process: &'a Process) -> Self {
         Self {
             cache,
-            space: &process.space,
+            address_space: &process.address_space,
             version: process.version,
         }
     }
 
     /// Returns `None` if the address is not in a code mapping.
     pub fn offset_at(&self, address: Address) -> Option<CodeOffset> {
-        match self.space.find(address)? {
-            (&Content::Code(file), offset) => Some(CodeOffset {
+        match self.address_space.find(address)? {
+            (&RegionContent::Code(file), offset) => Some(CodeOffset {
                 file,
                 offset: offset.0,
             }),
-            (Content::Data(_) | Content::Anonymous, _) => None,
+            (RegionContent::Data(_) | RegionContent::Anonymous, _) => None,
         }
     }
 
     /// Returns the mask that strips pointer authentication bits from an address. It is inferred
     /// from the mappings: the dynamic linker and the vDSO are in the top half of the valid range.
     pub fn address_mask(&self) -> u64 {
-        const SMALLEST: u64 = (1 << 36) - 1;
-        u64::MAX >> (self.space.highest_address() | SMALLEST).leading_zeros()
+        const MIN_MASK: u64 = (1 << 36) - 1;
+        u64::MAX >> (self.address_space.highest_address() | MIN_MASK).leading_zeros()
     }
 
     pub fn offset_of(&self, site: SiteId) -> CodeOffset {
@@ -52,9 +52,10 @@ impl<'a> ProcessCode<'a> {
     /// Resolves a return address or, if [`FRAME_INTERRUPTED`] is set, an instruction's own address.
     /// The cache is keyed by `frame` with that flag, so a hit needs no decoding.
     #[inline(always)]
-    pub fn site_id(&mut self, word: u64) -> Option<SiteId> {
-        let cached = self.cache.by_address.ids.of_process(self.version)(Address(word)).copied();
-        cached.or_else(|| self.new_site_id(word))
+    pub fn site_id(&mut self, frame: u64) -> Option<SiteId> {
+        let cached =
+            self.cache.by_address.site_ids.of_process(self.version)(Address(frame)).copied();
+        cached.or_else(|| self.new_site_id(frame))
     }
 
     /// Resolves `chain` into `sites`. Stops and returns false at the first non-code address.
@@ -64,9 +65,9 @@ impl<'a> ProcessCode<'a> {
         sites.resize(chain.len(), SiteId::new(0));
         let mut done = 0;
         loop {
-            let cached = self.cache.by_address.ids.of_process(self.version);
+            let cached = self.cache.by_address.site_ids.of_process(self.version);
             let slots = &mut sites[..chain.len()];
-            while let Some(&id) = chain.get(done).and_then(|&word| cached(Address(word))) {
+            while let Some(&id) = chain.get(done).and_then(|&frame| cached(Address(frame))) {
                 slots[done] = id;
                 done += 1;
             }
@@ -83,17 +84,17 @@ impl<'a> ProcessCode<'a> {
 
     #[cold]
     #[inline(never)]
-    fn new_site_id(&mut self, word: u64) -> Option<SiteId> {
-        let address = if word & FRAME_INTERRUPTED == 0 {
-            Address::of_call(word)
+    fn new_site_id(&mut self, frame: u64) -> Option<SiteId> {
+        let address = if frame & FRAME_INTERRUPTED == 0 {
+            Address::of_call(frame)
         } else {
-            Address(word & !FRAME_INTERRUPTED)
+            Address(frame & !FRAME_INTERRUPTED)
         };
         let id = self.cache.site_id(self.offset_at(address)?);
         self.cache
             .by_address
-            .ids
-            .insert(self.version, Address(word), id);
+            .site_ids
+            .insert(self.version, Address(frame), id);
         Some(id)
     }
 
@@ -111,7 +112,7 @@ impl<'a> ProcessCode<'a> {
 
 impl CodeLookup for ProcessCode<'_> {
     #[inline(always)]
-    fn site(&mut self, address: Address) -> Option<Site> {
+    fn site_at(&mut self, address: Address) -> Option<Site> {
         let cached = self.cached_sites()(address).copied();
         cached.or_else(|| self.new_site(address))
     }
@@ -121,19 +122,19 @@ impl CodeLookup for ProcessCode<'_> {
         self.cache.by_address.sites.of_process(self.version)
     }
 
-    fn row(&self, number: u32) -> Option<&Row> {
+    fn row(&self, number: u32) -> Option<&CfiRow> {
         self.cache.row(number)
     }
 
-    fn locate(&self, address: Address) -> Option<Located<'_>> {
+    fn locate(&self, address: Address) -> Option<CodeLocation<'_>> {
         let pos = self.offset_at(address)?;
         let CodeSource::Image(image) = self.cache.source(pos.file) else {
-            return Some(Located::Unreadable);
+            return Some(CodeLocation::Unreadable);
         };
         let in_file = || {
             let address = FileOffset(pos.offset).to_elf(&image.elf().ok()?.segments)?;
-            Some(Located::File(Instructions::of(image)?, address))
+            Some(CodeLocation::File(CodeAnalyzer::of(image)?, address))
         };
-        Some(in_file().unwrap_or(Located::Unreadable))
+        Some(in_file().unwrap_or(CodeLocation::Unreadable))
     }
 }

@@ -21,8 +21,8 @@ pub fn write_processes(
     threads: &[(usize, ProcessId)],
 ) {
     out.count(processes.len());
-    for &(number, process) in processes {
-        out.count(number);
+    for &(index, process) in processes {
+        out.count(index);
         out.varint(process.pid);
         out.varint(process.parent);
         write_optional(out, process.start);
@@ -40,7 +40,7 @@ pub fn write_processes(
 /// Reads a process block whose leading `count` has already been consumed.
 pub fn read_processes(mut input: Decoder<'_>, count: usize, profile: &mut Profile) -> Result<()> {
     for _ in 0..count {
-        let number = input.index(profile.processes.len() + 1)? as usize;
+        let index = input.index(profile.processes.len() + 1)? as usize;
         let process = Process {
             pid: input.narrow()?,
             parent: input.narrow()?,
@@ -50,7 +50,7 @@ pub fn read_processes(mut input: Decoder<'_>, count: usize, profile: &mut Profil
             cgroup: input.name()?,
             origin: None,
         };
-        match profile.processes.get_mut(number) {
+        match profile.processes.get_mut(index) {
             Some(earlier) => *earlier = process,
             None => profile.processes.push(process),
         }

@@ -63,7 +63,7 @@ pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
             bail!("the capture {damage}, and has no readable data")
         }
         Some(damage) => {
-            profile.info.duration = profile.info.duration.max(parser.latest);
+            profile.info.duration = profile.info.duration.max(parser.latest_time);
             profile.info.incomplete =
                 Name::new(format!("The capture {damage}: only its start was read."));
         }
@@ -172,7 +172,7 @@ struct Parser {
     sources: Vec<Name>,
     /// Number of locations whose frames have been read.
     symbolized: usize,
-    latest: u64,
+    latest_time: u64,
     /// Memory limit for the profile, in bytes.
     limit: usize,
     used: usize,
@@ -332,7 +332,7 @@ impl Parser {
                 stack = highest;
             }
             sample.stack = StackId::from_ordinal(checked_index(stack, profile.stacks.len() + 1)?);
-            self.latest = self.latest.max(sample.time);
+            self.latest_time = self.latest_time.max(sample.time);
             match &mut self.totals {
                 Some(totals) => totals.add(&sample),
                 None => profile.samples.push(sample),
@@ -356,7 +356,7 @@ impl Parser {
                     has_symbol: input.varint()? != 0,
                 });
             }
-            let back = checked_index((number >> 1).saturating_sub(1), functions.len())?;
+            let from_newest = checked_index((number >> 1).saturating_sub(1), functions.len())?;
             let source = match input.index(self.sources.len() + 2)? as usize {
                 0 => None,
                 1 => {
@@ -366,7 +366,7 @@ impl Parser {
                 known => self.sources.get(known - 2),
             };
             frames.push(Frame {
-                function: FunctionId(functions.len() as u32 - 1 - back),
+                function: FunctionId(functions.len() as u32 - 1 - from_newest),
                 inlined: number & 1 == 1,
                 source: source
                     .map(|path| input.narrow().map(|line| (path.clone(), line)))

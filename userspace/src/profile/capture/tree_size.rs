@@ -12,7 +12,7 @@ pub const NODE_BYTES: usize = 64;
 pub fn call_tree_fits(profile: &Profile, max_nodes: usize) -> bool {
     let frames = |node: &Node| profile.locations[node.location].frames.len().max(1);
     let mut process_ids = FxHashMap::default();
-    let owners: Vec<usize> = (profile.threads.iter())
+    let thread_processes: Vec<usize> = (profile.threads.iter())
         .map(|thread| {
             let new = process_ids.len();
             *process_ids.entry(&thread.process).or_insert(new)
@@ -24,13 +24,21 @@ pub fn call_tree_fits(profile: &Profile, max_nodes: usize) -> bool {
     }
     // That bound assumes that every process has every stack. Count the nodes that each one has.
     let mut leaves: Vec<_> = (profile.samples.iter())
-        .map(|sample| (owners[sample.thread.index()], sample.stack.index()))
+        .map(|sample| {
+            (
+                thread_processes[sample.thread.index()],
+                sample.stack.index(),
+            )
+        })
         .collect();
     leaves.sort_unstable();
-    let (mut counted_for, mut count) = (vec![usize::MAX; profile.stacks.len()], 0);
-    leaves.into_iter().all(|(owner, mut stack)| {
-        while let Some(last) = counted_for.get_mut(stack).filter(|last| **last != owner) {
-            *last = owner;
+    let (mut last_counted_process, mut count) = (vec![usize::MAX; profile.stacks.len()], 0);
+    leaves.into_iter().all(|(process, mut stack)| {
+        while let Some(last) = last_counted_process
+            .get_mut(stack)
+            .filter(|last| **last != process)
+        {
+            *last = process;
             count += frames(&profile.stacks[stack]);
             stack = profile.stacks[stack].parent.index();
         }

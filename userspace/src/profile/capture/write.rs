@@ -41,10 +41,10 @@ pub struct Writer<W> {
 }
 
 /// Returns the range of entries for the next block, and advances `done` past it.
-fn next_chunk(done: &mut usize, length: usize, max: usize) -> Range<usize> {
-    let part = *done..length.min(*done + max);
-    *done = part.end;
-    part
+fn next_chunk(written: &mut usize, length: usize, max: usize) -> Range<usize> {
+    let chunk = *written..length.min(*written + max);
+    *written = chunk.end;
+    chunk
 }
 
 #[inline(never)]
@@ -108,20 +108,20 @@ impl<W: Write> Writer<W> {
         first_thread: usize,
     ) -> io::Result<()> {
         let changed: Vec<_> = (profile.processes.iter().enumerate().skip(first))
-            .filter(|&(number, process)| self.processes.get(number) != Some(process))
+            .filter(|&(index, process)| self.processes.get(index) != Some(process))
             .collect();
-        for part in changed.chunks(MAX_STRING_ROWS) {
-            write_processes(&mut self.block, part, &[]);
+        for chunk in changed.chunks(MAX_STRING_ROWS) {
+            write_processes(&mut self.block, chunk, &[]);
             self.end_block(PROCESSES)?;
         }
         self.processes.truncate(first);
         self.processes
             .extend_from_slice(&profile.processes[first..]);
         let threads: Vec<_> = (profile.threads.iter().enumerate().skip(first_thread))
-            .filter_map(|(number, thread)| Some((number, thread.process_id?)))
+            .filter_map(|(index, thread)| Some((index, thread.process_id?)))
             .collect();
-        for part in threads.chunks(MAX_ROWS) {
-            write_processes(&mut self.block, &[], part);
+        for chunk in threads.chunks(MAX_ROWS) {
+            write_processes(&mut self.block, &[], chunk);
             self.end_block(PROCESSES)?;
         }
         Ok(())
@@ -135,9 +135,9 @@ impl<W: Write> Writer<W> {
             let is_done = self.threads_and_files(profile);
             let is_done = self.locations(profile, is_done);
             let is_done = self.stacks(profile, is_done);
-            let part;
-            (part, samples) = samples.split_at(samples.len().min(MAX_ROWS * usize::from(is_done)));
-            self.samples(part);
+            let chunk;
+            (chunk, samples) = samples.split_at(samples.len().min(MAX_ROWS * usize::from(is_done)));
+            self.samples(chunk);
             self.end_block(DATA)?;
             if is_done && samples.is_empty() {
                 return Ok(());
@@ -147,17 +147,17 @@ impl<W: Write> Writer<W> {
 
     fn threads_and_files(&mut self, profile: &Profile) -> bool {
         let out = &mut self.block;
-        let part = next_chunk(&mut self.threads, profile.threads.len(), MAX_STRING_ROWS);
-        out.count(part.len());
-        for thread in &profile.threads[part] {
+        let chunk = next_chunk(&mut self.threads, profile.threads.len(), MAX_STRING_ROWS);
+        out.count(chunk.len());
+        for thread in &profile.threads[chunk] {
             out.varint(thread.pid);
             out.varint(thread.tid);
             out.bytes(&*thread.process);
             out.bytes(&*thread.name);
         }
-        let part = next_chunk(&mut self.files, profile.files.len(), MAX_STRING_ROWS);
-        out.count(part.len());
-        for file in &profile.files[part] {
+        let chunk = next_chunk(&mut self.files, profile.files.len(), MAX_STRING_ROWS);
+        out.count(chunk.len());
+        for file in &profile.files[chunk] {
             let (kind, identity) = python::to_stored(file);
             out.variant(&FILE_KINDS, kind);
             out.variant(&SYMBOL_STATUSES, file.symbol_status);
@@ -176,25 +176,25 @@ impl<W: Write> Writer<W> {
         (self.threads, self.files) == (profile.threads.len(), profile.files.len())
     }
 
-    fn locations(&mut self, profile: &Profile, is_ready: bool) -> bool {
-        let max = MAX_ROWS * usize::from(is_ready);
-        let part = next_chunk(&mut self.locations, profile.locations.len(), max);
-        self.block.count(part.len());
-        for location in &profile.locations[part] {
+    fn locations(&mut self, profile: &Profile, may_write: bool) -> bool {
+        let max = MAX_ROWS * usize::from(may_write);
+        let chunk = next_chunk(&mut self.locations, profile.locations.len(), max);
+        self.block.count(chunk.len());
+        for location in &profile.locations[chunk] {
             self.block.varint(location.file.0);
             self.block.varint(location.offset);
         }
-        is_ready && self.locations == profile.locations.len()
+        may_write && self.locations == profile.locations.len()
     }
 
     #[inline(never)]
-    fn stacks(&mut self, profile: &Profile, is_ready: bool) -> bool {
-        let max = MAX_ROWS * usize::from(is_ready);
-        let part = next_chunk(&mut self.stacks, profile.stacks.len(), max);
-        let nodes = &profile.stacks[part.clone()];
+    fn stacks(&mut self, profile: &Profile, may_write: bool) -> bool {
+        let max = MAX_ROWS * usize::from(may_write);
+        let chunk = next_chunk(&mut self.stacks, profile.stacks.len(), max);
+        let nodes = &profile.stacks[chunk.clone()];
         self.block.count(nodes.len());
         // A parent is 0 if it is the previous node, otherwise its ordinal + 1.
-        let parents = part
+        let parents = chunk
             .zip(nodes)
             .map(|(id, node)| match node.parent.ordinal() {
                 parent if parent as usize == id => 0,
@@ -203,7 +203,7 @@ impl<W: Write> Writer<W> {
         self.block.varints(parents);
         self.block
             .varints(nodes.iter().map(|node| node.location.0.into()));
-        is_ready && self.stacks == profile.stacks.len()
+        may_write && self.stacks == profile.stacks.len()
     }
 
     /// Writes samples in columns, which compress better than rows.
@@ -249,28 +249,28 @@ impl<W: Write> Writer<W> {
         let mut sources: FxHashMap<&Name, usize> = FxHashMap::default();
         let mut functions = 0usize;
         // Functions and source paths are written inline at first use, then referenced by index.
-        let mut numbers: Vec<Option<usize>> = vec![None; profile.functions.len()];
+        let mut indices: Vec<Option<usize>> = vec![None; profile.functions.len()];
         for location in &profile.locations {
             let out = &mut self.block;
             out.count(location.frames.len());
             for frame in &location.frames {
-                let number = &mut numbers[frame.function.index()];
+                let index = &mut indices[frame.function.index()];
                 out.count(
-                    number.map_or(0, |number| functions - number) << 1 | usize::from(frame.inlined),
+                    index.map_or(0, |index| functions - index) << 1 | usize::from(frame.inlined),
                 );
-                if number.is_none() {
+                if index.is_none() {
                     let function = &profile.functions[frame.function];
                     out.bytes(&*function.name);
                     out.varint(function.file.0);
                     out.varint(function.has_symbol);
-                    *number = Some(functions);
+                    *index = Some(functions);
                     functions += 1;
                 }
                 let Some((path, line)) = &frame.source else {
                     out.count(0);
                     continue;
                 };
-                out.count(sources.get(path).map_or(1, |number| number + 2));
+                out.count(sources.get(path).map_or(1, |index| index + 2));
                 if !sources.contains_key(path) {
                     out.bytes(&**path);
                     sources.insert(path, sources.len());

@@ -19,14 +19,14 @@ impl IrqEntryCode {
     fn find_in(kallsyms: impl BufRead) -> Option<Self> {
         let mut ranges = Vec::new();
         let mut entry_start = None;
-        let mut has_entries = false;
+        let mut has_irq_entry = false;
         let mut has_softirqs = false;
         scan_kallsyms(kallsyms, |name, range| {
             match name {
                 b"__irqentry_text_start" => entry_start = Some(range.start),
                 b"__irqentry_text_end" => {
                     ranges.extend(entry_start.map(|start| start..range.start));
-                    has_entries = true;
+                    has_irq_entry = true;
                 }
                 // From Linux 6.9, the softirq loop is in `handle_softirqs`, not `__do_softirq`.
                 b"handle_softirqs" | b"__do_softirq" => {
@@ -35,7 +35,7 @@ impl IrqEntryCode {
                 }
                 _ => {}
             }
-            if has_entries && has_softirqs {
+            if has_irq_entry && has_softirqs {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
@@ -46,8 +46,8 @@ impl IrqEntryCode {
 
     /// Returns whether a kernel callchain passes through the entry code.
     pub fn is_in_callchain(&self, chain: &[u64]) -> bool {
-        let holds = |address| self.0.iter().any(|range| range.contains(address));
-        chain.iter().any(holds)
+        let contains = |address| self.0.iter().any(|range| range.contains(address));
+        chain.iter().any(contains)
     }
 }
 

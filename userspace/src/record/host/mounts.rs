@@ -21,13 +21,13 @@ pub struct Mounts(FxHashMap<u64, Vec<Mount>>);
 
 impl Mounts {
     pub fn path(&mut self, device: u64, inode: u64, name: Vec<u8>) -> Arc<Path> {
-        let numbers = format!("{}:{}", libc::major(device), libc::minor(device));
+        let major_minor = format!("{}:{}", libc::major(device), libc::minor(device));
         if name.is_empty() {
-            return Path::new(&format!("[inode {inode} of device {numbers}]")).into();
+            return Path::new(&format!("[inode {inode} of device {major_minor}]")).into();
         }
         let mounts = self.0.entry(device).or_insert_with(|| {
             let mountinfo = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-            of_device(&mountinfo, &numbers)
+            of_device(&mountinfo, &major_minor)
         });
         resolve(mounts, OsString::from_vec(name).into()).into()
     }
@@ -36,10 +36,10 @@ impl Mounts {
 /// Filters lines of the form `ID PARENT DEVICE ROOT POINT OPTIONS [TAG..] - TYPE SOURCE OPTIONS`.
 fn matching(mountinfo: &[u8], is_wanted: impl Fn(&[&[u8]]) -> bool) -> Vec<Mount> {
     let mount = |line: &[u8]| {
-        let words: Vec<_> = line.split(|&byte| byte == b' ').collect();
-        let path = |word: &[u8]| OsString::from_vec(unescape(word, b" \t\n\\")).into();
-        match words[..] {
-            [_, _, _, root, point, ..] if is_wanted(&words) => Some(Mount {
+        let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
+        let path = |field: &[u8]| OsString::from_vec(unescape(field, b" \t\n\\")).into();
+        match fields[..] {
+            [_, _, _, root, point, ..] if is_wanted(&fields) => Some(Mount {
                 root: path(root),
                 point: path(point),
             }),
@@ -50,13 +50,13 @@ fn matching(mountinfo: &[u8], is_wanted: impl Fn(&[&[u8]]) -> bool) -> Vec<Mount
     lines.filter_map(mount).collect()
 }
 
-pub fn of_device(mountinfo: &[u8], numbers: &str) -> Vec<Mount> {
-    matching(mountinfo, |words| words[2] == numbers.as_bytes())
+pub fn of_device(mountinfo: &[u8], major_minor: &str) -> Vec<Mount> {
+    matching(mountinfo, |fields| fields[2] == major_minor.as_bytes())
 }
 
 pub fn of_type(mountinfo: &[u8], wanted: &str, option: Option<&str>) -> Vec<Mount> {
-    matching(mountinfo, |words| {
-        let [.., kind, _source, options] = *words else {
+    matching(mountinfo, |fields| {
+        let [.., kind, _source, options] = *fields else {
             return false;
         };
         let mut options = options.split(|&byte| byte == b',');

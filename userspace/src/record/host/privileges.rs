@@ -74,9 +74,9 @@ impl Privileges {
             (EACCES | EPERM, _) => return Some(DenialReason::SecurityModule),
             _ => return None,
         };
-        let is_confined = self.is_root || self.has_perfmon;
+        let is_privileged = self.is_root || self.has_perfmon;
         Some(
-            if found > HIGHEST_MAINLINE_LEVEL && is_confined && !self.has_admin {
+            if found > HIGHEST_MAINLINE_LEVEL && is_privileged && !self.has_admin {
                 DenialReason::MissingAdmin { found }
             } else if found <= needed || self.has_perfmon {
                 DenialReason::SecurityModule
@@ -128,7 +128,7 @@ impl DenialReason {
 mod tests {
     use super::*;
 
-    fn at_level(level: i64) -> Privileges {
+    fn at_paranoid_level(level: i64) -> Privileges {
         Privileges {
             paranoid: Some(level),
             ..Privileges::default()
@@ -141,7 +141,7 @@ mod tests {
             let privileges = Privileges {
                 is_root,
                 has_perfmon: !is_root,
-                ..at_level(3)
+                ..at_paranoid_level(3)
             };
             let remedy = privileges.denial_reason(EACCES, 2).unwrap().remedy();
             assert!(remedy.contains("CAP_SYS_ADMIN"), "{remedy}");
@@ -149,10 +149,10 @@ mod tests {
     }
 
     #[test]
-    fn a_filter_is_blamed_only_for_its_own_errors() {
+    fn seccomp_is_blamed_only_for_its_own_errors() {
         let filtered = Privileges {
             has_seccomp_filter: true,
-            ..at_level(2)
+            ..at_paranoid_level(2)
         };
         let reason = |errno| filtered.denial_reason(errno, 0);
         assert_eq!(reason(EPERM), Some(DenialReason::Seccomp));
@@ -167,7 +167,7 @@ mod tests {
 
     #[test]
     fn the_sysctl_is_not_blamed_for_what_it_allows() {
-        let obstacle = at_level(1).denial_reason(EACCES, 2);
-        assert_eq!(obstacle, Some(DenialReason::SecurityModule));
+        let reason = at_paranoid_level(1).denial_reason(EACCES, 2);
+        assert_eq!(reason, Some(DenialReason::SecurityModule));
     }
 }

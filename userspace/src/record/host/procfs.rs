@@ -184,13 +184,13 @@ pub fn descendants(roots: &[u32]) -> Vec<u32> {
             children.entry(stat.ppid as u32).or_default().push(pid);
         }
     }
-    let mut family = roots.to_vec();
+    let mut tree = roots.to_vec();
     let mut next = 0;
-    while let Some(parent) = family.get(next) {
-        family.extend(children.remove(parent).unwrap_or_default());
+    while let Some(parent) = tree.get(next) {
+        tree.extend(children.remove(parent).unwrap_or_default());
         next += 1;
     }
-    family.split_off(roots.len())
+    tree.split_off(roots.len())
 }
 
 fn numbered_entries(dir: &str) -> Vec<u32> {
@@ -215,7 +215,7 @@ pub fn thread_comm(tid: u32) -> Option<Name> {
 
 /// Returns the running processes with this name, excluding this process.
 pub fn processes_named(name: &str) -> Vec<u32> {
-    let short = Name::new(&name.as_bytes()[..name.len().min(MAX_COMM_BYTES)]);
+    let comm = Name::new(&name.as_bytes()[..name.len().min(MAX_COMM_BYTES)]);
     // A comm is truncated, so check a longer name against `exe` and the first two arguments.
     let has_full_name = |pid: u32| {
         let file = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
@@ -226,7 +226,7 @@ pub fn processes_named(name: &str) -> Vec<u32> {
     let mut found = processes();
     found.retain(|&pid| {
         pid != std::process::id()
-            && thread_comm(pid).is_some_and(|it| it == short)
+            && thread_comm(pid).is_some_and(|it| it == comm)
             && (name.len() <= MAX_COMM_BYTES || has_full_name(pid))
             && threads(pid).into_iter().any(|tid| !has_exited(pid, tid))
     });
@@ -243,22 +243,22 @@ pub fn maps(tid: u32) -> Vec<MapEntry> {
 /// Parses a line of `/proc/ID/maps`: `START-END rwxp OFFSET MAJOR:MINOR INODE   PATH`.
 /// `procfs_core` is not used, because it rejects paths that are not UTF-8.
 pub fn parse_map(line: &[u8]) -> Option<MapEntry> {
-    let mut words = line.splitn(6, |&byte| byte == b' ');
-    let mut word = || str::from_utf8(words.next()?).ok();
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
     let hex = |text| u64::from_str_radix(text, 16).ok();
-    let (start, end) = word()?.split_once('-')?;
-    let is_code = word()?.contains('x');
-    let offset = hex(word()?)?;
-    let (major, minor) = word()?.split_once(':')?;
+    let (start, end) = field()?.split_once('-')?;
+    let is_code = field()?.contains('x');
+    let offset = hex(field()?)?;
+    let (major, minor) = field()?.split_once(':')?;
     Some(MapEntry {
         start: hex(start)?,
         end: hex(end)?,
         offset,
         is_code,
         device: (hex(major)? as u32, hex(minor)? as u32),
-        inode: word()?.parse().ok()?,
+        inode: field()?.parse().ok()?,
         build_id: Vec::new(),
-        path: unescape(words.next().unwrap_or_default().trim_ascii_start(), b"\n"),
+        path: unescape(fields.next().unwrap_or_default().trim_ascii_start(), b"\n"),
     })
 }
 

@@ -119,7 +119,7 @@ pub struct Settings {
 impl Settings {
     /// Returns the defaults: CPU time at 1 kHz with complete stacks, on any usable backend.
     pub fn new(target: Target) -> Self {
-        let amount = 0.015 + 0.01 * fastrand::f64();
+        let jitter = 0.015 + 0.01 * fastrand::f64();
         let sign = if fastrand::bool() { 1.0 } else { -1.0 };
         Self {
             target,
@@ -137,7 +137,7 @@ impl Settings {
             with_command_lines: true,
             runtimes: Runtimes::Auto,
             search: SearchOptions::default(),
-            period_scale: 1.0 + sign * amount,
+            period_scale: 1.0 + sign * jitter,
         }
     }
 
@@ -153,7 +153,7 @@ impl Settings {
         Self { rate, ..self }
     }
 
-    pub(super) fn stack_dump_bytes(&self, default: u32) -> u32 {
+    pub(super) fn stack_copy_bytes(&self, default: u32) -> u32 {
         if self.unwind == Unwind::Fp {
             return 0;
         }

@@ -31,41 +31,41 @@ impl Drop for InFlightGuard {
 }
 
 pub struct Cutter {
-    every: Duration,
+    interval: Duration,
     cuts: Sender<RawCut>,
     n_in_flight: Arc<AtomicUsize>,
     /// Start and due timestamps of the current cut. `None` until the first batch.
-    times: Option<(u64, u64)>,
+    start_and_due: Option<(u64, u64)>,
     /// Number of leading notes that apply to the whole recording, and are repeated in every cut.
     pub(super) n_global_notes: usize,
 }
 
 impl Cutter {
-    pub fn new(every: Duration) -> (Self, Receiver<RawCut>) {
+    pub fn new(interval: Duration) -> (Self, Receiver<RawCut>) {
         let (cuts, receiver) = mpsc::channel();
         let cutter = Self {
-            every,
+            interval,
             cuts,
             n_in_flight: Arc::default(),
-            times: None,
+            start_and_due: None,
             n_global_notes: 0,
         };
         (cutter, receiver)
     }
 
-    fn times(&mut self, pipeline: &Pipeline) -> (u64, u64) {
-        let first = pipeline.first_time();
-        *(self.times).get_or_insert((first, first + self.every.as_nanos() as u64))
+    fn start_and_due(&mut self, pipeline: &Pipeline) -> (u64, u64) {
+        let first = pipeline.discard_before();
+        *(self.start_and_due).get_or_insert((first, first + self.interval.as_nanos() as u64))
     }
 
     fn cut(&mut self, pipeline: &mut Pipeline, now: u64) -> RawCut {
-        let (start, mut due) = self.times(pipeline);
+        let (start, mut due) = self.start_and_due(pipeline);
         if now >= due {
             // Advance from the previous due time, so that late batches cause no drift.
-            let every = self.every.as_nanos() as u64;
-            due += ((now - due) / every + 1) * every;
+            let interval = self.interval.as_nanos() as u64;
+            due += ((now - due) / interval + 1) * interval;
         }
-        self.times = Some((now.max(start), due));
+        self.start_and_due = Some((now.max(start), due));
         let unsymbolized = pipeline.cut(now);
         pipeline.profile().info.notes.truncate(self.n_global_notes);
         self.n_in_flight.fetch_add(1, Relaxed);
@@ -79,7 +79,7 @@ impl Cutter {
 
 impl Sink for Cutter {
     fn consume(&mut self, pipeline: &mut Pipeline, now: u64) {
-        let (_, due) = self.times(pipeline);
+        let (_, due) = self.start_and_due(pipeline);
         let profile = pipeline.profile();
         let is_full = profile.samples.len() + profile.stacks.len() >= MAX_ENTRIES;
         // While one cut is still in flight, extend the next until it is full, and then send it.
@@ -105,7 +105,7 @@ impl Sink for Cutter {
     }
 
     fn reset(&mut self) {
-        self.times = None;
+        self.start_and_due = None;
     }
 
     /// Sends the last cut like the others, and returns an empty profile.

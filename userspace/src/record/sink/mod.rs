@@ -29,7 +29,7 @@ impl SinkKind {
     pub(super) fn into_sink(self, info: &Info) -> io::Result<Box<dyn Sink>> {
         Ok(match self {
             Self::Memory(detail) => Box::new(memory::Memory::new(detail)),
-            Self::Window(length) => Box::new(window::Window::new(length)),
+            Self::Window(length) => Box::new(window::SlidingWindow::new(length)),
             Self::Stream(out) => Box::new(stream::Stream::new(out, info)?),
             Self::Cuts(mut cutter) => {
                 cutter.n_global_notes = info.notes.len();

@@ -9,7 +9,7 @@ use crate::profile::{Info, Losses, Profile, Totals};
 
 /// Interval between writes. Together with the time that samples spend in a ring and in a batch, it
 /// limits the data lost to a `SIGKILL` to under a second.
-const FLUSH_AFTER_NS: u64 = 380_000_000;
+const FLUSH_INTERVAL_NS: u64 = 380_000_000;
 
 pub struct Stream {
     /// Replaced by the first write error.
@@ -17,7 +17,7 @@ pub struct Stream {
     totals: Totals,
     last_flush: u64,
     /// The losses and the number of notes that were last written.
-    written: (Losses, usize),
+    last_written: (Losses, usize),
 }
 
 impl Stream {
@@ -26,7 +26,7 @@ impl Stream {
             writer: Ok(Writer::new(out, info)?),
             totals: Totals::default(),
             last_flush: 0,
-            written: (info.losses, info.notes.len()),
+            last_written: (info.losses, info.notes.len()),
         })
     }
 
@@ -44,8 +44,8 @@ impl Stream {
         };
         // Write these as they change, so that a truncated capture also reports its losses.
         let current = (profile.info.losses, profile.info.notes.len());
-        if self.written != current {
-            self.written = current;
+        if self.last_written != current {
+            self.last_written = current;
             writer.info(&profile.info)?;
         }
         if !profile.samples.is_empty() || !profile.wakeups.is_empty() {
@@ -57,7 +57,7 @@ impl Stream {
 
 impl Sink for Stream {
     fn consume(&mut self, pipeline: &mut Pipeline, now: u64) {
-        if now >= self.last_flush + FLUSH_AFTER_NS {
+        if now >= self.last_flush + FLUSH_INTERVAL_NS {
             self.last_flush = now;
             self.flush(pipeline.profile());
         }
@@ -83,13 +83,13 @@ impl Sink for Stream {
     }
 
     fn finish(self: Box<Self>, symbolized: &mut Profile) -> io::Result<()> {
-        let written = self.writer.and_then(|mut writer| {
+        let last_written = self.writer.and_then(|mut writer| {
             // Symbolization adds files for kernel modules.
             writer.append(symbolized)?;
             writer.finish(symbolized)
         });
         symbolized.samples = self.totals.samples;
-        written
+        last_written
     }
 
     fn has_failed(&self) -> bool {

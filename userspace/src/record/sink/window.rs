@@ -8,18 +8,18 @@ use crate::pipeline::Pipeline;
 use crate::profile::{Copier, Profile, RecordingStats};
 
 /// The profile's tables are compacted when they exceed twice their last size plus this many.
-const COMPACT_AFTER: usize = 10_000;
+const COMPACT_SLACK: usize = 10_000;
 
 #[derive(Default)]
-pub struct Window {
+pub struct SlidingWindow {
     length: u64,
     /// Each batch's end time, and its losses and CPU usage.
-    tallies: VecDeque<(u64, RecordingStats)>,
+    batch_stats: VecDeque<(u64, RecordingStats)>,
     last_trim: u64,
     compacted_size: usize,
 }
 
-impl Window {
+impl SlidingWindow {
     pub fn new(length: Duration) -> Self {
         Self {
             length: length.as_micros() as u64,
@@ -33,8 +33,8 @@ impl Window {
         self.last_trim = profile.info.duration;
         let start = profile.info.duration.saturating_sub(self.length);
         profile.clip(&(start..u64::MAX));
-        self.tallies.retain(|&(end, _)| end >= start);
-        if table_size(profile) > 2 * self.compacted_size + COMPACT_AFTER {
+        self.batch_stats.retain(|&(end, _)| end >= start);
+        if table_size(profile) > 2 * self.compacted_size + COMPACT_SLACK {
             pipeline.compact();
             self.compacted_size = table_size(pipeline.profile());
         }
@@ -47,12 +47,12 @@ fn table_size(profile: &Profile) -> usize {
     profile.stacks.len() + 4 * (profile.threads.len() + profile.files.len())
 }
 
-impl Sink for Window {
+impl Sink for SlidingWindow {
     fn consume(&mut self, pipeline: &mut Pipeline, now: u64) {
         let time = pipeline.update_duration(now);
-        let tally = pipeline.profile().info.take_stats();
-        if tally != RecordingStats::default() {
-            self.tallies.push_back((time, tally));
+        let stats = pipeline.profile().info.take_stats();
+        if stats != RecordingStats::default() {
+            self.batch_stats.push_back((time, stats));
         }
         // Trim in steps, to avoid moving the samples for every batch.
         if time.saturating_sub(self.last_trim) > self.length / 8 {
@@ -76,8 +76,8 @@ impl Sink for Window {
             }
         }
         copy.rebase_times(start);
-        for (_, tally) in &self.tallies {
-            copy.info.add_stats(tally);
+        for (_, stats) in &self.batch_stats {
+            copy.info.add_stats(stats);
         }
         copy.info.duration -= start;
         copy.info.started += start / 1_000_000;
@@ -85,7 +85,7 @@ impl Sink for Window {
     }
 
     fn reset(&mut self) {
-        self.tallies.clear();
+        self.batch_stats.clear();
         self.last_trim = 0;
     }
 }

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::target_scope::TargetScope;
 use super::{SourceInfo, memory_budget};
 use crate::arch::{Machine, RegisterSet, Registers};
-use crate::pipeline::event::{Batch, Cause, EventData, ModuleUnwind, RawSample};
+use crate::pipeline::event::{Batch, Cause, EventData, InKernelUnwind, RawSample};
 use crate::pipeline::perf_record::MapEntry;
 use crate::record::host::clock::now;
 use crate::record::host::kallsyms::KernelFunctions;
@@ -27,7 +27,7 @@ pub struct BlockedThreads {
     /// Index of the `off-cpu` event.
     event: u8,
     /// Empty unless kernel stacks are readable, which requires `CAP_SYS_ADMIN`.
-    kernel: KernelFunctions,
+    kernel_functions: KernelFunctions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,10 +43,10 @@ impl BlockedThreads {
         if settings.paused_command.is_some() {
             return None;
         }
-        let kernel = fs::read("/proc/thread-self/stack").map(|_| KernelFunctions::read());
+        let kernel_functions = fs::read("/proc/thread-self/stack").map(|_| KernelFunctions::read());
         Some(Self {
             event,
-            kernel: kernel.unwrap_or_default(),
+            kernel_functions: kernel_functions.unwrap_or_default(),
         })
     }
 
@@ -61,7 +61,7 @@ impl BlockedThreads {
     ) {
         let threads = threads(scope);
         let max_bytes = memory_budget::heap_budget() / threads.len().max(1);
-        let stack_bytes = max_bytes.min(settings.stack_dump_bytes(DEFAULT_STACK_BYTES) as usize);
+        let stack_bytes = max_bytes.min(settings.stack_copy_bytes(DEFAULT_STACK_BYTES) as usize);
         let mut maps: FxHashMap<u32, Vec<MapEntry>> = FxHashMap::default();
         let mut was_denied = false;
         for (pid, tid) in threads {
@@ -87,13 +87,13 @@ impl BlockedThreads {
             let mut sample = self.kernel_sample(tid, cpu, &mut batch.words);
             if let Some(user_regs) = user_regs {
                 batch.words.push(user_regs.ip);
-                sample.n_user = 1;
+                sample.n_chain_frames = 1;
             }
             if let Some(user_regs) = user_regs.filter(|_| settings.unwind != Unwind::Fp) {
                 let maps = maps.entry(pid).or_insert_with(|| procfs::maps(tid));
                 let stack = copy_stack(tid, user_regs.sp, stack_bytes, maps);
                 let is_32_bit = maps.last().is_some_and(|last| last.end <= 1 << 32);
-                sample.n_stack = stack.len() as u32;
+                sample.n_stack_words = stack.len() as u32;
                 sample.stack_base = user_regs.sp;
                 sample.registers = Machine::NATIVE.of_task(is_32_bit).map(|machine| Registers {
                     ip: user_regs.ip,
@@ -120,25 +120,25 @@ impl BlockedThreads {
         let first_word = words.len();
         // Each line is a return address, printed as `[<0>] NAME+0xOFFSET/0xSIZE`.
         let text = fs::read_to_string(format!("/proc/{tid}/stack")).unwrap_or_default();
-        let address = |line: &str| self.kernel.address(line.split(' ').nth(1)?);
+        let address = |line: &str| self.kernel_functions.address(line.split(' ').nth(1)?);
         words.extend(text.lines().map_while(address));
         // A sample's first frame is an IP, not a return address, so move it back into the call.
         if let Some(first) = words.get_mut(first_word) {
             *first -= 1;
         }
-        let n_kernel = (words.len() - first_word) as u16;
+        let n_kernel_frames = (words.len() - first_word) as u16;
         RawSample {
             event: self.event,
             cpu,
             cause: Cause::Switch,
-            in_kernel: n_kernel != 0,
+            in_kernel: n_kernel_frames != 0,
             first_word,
-            n_kernel,
-            unwound: ModuleUnwind::default(),
-            n_user: 0,
-            n_stack: 0,
+            n_kernel_frames,
+            unwound: InKernelUnwind::default(),
+            n_chain_frames: 0,
+            n_stack_words: 0,
             chain_truncated: false,
-            copy_is_short: false,
+            stack_copy_ended_early: false,
             registers: None,
             stack_base: 0,
         }
@@ -169,8 +169,8 @@ fn parse_user_regs(line: &str) -> Option<UserRegs> {
 }
 
 fn copy_stack(tid: u32, sp: u64, max_bytes: usize, maps: &[MapEntry]) -> Vec<u64> {
-    let mapping = maps.get(maps.partition_point(|line| line.end <= sp));
-    let used = mapping.map_or(0, |line| line.end - sp);
+    let mapping = maps.get(maps.partition_point(|entry| entry.end <= sp));
+    let used = mapping.map_or(0, |entry| entry.end - sp);
     let mut bytes = vec![0; used.min(max_bytes as u64) as usize];
     let memory = File::open(format!("/proc/{tid}/mem"));
     let count = memory.and_then(|memory| memory.read_at(&mut bytes, sp));

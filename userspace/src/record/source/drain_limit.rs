@@ -21,18 +21,18 @@ pub fn drain_limit<'a>(
     let mut rings: Vec<_> = sized.filter(|&(bytes, _)| bytes > 0).collect();
     // Each ring gets an equal share, and any unused part goes to the fuller rings.
     rings.sort_unstable_by_key(|&(bytes, _)| bytes);
-    let mut left = limit;
+    let mut bytes_left = limit;
     let shares = (1..=rings.len()).rev().zip(rings);
     let ends = shares.filter_map(|(n_rings, (bytes, ring))| {
-        let share = left / n_rings;
-        left -= share.min(bytes);
-        (bytes > share).then(|| first_beyond(ring, share))?
+        let share = bytes_left / n_rings;
+        bytes_left -= share.min(bytes);
+        (bytes > share).then(|| first_timestamp_beyond(ring, share))?
     });
     ends.min()
 }
 
 /// Returns the timestamp up to which a drain must go to include the first record beyond `bytes`.
-fn first_beyond(ring: &dyn UnreadRecords, bytes: usize) -> Option<u64> {
+fn first_timestamp_beyond(ring: &dyn UnreadRecords, bytes: usize) -> Option<u64> {
     let mut taken = 0;
     // An NMI can write a later record before an earlier one.
     let mut latest = 0;

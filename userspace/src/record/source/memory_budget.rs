@@ -22,7 +22,7 @@ const BUDGET_DIVISOR: u64 = 4;
 pub const MIN_STACK_BYTES: u32 = 4 << 10;
 
 /// Returns the bytes that the kernel can allocate without swapping or an OOM kill.
-fn available() -> u64 {
+fn available_bytes() -> u64 {
     available_to_kernel(Path::new("/"))
 }
 
@@ -32,7 +32,7 @@ fn share_of(bytes: u64) -> usize {
 
 /// Returns the total budget for rings that are not yet allocated, in bytes.
 pub fn ring_budget() -> usize {
-    share_of(available())
+    share_of(available_bytes())
 }
 
 /// Returns the budget for samples queued for unwinding, in bytes.
@@ -41,7 +41,7 @@ pub fn heap_budget() -> usize {
 }
 
 /// Returns the locked memory allowed for perf rings, assuming that this user has no others.
-pub fn lockable() -> usize {
+pub fn lockable_bytes() -> usize {
     if Privileges::current().may_lock_any_amount() {
         return usize::MAX;
     }
@@ -54,7 +54,7 @@ pub fn lockable() -> usize {
 
 /// Halves the stack copy until `n_rings` rings fit the budget, and returns its size. `ring_bytes`
 /// maps a stack copy size to the size of one ring.
-pub fn fit_stack(
+pub fn fit_stack_copy(
     wanted: u32,
     n_rings: usize,
     ring_bytes: impl Fn(u32) -> usize,
@@ -77,7 +77,7 @@ pub fn low_memory_error(n_rings: usize) -> anyhow::Error {
     anyhow!(
         "too little memory: {} MB is available, and rings for {n_rings} CPUs could get the target \
          killed; free some, or pick fewer CPUs with -C",
-        available() >> 20
+        available_bytes() >> 20
     )
 }
 
@@ -91,7 +91,7 @@ pub fn note_stack_size(wanted: u32, granted: u32, info: &mut SourceInfo) {
     let cause = if info.setup.short_of_locked_memory {
         "This user may lock little memory (ulimit -l)".into()
     } else {
-        format!("Only {} MB of memory is available", available() >> 20)
+        format!("Only {} MB of memory is available", available_bytes() >> 20)
     };
     info.note(format!(
         "{cause}, so the rings are small, and a sample carries {} kB of stack instead of {} kB.",
@@ -101,25 +101,25 @@ pub fn note_stack_size(wanted: u32, granted: u32, info: &mut SourceInfo) {
 }
 
 /// The names of the memory controller's files in one cgroup version.
-struct Controller {
+struct MemoryController {
     limits: &'static [&'static str],
     usage: &'static str,
     /// Keys in `memory.stat` for the page cache, which is reclaimed before an OOM kill.
     cache: [&'static str; 2],
 }
 
-const VERSION_1: Controller = Controller {
+const CGROUP_V1: MemoryController = MemoryController {
     limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     cache: ["total_inactive_file", "total_active_file"],
 };
-const VERSION_2: Controller = Controller {
+const CGROUP_V2: MemoryController = MemoryController {
     limits: &["memory.max", "memory.high"],
     usage: "memory.current",
     cache: ["inactive_file", "active_file"],
 };
 
-impl Controller {
+impl MemoryController {
     fn headroom(&self, dir: &Path) -> Option<u64> {
         let text = |name: &str| fs::read_to_string(dir.join(name)).unwrap_or_default();
         let number = |name: &str| text(name).trim().parse::<u64>().ok();
@@ -160,13 +160,13 @@ fn available_to_heap(root: &Path) -> u64 {
 }
 
 /// Returns the directory for a line of `/proc/self/cgroup`, if its hierarchy can limit memory.
-fn memory_cgroup(line: &str, mountinfo: &[u8]) -> Option<(Controller, PathBuf)> {
+fn memory_cgroup(line: &str, mountinfo: &[u8]) -> Option<(MemoryController, PathBuf)> {
     let (controllers, name) = line.split_once(':')?.1.split_once(':')?;
     let (controller, mounts) = if controllers.is_empty() {
-        (VERSION_2, mounts::of_type(mountinfo, "cgroup2", None))
+        (CGROUP_V2, mounts::of_type(mountinfo, "cgroup2", None))
     } else if controllers.split(',').any(|it| it == "memory") {
         let mounts = mounts::of_type(mountinfo, "cgroup", Some("memory"));
-        (VERSION_1, mounts)
+        (CGROUP_V1, mounts)
     } else {
         return None;
     };

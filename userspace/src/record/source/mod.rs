@@ -42,8 +42,8 @@ use crate::profile::{EventKind, Name, Setup};
 /// Minimum number of free fds. With fewer, reads of `/proc` fail in misleading ways.
 const MIN_FREE_FDS: usize = 8;
 /// Polling interval for the target cgroup's path in nanoseconds, while it exists and while missing.
-const CGROUP_POLL: u64 = 100_000_000;
-const MISSING_CGROUP_POLL: u64 = 10_000_000;
+const CGROUP_POLL_NS: u64 = 100_000_000;
+const MISSING_CGROUP_POLL_NS: u64 = 10_000_000;
 /// Bounds on the heap used by one drain. Within them it gets an eighth of the heap budget, since
 /// several batches are in flight or kept for reuse at any time.
 const MIN_DRAIN_BYTES: usize = 256 << 10;
@@ -271,11 +271,11 @@ impl Source {
             self.next_cgroup_check = u64::MAX;
             return;
         };
-        self.next_cgroup_check = time + CGROUP_POLL;
+        self.next_cgroup_check = time + CGROUP_POLL_NS;
         match cgroup::state(&self.scope.cgroup_path, cgroup) {
             CgroupState::Alive => return,
             CgroupState::Removed => {
-                self.next_cgroup_check = time + MISSING_CGROUP_POLL;
+                self.next_cgroup_check = time + MISSING_CGROUP_POLL_NS;
                 return;
             }
             CgroupState::Replaced(successor) => {
@@ -316,8 +316,9 @@ impl EventSource for Source {
         let next_cgroup_check = self.scope.cgroup.as_ref().map(|_| self.next_cgroup_check);
         let deadlines = [self.accounting.delayed_start, next_cgroup_check];
         // Round up: `poll` truncates its timeout to milliseconds, and must not return early.
-        let left = |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
-        let limits = deadlines.into_iter().flatten().map(left);
+        let time_until =
+            |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
+        let limits = deadlines.into_iter().flatten().map(time_until);
         let time = if self.is_behind { Duration::ZERO } else { time };
         let time = limits.chain(self.side_band.arm()).fold(time, Duration::min);
 
@@ -345,12 +346,12 @@ impl EventSource for Source {
     }
 
     fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
-        let full = batch.bytes() + self.max_drain_bytes;
+        let max_bytes = batch.bytes() + self.max_drain_bytes;
         // `drain_limit` assumes full-size stack copies, but most are much smaller, so repeat.
         let until = loop {
             let until = self.drain_limit(time).unwrap_or(time);
             self.take_events(until, batch);
-            if until == time || batch.bytes() >= full {
+            if until == time || batch.bytes() >= max_bytes {
                 break until;
             }
         };

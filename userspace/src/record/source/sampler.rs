@@ -44,7 +44,7 @@ impl Sampler {
                 settings.backend != Backend::Auto,
                 "the module counts on only one core type of a hybrid CPU"
             );
-            sampler.misses_hybrid_pmus = true;
+            sampler.counts_on_one_pmu = true;
             info.note(
                 "This is a hybrid CPU, and the module counts hardware events on only one core \
                  type: `-b perf` counts on all.",

@@ -18,7 +18,7 @@ pub enum PerfTargets {
 }
 
 impl PerfTargets {
-    pub fn each(&self) -> Vec<PerfTarget<'_>> {
+    pub fn to_vec(&self) -> Vec<PerfTarget<'_>> {
         match self {
             Self::All => vec![PerfTarget::All],
             Self::Cgroup(dir) => vec![PerfTarget::Cgroup(dir.as_fd())],
@@ -126,7 +126,7 @@ impl TargetScope {
         PerfTargets::Threads(threads.collect())
     }
 
-    pub fn apply(&self, attr: &mut Attr) {
+    pub fn configure_attr(&self, attr: &mut Attr) {
         attr.set_inherit(self.inherits.into());
         attr.set_enable_on_exec(self.awaits_exec.into());
     }

@@ -94,23 +94,23 @@ fn cuts_add_up_and_share_cached_unwind_rules() {
     let worker = Worker::start();
     let mut batch = Batch::default();
     let mut source = worker.record(1, &mut batch);
-    let [mut whole, mut pieces] = [pipeline(), pipeline()];
+    let [mut uncut_pipeline, mut cut_pipeline] = [pipeline(), pipeline()];
     let mut cuts = Vec::new();
     for pages in (1..=5).cycle().take(100) {
         worker.fault(pages);
         let time = now();
         source.drain(time, &mut batch);
-        whole.feed(&mut batch);
-        pieces.feed(&mut batch);
+        uncut_pipeline.feed(&mut batch);
+        cut_pipeline.feed(&mut batch);
         batch.clear();
-        cuts.push(pieces.cut(time).profile);
+        cuts.push(cut_pipeline.cut(time).profile);
     }
-    let uncut = whole.cut(now()).profile;
+    let uncut = uncut_pipeline.cut(now()).profile;
     assert_eq!(weights(&cuts), weights([&uncut]));
     assert!(uncut.sample_count() + uncut.info.losses.samples() >= 300);
     assert!(uncut.samples.iter().all(|it| it.end == StackEnd::Complete));
-    assert!(whole.rules_found() >= 5);
-    assert_eq!(pieces.rules_found(), whole.rules_found());
+    assert!(uncut_pipeline.rule_lookups() >= 5);
+    assert_eq!(cut_pipeline.rule_lookups(), uncut_pipeline.rule_lookups());
 }
 
 #[test]
@@ -127,16 +127,16 @@ fn each_period_yields_a_sample_or_a_counted_loss() {
             worker.fault(pages);
         }
         source.stop(&mut batch, |_, _| {});
-        let most = (worker.faults() - before) / period;
-        let least = rounds.iter().sum::<usize>() as u64 / period;
+        let max_samples = (worker.faults() - before) / period;
+        let min_samples = rounds.iter().sum::<usize>() as u64 / period;
         let mut pipeline = pipeline();
         pipeline.feed(&mut batch);
         let profile = pipeline.profile();
         let losses = profile.info.losses;
         let found = profile.sample_count() + losses.samples();
         assert!(
-            (least..=most).contains(&found),
-            "{found} of {least}..={most}: {losses:?}"
+            (min_samples..=max_samples).contains(&found),
+            "{found} of {min_samples}..={max_samples}: {losses:?}"
         );
         assert!(profile.samples.iter().all(|it| it.weight == period));
         assert_eq!(losses.overrun > 0, period == 1, "{losses:?}");

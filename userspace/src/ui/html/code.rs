@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::tables::{Interner, Tables, intern};
 use crate::analysis::{
-    Annotator, Calls, InstructionCost, Selection, bare_name, physical_functions,
+    Annotator, CallTree, InstructionCost, Selection, bare_name, physical_functions,
 };
 use crate::code::symbols::SearchOptions;
 use crate::profile::{FunctionId, LocationId, Name};
@@ -30,7 +30,7 @@ const UNTRUSTED_PATH: &str = "Source text is left out: this user did not record 
     machine since its last boot, and no local binary with the recorded build id lists the file.";
 
 #[derive(Default, Serialize)]
-pub struct Code {
+pub struct FunctionCode {
     symbol: u64,
     /// Tuples of (path id, line number, line text).
     text: Vec<(u64, u32, Name)>,
@@ -40,7 +40,7 @@ pub struct Code {
     why_no_instructions: Option<String>,
 }
 
-impl Code {
+impl FunctionCode {
     pub fn has_content(&self) -> bool {
         !self.text.is_empty() || !self.instructions.is_empty()
     }
@@ -60,11 +60,11 @@ struct Occurrences {
 /// `tables` must already contain the report's locations.
 pub fn encode(
     selection: &Selection,
-    calls: &Calls,
+    calls: &CallTree,
     events: &[&Selection],
     search: &SearchOptions,
     tables: &mut Tables,
-) -> Result<Vec<Code>> {
+) -> Result<Vec<FunctionCode>> {
     let profile = selection.profile;
     let options = report::Options {
         read_source: report::read_source,
@@ -72,10 +72,10 @@ pub fn encode(
         ..report::Options::default()
     };
     let report = Report::new(selection, calls, &options)?;
-    let listed: BTreeSet<FunctionId> = (events.iter())
+    let disassembled: BTreeSet<FunctionId> = (events.iter())
         .flat_map(|it| physical_functions(it, None).into_iter().take(MAX_LISTINGS))
         .collect();
-    let chosen = &listed | &hottest(calls);
+    let chosen = &disassembled | &hottest(calls);
     let mut found = find_occurrences(selection, &chosen, &tables.locations);
 
     let mut annotator = Annotator::new(search);
@@ -84,9 +84,9 @@ pub fn encode(
         let Some(mut found) = found.remove(&function) else {
             continue;
         };
-        let mut code = Code {
+        let mut code = FunctionCode {
             symbol: intern(&mut tables.symbols, function.0),
-            ..Code::default()
+            ..FunctionCode::default()
         };
         // An untrusted profile could name any local file and so leak it through the report.
         for (path, &location) in found.paths.iter().filter(|_| !profile.info.is_trusted) {
@@ -95,7 +95,7 @@ pub fn encode(
                 code.notes = vec![UNTRUSTED_PATH.into()];
             }
         }
-        if listed.contains(&function) {
+        if disassembled.contains(&function) {
             match annotator.instructions_at(profile, function, &found.locations) {
                 Ok(listing) => {
                     for (cost, skipped) in near_samples(&listing) {
@@ -120,12 +120,12 @@ pub fn encode(
     Ok(all)
 }
 
-fn hottest(calls: &Calls) -> BTreeSet<FunctionId> {
+fn hottest(calls: &CallTree) -> BTreeSet<FunctionId> {
     let by_self = calls.functions();
     let mut by_total = by_self.clone();
     by_total.sort_by_key(|cost| Reverse(cost.total));
-    let first = [by_self, by_total].map(|costs| costs.into_iter().take(MAX_SOURCES));
-    let costs = first.into_iter().flatten();
+    let top_lists = [by_self, by_total].map(|costs| costs.into_iter().take(MAX_SOURCES));
+    let costs = top_lists.into_iter().flatten();
     costs.map(|cost| FunctionId(cost.symbol)).collect()
 }
 

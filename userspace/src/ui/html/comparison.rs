@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::tables::{Interner, encode_symbol};
 use crate::analysis::{
-    Basis, Calls, Delta, Grouping, Kind, NodeId, Omitted, Run, Selection, Symbol,
+    Basis, CallTree, Delta, Grouping, Kind, NodeId, Omitted, Run, Selection, Symbol,
 };
 use crate::formats::svg::omission;
 use crate::profile::Name;
@@ -23,7 +23,7 @@ pub struct Encoded {
     rest: Value,
 }
 
-fn as_text(value: Value) -> Box<RawValue> {
+fn to_raw_json(value: Value) -> Box<RawValue> {
     to_raw_value(&value).expect("a `Value` can always be serialised")
 }
 
@@ -35,15 +35,15 @@ struct Symbols {
 }
 
 impl Symbols {
-    fn number(&mut self, symbol: &Symbol) -> u64 {
+    fn symbol_id(&mut self, symbol: &Symbol) -> u64 {
         let is_kernel = symbol.kind == Kind::Kernel;
         let is_process = symbol.kind == Kind::Process;
         let key = (symbol.name.clone(), is_kernel, is_process);
-        let (number, is_new) = self.keys.insert_full(key);
+        let (symbol_id, is_new) = self.keys.insert_full(key);
         if is_new {
-            self.encoded.push(as_text(encode_symbol(symbol)));
+            self.encoded.push(to_raw_json(encode_symbol(symbol)));
         }
-        number as u64
+        symbol_id as u64
     }
 }
 
@@ -53,17 +53,17 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
     let mut symbols = Symbols::default();
     let mut changes = Vec::new();
     for change in comparison.changes.iter().chain(&comparison.cpu_wait) {
-        let [own, total] = change.deltas(basis);
-        changes.push(as_text(json!({
-            "symbol": symbols.number(&change.symbol),
-            "self": encode_delta(own, min_change),
-            "total": encode_delta(total, min_change),
+        let [self_delta, total_delta] = change.deltas(basis);
+        changes.push(to_raw_json(json!({
+            "symbol": symbols.symbol_id(&change.symbol),
+            "self": encode_delta(self_delta, min_change),
+            "total": encode_delta(total_delta, min_change),
         })));
     }
-    let mut remarks = Vec::from_iter(diff.notes().iter().map(ToString::to_string));
+    let mut notes = Vec::from_iter(diff.notes().iter().map(ToString::to_string));
     let flames = [(sides[0], "before"), (sides[1], "after")].map(|(side, name)| {
         let (boxes, omitted) = encode_flame(diff, runs, side, &mut symbols);
-        remarks.extend(omitted.map(|it| format!("In the flame graph {name}, {}.", omission(it))));
+        notes.extend(omitted.map(|it| format!("In the flame graph {name}, {}.", omission(it))));
         boxes
     });
     let unit = match (basis, comparison.scale) {
@@ -74,7 +74,7 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
         |side: usize| -> Vec<&str> { diff.sides[side].iter().map(|it| &*it.name).collect() };
     let rest = json!({
         "headline": diff.headline(),
-        "notes": remarks,
+        "notes": notes,
         "files": [names(0), names(1)],
         "unit": unit,
     });
@@ -102,14 +102,14 @@ fn encode_flame(
     side: &Selection,
     symbols: &mut Symbols,
 ) -> (Vec<Box<RawValue>>, Option<Omitted>) {
-    let shape = Calls::for_display(side, Grouping::Name);
+    let shape = CallTree::for_display(side, Grouping::Name);
     let deltas = diff.comparison.node_deltas(runs, &shape, diff.basis);
     let boxes = shape.tree.flame_boxes();
     let omitted = shape.tree.omitted_from(&boxes.iter().copied().collect());
     let boxes = Interner::from_iter(boxes);
     let encode = |&id: &NodeId| {
         let node = &shape.tree[id];
-        let symbol = symbols.number(shape.symbol_at(id));
+        let symbol = symbols.symbol_id(shape.symbol_at(id));
         json!({
             "parent": boxes.get_index_of(&node.parent),
             "packedSymbol": symbol << 1 | u64::from(node.call.inlined()),
@@ -117,5 +117,5 @@ fn encode_flame(
             "delta": encode_delta(deltas[&id], 0.0),
         })
     };
-    (boxes.iter().map(encode).map(as_text).collect(), omitted)
+    (boxes.iter().map(encode).map(to_raw_json).collect(), omitted)
 }

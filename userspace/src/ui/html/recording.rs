@@ -8,9 +8,9 @@ use super::columns::Columns;
 use super::rows::{self, LIMITS};
 use super::tables::Tables;
 use super::{Options, code};
-use crate::analysis::{Calls, Filter, Grouping, Measure, Quality, Selection};
+use crate::analysis::{CallTree, Filter, Grouping, Measure, Quality, Selection};
 use crate::profile::{EMPTY_STACK, Sample, ThreadId};
-use crate::ui::report::{quality_lines, recorded};
+use crate::ui::report::{quality_lines, recorded_line};
 
 pub struct Encoded {
     pub data: Value,
@@ -30,22 +30,22 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
     let mut rows = rows::collect(&events);
     let downsampling = rows::downsample_to_fit(profile, &mut rows, LIMITS);
 
-    let calls = Calls::for_display(selection, Grouping::Function);
-    let mut tables = Tables::new(&calls);
+    let call_tree = CallTree::for_display(selection, Grouping::Function);
+    let mut tables = Tables::new(&call_tree);
     let stacks = tables.encode_stacks(profile, &rows, columns);
     let rows = tables.encode_rows(&rows, columns);
     let frames = tables.encode_frames(selection, columns);
-    let tasks = tables.encode_threads(profile, &calls);
+    let tasks = tables.encode_threads(profile, &call_tree);
     let code = if options.no_source {
         Vec::new()
     } else {
-        code::encode(selection, &calls, &events, &options.search, &mut tables)?
+        code::encode(selection, &call_tree, &events, &options.search, &mut tables)?
     };
     let time = selection.filter().time.clone().unwrap_or(0..u64::MAX);
-    let has_code = code.iter().any(code::Code::has_content);
+    let has_code = code.iter().any(code::FunctionCode::has_content);
     let data = json!({
         "target": info.target,
-        "recorded": recorded(info),
+        "recorded": recorded_line(info),
         "backend": info.backend,
         "kernel": info.kernel,
         "cpus": info.cpus,
@@ -64,7 +64,7 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
         "rows": rows,
         "code": code,
         "paths": Vec::from_iter(&tables.paths),
-        "symbols": tables.encode_symbols(&calls),
+        "symbols": tables.encode_symbols(&call_tree),
     });
     Ok(Encoded {
         data,

@@ -25,7 +25,7 @@ pub struct Row {
     pub sample: Sample,
     pub wake: Option<Wakeup>,
     /// The number of original rows that this row represents: 1 unless downsampled.
-    pub scale: u32,
+    pub multiplicity: u32,
 }
 
 /// Returns the rows of `events` (one selection per event), sorted by timestamp.
@@ -57,7 +57,7 @@ pub fn collect(events: &[&Selection]) -> Vec<Row> {
             rows.push(Row {
                 sample,
                 wake,
-                scale: 1,
+                multiplicity: 1,
             });
         }
     }
@@ -93,21 +93,21 @@ pub fn downsample_to_fit(profile: &Profile, rows: &mut Vec<Row>, limits: Limits)
     if fits(rows) {
         return 1;
     }
-    let mut step = rows.len().div_ceil(limits.rows).max(2);
+    let mut factor = rows.len().div_ceil(limits.rows).max(2);
     loop {
-        let downsampled = downsample(rows, step);
+        let downsampled = downsample(rows, factor);
         // Every thread keeps a row, so with very many threads the limit may be unreachable.
-        if fits(&downsampled) || step >= rows.len() {
+        if fits(&downsampled) || factor >= rows.len() {
             *rows = downsampled;
-            return step as u32;
+            return factor as u32;
         }
-        step += step.div_ceil(2);
+        factor += factor.div_ceil(2);
     }
 }
 
 /// Keeps one of every `step` consecutive rows per thread and event. The heaviest rows of each event
 /// are exempt, so that an unusually long wait is neither dropped nor scaled up.
-fn downsample(rows: &[Row], step: usize) -> Vec<Row> {
+fn downsample(rows: &[Row], factor: usize) -> Vec<Row> {
     /// At most 1/N of the remaining rows are exempt for being heavy.
     const HEAVY_ONE_IN: usize = 8;
     let mut weights: FxHashMap<u8, Vec<u64>> = FxHashMap::default();
@@ -115,7 +115,7 @@ fn downsample(rows: &[Row], step: usize) -> Vec<Row> {
         weights.entry(sample.event).or_default().push(sample.weight);
     }
     let heavy_above = |(event, mut weights): (u8, Vec<u64>)| {
-        let rank = weights.len() - 1 - weights.len() / step / HEAVY_ONE_IN;
+        let rank = weights.len() - 1 - weights.len() / factor / HEAVY_ONE_IN;
         (event, *weights.select_nth_unstable(rank).1)
     };
     let heavy_above: FxHashMap<u8, u64> = weights.into_iter().map(heavy_above).collect();
@@ -123,22 +123,22 @@ fn downsample(rows: &[Row], step: usize) -> Vec<Row> {
     // Taking every n-th row could alias with a loop. The fixed seed keeps output reproducible.
     let mut random = fastrand::Rng::with_seed(1);
     let mut kept: Vec<Row> = Vec::new();
-    let mut open: FxHashMap<(ThreadId, u8), usize> = FxHashMap::default();
+    let mut open_groups: FxHashMap<(ThreadId, u8), usize> = FxHashMap::default();
     for row in rows {
         let Sample { thread, event, .. } = row.sample;
         if row.sample.weight > heavy_above[&event] {
             kept.push(*row);
-        } else if let Some(&slot) = open.get(&(thread, event))
-            && (kept[slot].scale as usize) < step
+        } else if let Some(&index) = open_groups.get(&(thread, event))
+            && (kept[index].multiplicity as usize) < factor
         {
             // Reservoir sampling with a reservoir of one.
-            let scale = kept[slot].scale + 1;
-            if random.u32(..scale) == 0 {
-                kept[slot] = *row;
+            let multiplicity = kept[index].multiplicity + 1;
+            if random.u32(..multiplicity) == 0 {
+                kept[index] = *row;
             }
-            kept[slot].scale = scale;
+            kept[index].multiplicity = multiplicity;
         } else {
-            open.insert((thread, event), kept.len());
+            open_groups.insert((thread, event), kept.len());
             kept.push(*row);
         }
     }
@@ -175,7 +175,7 @@ mod tests {
         assert!(rows.len() <= limits.rows);
         let weight = |stack: StackId| -> u64 {
             let rows = rows.iter().filter(|row| row.sample.stack == stack);
-            rows.map(|row| row.sample.weight * u64::from(row.scale))
+            rows.map(|row| row.sample.weight * u64::from(row.multiplicity))
                 .sum()
         };
         assert_eq!(weight(stall.stack), 5000);
@@ -195,6 +195,6 @@ mod tests {
         };
         downsample_to_fit(&profile, &mut rows, limits);
         assert!(rows.len() <= 200);
-        assert_eq!(rows.iter().map(|row| row.scale).sum::<u32>(), 1000);
+        assert_eq!(rows.iter().map(|row| row.multiplicity).sum::<u32>(), 1000);
     }
 }

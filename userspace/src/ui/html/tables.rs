@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::columns::Columns;
 use super::rows::{Row, used_stacks};
-use crate::analysis::{Calls, Kind, Selection, Symbol, SymbolId};
+use crate::analysis::{CallTree, Kind, Selection, Symbol, SymbolId};
 use crate::profile::{Frame, LocationId, Name, Profile, StackId, ThreadId};
 
 const MAX_NAME_WIDTH: usize = 100;
@@ -34,9 +34,9 @@ pub struct Tables {
 
 impl Tables {
     /// Creates tables in which symbol 0 is the root of the call tree.
-    pub fn new(calls: &Calls) -> Self {
+    pub fn new(call_tree: &CallTree) -> Self {
         let mut tables = Self::default();
-        intern(&mut tables.symbols, calls.everything());
+        intern(&mut tables.symbols, call_tree.root_symbol());
         tables
     }
 
@@ -50,8 +50,8 @@ impl Tables {
         for (node, is_used) in profile.stacks.iter().zip(used_stacks(profile, rows)) {
             if is_used {
                 // The parent is usually the previous node, so the distance compresses well.
-                let number = distances.len() as u64 + 1;
-                distances.push(number - self.stack(node.parent));
+                let id = distances.len() as u64 + 1;
+                distances.push(id - self.stack(node.parent));
                 locations.push(intern(&mut self.locations, node.location));
             }
             self.stacks.push(distances.len() as u32);
@@ -63,19 +63,19 @@ impl Tables {
     pub fn encode_rows(&mut self, rows: &[Row], out: &mut Columns) -> Value {
         let samples = || rows.iter().map(|row| &row.sample);
         let mut last_time = 0;
-        let delays = samples().map(|it| it.time - std::mem::replace(&mut last_time, it.time));
+        let time_deltas = samples().map(|it| it.time - std::mem::replace(&mut last_time, it.time));
         let woken = || (0..).zip(rows).filter_map(|(n, row)| Some((n, row.wake?)));
         let mut thread = |id| intern(&mut self.threads, id);
         let threads = out.add(samples().map(|it| thread(it.thread)));
         let wakers = out.add(woken().map(|(_, it)| it.waker.map_or(0, |id| thread(id) + 1)));
         json!({
-            "timeDelta": out.add(delays),
+            "timeDelta": out.add(time_deltas),
             "thread": threads,
             "event": out.add(samples().map(|it| it.event.into())),
             "stack": out.add(samples().map(|it| self.stack(it.stack))),
             "weight": out.add(samples().map(|it| it.weight)),
             "bytes": out.add(samples().map(|it| it.bytes)),
-            "multiplicity": out.add(rows.iter().map(|row| row.scale.into())),
+            "multiplicity": out.add(rows.iter().map(|row| row.multiplicity.into())),
             "wakeRow": out.add(woken().map(|(row, _)| row as u64)),
             "wakeTimeOffset": out.add(woken().map(|(row, it)| it.time - rows[row].sample.time)),
             "wakeThread": wakers,
@@ -88,21 +88,22 @@ impl Tables {
         let locations = || self.locations.iter().map(|&id| selection.frames(id));
         let frames: Vec<&Frame> = locations().flatten().collect();
         let symbols = &mut self.symbols;
-        let call = |it: &&Frame| intern(symbols, it.function.0) << 1 | u64::from(it.inlined);
+        let packed_symbol =
+            |it: &&Frame| intern(symbols, it.function.0) << 1 | u64::from(it.inlined);
         let sources = || frames.iter().map(|frame| frame.source.as_ref());
         let mut path_id = |path: &Name| intern(&mut self.paths, path.clone()) + 1;
         let paths = sources().map(|source| source.map_or(0, |(path, _)| path_id(path)));
         json!({
             "count": out.add(locations().map(|frames| frames.count() as u64)),
-            "packedSymbol": out.add(frames.iter().map(call)),
+            "packedSymbol": out.add(frames.iter().map(packed_symbol)),
             "path": out.add(paths),
             "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
         })
     }
 
     /// Encodes the threads and their processes. Call [`Self::encode_rows`] first.
-    pub fn encode_threads(&mut self, profile: &Profile, calls: &Calls) -> Value {
-        let owners: FxHashMap<&Name, SymbolId> = ((0..).zip(&calls.symbols))
+    pub fn encode_threads(&mut self, profile: &Profile, call_tree: &CallTree) -> Value {
+        let process_symbols: FxHashMap<&Name, SymbolId> = ((0..).zip(&call_tree.symbols))
             .filter(|(_, symbol)| symbol.kind == Kind::Process)
             .map(|(id, symbol)| (&symbol.name, id))
             .collect();
@@ -114,7 +115,7 @@ impl Tables {
             // If the profile has no record of the process, only its comm distinguishes the program
             // before an `exec` from the one after it.
             let key = (thread.pid, thread.process_id.ok_or(&thread.process));
-            let (number, is_new) = keys.insert_full(key);
+            let (process_index, is_new) = keys.insert_full(key);
             if is_new {
                 let entry = thread.process_id.map(|id| &profile.processes[id]);
                 processes.push(json!({
@@ -125,21 +126,23 @@ impl Tables {
                     "end": entry.and_then(|it| it.end),
                 }));
             }
-            let owner = owners.get(&thread.process);
+            let process_symbol = process_symbols.get(&thread.process);
             threads.push(json!({
                 "tid": thread.tid,
                 "name": thread.name,
-                "process": number,
-                "processSymbol": owner.map_or(0, |&id| intern(&mut self.symbols, id)),
+                "process": process_index,
+                "processSymbol": process_symbol.map_or(0, |&id| intern(&mut self.symbols, id)),
             }));
         }
         json!({"processes": processes, "threads": threads})
     }
 
     /// Call this last, since encoding the other tables adds symbols.
-    pub fn encode_symbols(&self, calls: &Calls) -> Value {
+    pub fn encode_symbols(&self, call_tree: &CallTree) -> Value {
         let symbols = self.symbols.iter();
-        symbols.map(|&id| encode_symbol(calls.symbol(id))).collect()
+        symbols
+            .map(|&id| encode_symbol(call_tree.symbol(id)))
+            .collect()
     }
 }
 
@@ -162,7 +165,7 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         "file": symbol.file,
         "kind": kind,
         "isWait": symbol.kind.is_wait(),
-        "isUserSpace": symbol.kind.is_user_code(),
-        "isApplicationCode": symbol.is_program_code(),
+        "isUserSpace": symbol.kind.is_user_space(),
+        "isApplicationCode": symbol.is_application_code(),
     })
 }

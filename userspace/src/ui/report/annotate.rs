@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{counted, percent, percent_or_blank, quantity};
+use super::numbers::{percent, percent_or_blank, pluralize, quantity};
 use super::sources::Sources;
 use super::{NO_SOURCE_LINES, Report};
 use crate::analysis::{
     Annotation, Annotator, FunctionCost, InstructionCost, bare_name, elide_scope,
     physical_functions,
 };
-use crate::code::symbols::listing::{Instruction, NoCode};
+use crate::code::symbols::listing::{Instruction, ListingError};
 use crate::profile::{File, FunctionId, Name, SymbolStatus};
 
 /// The number of functions shown without `--limit`.
@@ -24,10 +24,10 @@ const CONTEXT: usize = 5;
 const SHARE_COLUMNS: usize = 16;
 
 /// Annotates the requested functions, or else the hottest.
-pub fn chosen(report: &Report) -> Vec<Annotation> {
+pub fn annotations_to_show(report: &Report) -> Vec<Annotation> {
     let (selection, options) = (report.selection, report.options);
-    let functions = if report.is_narrowed {
-        let requested = report.first(MAX_FUNCTIONS).iter();
+    let functions = if report.has_function_filter {
+        let requested = report.first_functions(MAX_FUNCTIONS).iter();
         let containing =
             |it: &FunctionCost| physical_functions(selection, Some(FunctionId(it.symbol)));
         requested.flat_map(containing).unique().collect()
@@ -38,16 +38,18 @@ pub fn chosen(report: &Report) -> Vec<Annotation> {
     let mut annotator = Annotator::new(&options.search);
     let annotate = |function| annotator.annotate(selection, function);
     let mut annotations: Vec<_> = functions.into_iter().take(limit).map(annotate).collect();
-    if !report.is_narrowed && options.limit.is_none() {
-        let threshold = report.calls.weight() / 100;
-        let notable = annotations.iter().take_while(|it| it.own >= threshold);
+    if !report.has_function_filter && options.limit.is_none() {
+        let threshold = report.call_tree.total_weight() / 100;
+        let notable = annotations
+            .iter()
+            .take_while(|it| it.self_weight >= threshold);
         annotations.truncate(notable.count().max(1));
     }
     annotations
 }
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    let annotations = chosen(report);
+    let annotations = annotations_to_show(report);
     if annotations.is_empty() {
         return writeln!(out, "That is not a function, so it has no instructions.\n");
     }
@@ -55,22 +57,22 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 }
 
 fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write) -> io::Result<()> {
-    let (calls, style) = (report.calls, report.options.style);
-    let symbol = calls.symbol(annotation.function.0);
+    let (call_tree, style) = (report.call_tree, report.options.style);
+    let symbol = call_tree.symbol(annotation.function.0);
     // Here self weight includes inlined code, unlike in the function table, so point that out.
     let mut costs = annotation.instructions.iter().flatten();
-    let has_inlined_weight = costs.any(|it| it.own > 0 && it.instruction.inlined.is_some());
+    let has_inlined_weight = costs.any(|it| it.self_weight > 0 && it.instruction.inlined.is_some());
     let stats = format!(
         "{}: self {}{} ({}), total {}",
         symbol.file_suffix(),
-        percent(annotation.own, calls.weight()),
+        percent(annotation.self_weight, call_tree.total_weight()),
         if has_inlined_weight {
             " with inlined code"
         } else {
             ""
         },
-        quantity(annotation.own, calls.measure.unit),
-        percent(annotation.total, calls.weight()),
+        quantity(annotation.self_weight, call_tree.measure.unit),
+        percent(annotation.total, call_tree.total_weight()),
     );
     let name = symbol.label(style.remaining(stats.width()));
     writeln!(out, "{}{stats}", style.bold(name))?;
@@ -104,8 +106,8 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         }
         let is_hottest = Some(instruction.address) == hottest;
         let line = instruction_line(report, annotation, cost, is_hottest);
-        let is_hot = cost.own > 0 && cost.own >= annotation.own / 20;
-        writeln!(out, "{}", if is_hot { style.hot(line) } else { line })?;
+        let is_hot = cost.self_weight > 0 && cost.self_weight >= annotation.self_weight / 20;
+        writeln!(out, "{}", if is_hot { style.red(line) } else { line })?;
     }
     if skipped > 0 {
         write_gap(report, skipped, out)?;
@@ -128,7 +130,7 @@ fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) ->
     let hottest = annotation.hottest().map(|cost| cost.instruction.address);
     let mut shown = vec![false; costs.len()];
     for (index, cost) in costs.iter().enumerate() {
-        if is_notable(cost.own, annotation.own)
+        if is_notable(cost.self_weight, annotation.self_weight)
             || is_notable(cost.total, annotation.total)
             || Some(cost.instruction.address) == hottest
         {
@@ -140,7 +142,7 @@ fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) ->
 }
 
 fn write_gap(report: &Report, count: u64, out: &mut dyn Write) -> io::Result<()> {
-    let (style, count) = (report.options.style, counted(count, "instruction"));
+    let (style, count) = (report.options.style, pluralize(count, "instruction"));
     let text = style.dim(format!("… {count}; --min-percent 0 shows all"));
     writeln!(out, "{:SHARE_COLUMNS$} {text}", "")
 }
@@ -173,7 +175,7 @@ fn write_source(
         format!("{position}  {}", text.trim_start()),
         SHARE_COLUMNS + 1,
     );
-    writeln!(out, "{:SHARE_COLUMNS$} {}", "", style.cold(line.trim_end()))
+    writeln!(out, "{:SHARE_COLUMNS$} {}", "", style.blue(line.trim_end()))
 }
 
 pub const HOTTEST_MARK: char = '▶';
@@ -187,8 +189,11 @@ fn instruction_line(
     let instruction = &cost.instruction;
     let mut line = format!(
         " {:>6}  {:>6}  {} {:x}  {}",
-        percent_or_blank(cost.own, annotation.own),
-        percent_or_blank(cost.total.saturating_sub(cost.own), annotation.total),
+        percent_or_blank(cost.self_weight, annotation.self_weight),
+        percent_or_blank(
+            cost.total.saturating_sub(cost.self_weight),
+            annotation.total
+        ),
         if is_hottest { HOTTEST_MARK } else { ' ' },
         instruction.address.0,
         instruction.text,
@@ -201,28 +206,28 @@ fn instruction_line(
 }
 
 /// Explains why a function cannot be disassembled, with a remedy if there is one.
-pub fn why_no_code(report: &Report, function: FunctionId, why: NoCode) -> String {
+pub fn why_no_code(report: &Report, function: FunctionId, why: ListingError) -> String {
     let profile = report.selection.profile;
     let file: &File = &profile.files[profile.functions[function].file];
     let path = file.name();
     match why {
-        NoCode::NoAddresses => "The profile holds no addresses for it.".into(),
-        NoCode::NoFile => "Its code was not file-backed, and profiles store no code.".into(),
-        NoCode::File(SymbolStatus::Missing) => format!("{path} is missing: restore it."),
-        NoCode::File(SymbolStatus::Changed) => {
+        ListingError::NoAddresses => "The profile holds no addresses for it.".into(),
+        ListingError::NoFile => "Its code was not file-backed, and profiles store no code.".into(),
+        ListingError::File(SymbolStatus::Missing) => format!("{path} is missing: restore it."),
+        ListingError::File(SymbolStatus::Changed) => {
             format!("{path} has changed since it ran: restore that build, or record again.")
         }
-        NoCode::File(SymbolStatus::Pending) => format!(
+        ListingError::File(SymbolStatus::Pending) => format!(
             "Cannot verify that {path} is the file that ran: link with --build-id and record again."
         ),
-        NoCode::File(_) => format!("{path} is damaged."),
-        NoCode::UnsupportedArch => "Only x86 and arm64 code is disassembled.".into(),
-        NoCode::NeedsVmlinux => {
+        ListingError::File(_) => format!("{path} is damaged."),
+        ListingError::UnsupportedArch => "Only x86 and arm64 code is disassembled.".into(),
+        ListingError::NeedsVmlinux => {
             "To disassemble kernel code, pass the recorded kernel with --vmlinux.".into()
         }
-        NoCode::BadVmlinux(why) => format!("The file given with --vmlinux {why}."),
-        NoCode::KernelModule => "Kernel modules are not disassembled.".into(),
-        NoCode::NoExtent => {
+        ListingError::BadVmlinux(why) => format!("The file given with --vmlinux {why}."),
+        ListingError::KernelModule => "Kernel modules are not disassembled.".into(),
+        ListingError::NoExtent => {
             "No symbol or FDE gives its start address; -f lines shows its hot addresses.".into()
         }
     }

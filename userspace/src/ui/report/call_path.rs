@@ -3,14 +3,14 @@
 //! Application functions have priority, then the entry points into a runtime and into the kernel.
 //! Inner runtime and kernel functions are shown only if there are no application functions.
 
-use super::style::fill;
+use super::style::wrap_items;
 use crate::analysis::{Kind, Symbol};
 use crate::profile::KERNEL;
 
 /// A frame's priority. The last variants are elided first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
-    Program,
+    Application,
     /// The runtime function that the application called, or the resulting system call.
     Entry,
     /// The innermost kernel function. It distinguishes a file fault from a swap fault, say.
@@ -51,7 +51,7 @@ fn starts_thread(symbol: &Symbol) -> bool {
     let name = symbol.name.trim_start_matches("__GI_");
     let name = name.trim_start_matches('_');
     symbol.kind == Kind::User
-        && !symbol.is_program_code()
+        && !symbol.is_application_code()
         && (matches!(name, "start" | "start_thread" | "clone" | "clone3")
             || name.starts_with("libc_start_"))
 }
@@ -64,11 +64,11 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
     let kernel_end = path.iter().rposition(is_kernel_work);
     let rank = |(index, symbol): (usize, &&Symbol)| match symbol.kind {
         _ if starts_thread(symbol) => Rank::Boilerplate,
-        _ if symbol.is_program_code() => Rank::Program,
+        _ if symbol.is_application_code() => Rank::Application,
         Kind::Kernel if is_internal(symbol) => Rank::Boilerplate,
         Kind::Kernel if Some(index) == kernel_entry => Rank::Entry,
         Kind::Kernel if Some(index) == kernel_end => Rank::KernelLeaf,
-        _ if index > 0 && path[index - 1].is_program_code() => Rank::Entry,
+        _ if index > 0 && path[index - 1].is_application_code() => Rank::Entry,
         _ => Rank::Inner,
     };
     path.iter().enumerate().map(rank).collect()
@@ -87,8 +87,8 @@ pub fn lines(path: &[&Symbol], is_inverted: bool, width: usize, max_lines: usize
     // Within a rank, elide outer frames first: inner frames are more specific.
     let mut kept: Vec<usize> = (0..path.len()).collect();
     kept.sort_by_key(|&index| (ranks[index], std::cmp::Reverse(index)));
-    let has_program_code = ranks.contains(&Rank::Program);
-    let first_elided = if has_program_code {
+    let has_application_code = ranks.contains(&Rank::Application);
+    let first_elided = if has_application_code {
         Rank::Inner
     } else {
         Rank::Boilerplate
@@ -114,7 +114,7 @@ pub fn lines(path: &[&Symbol], is_inverted: bool, width: usize, max_lines: usize
         if is_inverted {
             items.reverse();
         }
-        let lines = fill(items, if is_inverted { " ← " } else { " → " }, width);
+        let lines = wrap_items(items, if is_inverted { " ← " } else { " → " }, width);
         if lines.len() <= max_lines || kept.len() <= 1 {
             return lines;
         }

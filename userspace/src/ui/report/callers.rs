@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::numbers::{counted, percent};
+use super::numbers::{percent, pluralize};
 use super::summary::function_heading;
 use super::table::Table;
 use super::{Report, tree};
@@ -12,24 +12,25 @@ use crate::analysis::{Cost, FunctionCost};
 const MAX_CALLERS: usize = 10;
 
 pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {
-    let (calls, style) = (report.calls, report.options.style);
-    let mut heading = function_heading(calls, function, style);
+    let (call_tree, style) = (report.call_tree, report.options.style);
+    let mut heading = function_heading(call_tree, function, style);
     if report.options.depth > 1 {
         writeln!(out, "{heading}")?;
         return tree::write_ancestors(report, function.symbol, out);
     }
-    let callers = calls.callers(function.symbol);
-    let shown = match report.floor {
-        Some(floor) => callers.partition_point(|cost| cost.total >= floor),
+    let callers = call_tree.callers(function.symbol);
+    let shown = match report.min_weight {
+        Some(min_weight) => callers.partition_point(|cost| cost.total >= min_weight),
         None => callers.len().min(MAX_CALLERS),
     };
     if shown < callers.len() {
-        heading += &format!("; {shown} of {}", counted(callers.len() as u64, "caller"));
+        heading += &format!("; {shown} of {}", pluralize(callers.len() as u64, "caller"));
     }
     writeln!(out, "{heading}")?;
     let row = |cost: &Cost| {
-        let cells = [cost.own, cost.total].map(|part| percent(part, calls.weight()));
-        (cells.to_vec(), calls.symbol(cost.symbol))
+        let cells =
+            [cost.self_weight, cost.total].map(|part| percent(part, call_tree.total_weight()));
+        (cells.to_vec(), call_tree.symbol(cost.symbol))
     };
     let table = Table {
         headings: vec!["Self", "Total"],

@@ -7,12 +7,12 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::Style;
-use super::numbers::{counted, grouped};
-use crate::analysis::{self, Calls, Comparison, Filter, Grouping, Quality, Selection, Symbol};
+use super::numbers::{pluralize, with_commas};
+use crate::analysis::{self, CallTree, Comparison, Filter, Grouping, Quality, Selection, Symbol};
 use crate::profile::{Name, Profile};
 
 /// The number of functions listed, besides any on which the backends disagree.
-const HOTTEST: usize = 15;
+const MAX_HOTTEST: usize = 15;
 /// Differences below this many percentage points are not marked, even if significant.
 const MIN_POINTS: f64 = 1.0;
 
@@ -21,7 +21,7 @@ pub struct Run {
     pub seconds: f64,
     pub cpu_seconds: f64,
     /// The CPU time of sysprof-rs itself.
-    pub reader_cpu_seconds: f64,
+    pub profiler_cpu_seconds: f64,
 }
 
 pub struct BackendRuns {
@@ -39,7 +39,7 @@ pub struct BackendComparison {
 }
 
 #[derive(Clone, Copy, Serialize)]
-struct Spread {
+struct MeanAndDeviation {
     mean: f64,
     deviation: f64,
 }
@@ -48,7 +48,7 @@ struct Spread {
 struct Summary<'a> {
     command: &'a str,
     runs: usize,
-    unprofiled_seconds: Spread,
+    unprofiled_seconds: MeanAndDeviation,
     backends: Vec<BackendStats<'a>>,
     unavailable: Vec<Unavailable<'a>>,
     functions: Vec<Function>,
@@ -64,8 +64,8 @@ struct BackendStats<'a> {
     /// The share of complete stacks.
     whole_stacks: Option<f64>,
     unwound_in_kernel: Option<f64>,
-    seconds: Spread,
-    slowdown_percent: Spread,
+    seconds: MeanAndDeviation,
+    slowdown_percent: MeanAndDeviation,
     /// The mean CPU time of sysprof-rs itself per run.
     reader_cpu_seconds: f64,
     notes: &'a [Name],
@@ -89,16 +89,16 @@ struct Function {
     differs: bool,
 }
 
-fn spread(values: impl Iterator<Item = f64>) -> Spread {
+fn mean_and_deviation(values: impl Iterator<Item = f64>) -> MeanAndDeviation {
     let values = values.collect_vec();
-    Spread {
+    MeanAndDeviation {
         mean: analysis::mean(&values),
         deviation: analysis::deviation(&values),
     }
 }
 
 fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
-    let (mut backends, mut calls) = (Vec::new(), Vec::new());
+    let (mut backends, mut call_trees) = (Vec::new(), Vec::new());
     for BackendRuns { runs, profile } in &results.backends {
         let selection = Selection::new(profile, &Filter::default())?;
         let quality = Quality::new(&selection);
@@ -113,23 +113,25 @@ fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
             lost: profile.info.losses.samples(),
             whole_stacks: quality.complete_stacks(),
             unwound_in_kernel: profile.info.unwound_in_kernel(),
-            seconds: spread(runs.iter().map(|run| run.seconds)),
-            slowdown_percent: spread(runs.iter().zip(&results.baseline).map(slowdown)),
-            reader_cpu_seconds: spread(runs.iter().map(|run| run.reader_cpu_seconds)).mean,
+            seconds: mean_and_deviation(runs.iter().map(|run| run.seconds)),
+            slowdown_percent: mean_and_deviation(runs.iter().zip(&results.baseline).map(slowdown)),
+            reader_cpu_seconds: mean_and_deviation(runs.iter().map(|run| run.profiler_cpu_seconds))
+                .mean,
             notes: &profile.info.notes,
         });
-        calls.push(Calls::new(&selection, Grouping::Name));
+        call_trees.push(CallTree::new(&selection, Grouping::Name));
     }
-    let mut comparison = Comparison::new(&calls[0], &calls[calls.len() - 1]);
+    let mut comparison = Comparison::new(&call_trees[0], &call_trees[call_trees.len() - 1]);
     comparison.shorten_names();
     let mut functions: Vec<_> = (comparison.changes.iter())
-        .filter(|change| change.own.before + change.own.after > 0.0)
+        .filter(|change| change.self_share.before + change.self_share.after > 0.0)
         .map(|change| Function {
             name: change.symbol.full_name(),
             symbol: change.symbol.clone(),
-            self_percent: [change.own.before, change.own.after][..calls.len()].into(),
-            noise_points: (calls.len() > 1).then_some(change.own.noise),
-            differs: change.own.is_significant(MIN_POINTS),
+            self_percent: [change.self_share.before, change.self_share.after][..call_trees.len()]
+                .into(),
+            noise_points: (call_trees.len() > 1).then_some(change.self_share.noise),
+            differs: change.self_share.is_significant(MIN_POINTS),
         })
         .collect();
     let self_sum = |function: &Function| function.self_percent.iter().sum::<f64>();
@@ -138,7 +140,7 @@ fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
     Ok(Summary {
         command: &results.backends[0].profile.info.target,
         runs: results.baseline.len(),
-        unprofiled_seconds: spread(results.baseline.iter().map(|run| run.seconds)),
+        unprofiled_seconds: mean_and_deviation(results.baseline.iter().map(|run| run.seconds)),
         backends,
         unavailable: unavailable
             .map(|(backend, reason)| Unavailable { backend, reason })
@@ -154,8 +156,8 @@ pub fn write_json(results: &BackendComparison, out: &mut dyn Write) -> Result<()
 
 pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> Result<()> {
     let summary = summarize(results)?;
-    let (backends, runs) = (&summary.backends, counted(summary.runs as u64, "run"));
-    let Spread { mean, deviation } = summary.unprofiled_seconds;
+    let (backends, runs) = (&summary.backends, pluralize(summary.runs as u64, "run"));
+    let MeanAndDeviation { mean, deviation } = summary.unprofiled_seconds;
     let title = format!(
         "{}: {runs} each; unprofiled it takes {mean:.3} s ± {deviation:.3}",
         summary.command
@@ -165,7 +167,7 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
         let cells = backends.iter().map(|it| format!("{:>18}", cell(it)));
         format!("{title:22}{}", cells.format(""))
     };
-    let signed = |it: Spread| format!("{:+.1}% ± {:.1}", it.mean, it.deviation);
+    let signed = |it: MeanAndDeviation| format!("{:+.1}% ± {:.1}", it.mean, it.deviation);
     let percent = |share: Option<f64>| {
         share.map_or("-".into(), |it| {
             super::numbers::percent((it * 1e9) as u64, 1_000_000_000)
@@ -173,11 +175,11 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
     };
     for line in [
         style.bold(row("", &|it| it.backend.into())),
-        row("Samples", &|it| grouped(it.samples)),
+        row("Samples", &|it| with_commas(it.samples)),
         row("Samples per CPU second", &|it| {
-            grouped(it.rate.round() as u64)
+            with_commas(it.rate.round() as u64)
         }),
-        row("Lost", &|it| grouped(it.lost)),
+        row("Lost", &|it| with_commas(it.lost)),
         row("Complete stacks", &|it| percent(it.whole_stacks)),
         row("Unwound in the kernel", &|it| percent(it.unwound_in_kernel)),
         row("Slowdown", &|it| signed(it.slowdown_percent)),
@@ -191,10 +193,10 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
     let heading: String = backends.iter().map(column_heading).collect();
     writeln!(out, "\n{}", style.bold(format!("{heading}    Function")))?;
     for (rank, function) in summary.functions.iter().enumerate() {
-        if rank < HOTTEST || function.differs {
+        if rank < MAX_HOTTEST || function.differs {
             let shares = function.self_percent.iter().map(|it| format!("{it:7.1}%"));
             let mark = if function.differs {
-                style.hot("*")
+                style.red("*")
             } else {
                 " ".into()
             };
@@ -212,7 +214,7 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
         count => writeln!(
             out,
             "* The backends differ by more than sampling noise on {}.",
-            counted(count as u64, "function")
+            pluralize(count as u64, "function")
         )?,
     }
     for Unavailable { backend, reason } in &summary.unavailable {

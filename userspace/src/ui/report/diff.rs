@@ -5,22 +5,22 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::Style;
-use super::numbers::{counted, grouped, quantity};
+use super::numbers::{pluralize, quantity, with_commas};
 use super::table::Table;
 use crate::analysis::{
-    Accounting, Basis, Calls, Change, Comparison, Coverage, Delta, Scale, UNSAMPLED, WALL,
+    Basis, CallTree, Change, Comparison, Coverage, Delta, Scale, UNSAMPLED, UnattributedTime, WALL,
 };
 
 /// The number of insignificant changes shown, to indicate the size of the noise.
-const MAX_NOISE: usize = 5;
+const MAX_INSIGNIFICANT: usize = 5;
 /// Every caller of a changed function changes in total. A few are enough to locate the call.
 const MAX_CALLERS: usize = 5;
 
 /// One of the compared profiles.
 pub struct Recording {
     pub name: String,
-    pub calls: Calls,
-    pub accounting: Accounting,
+    pub call_tree: CallTree,
+    pub unattributed: UnattributedTime,
     pub lost: u64,
     /// The share of the target's CPU time that samples account for.
     pub coverage: Option<Coverage>,
@@ -40,7 +40,7 @@ pub struct Diff<'a> {
 impl Diff<'_> {
     /// Returns the name of the compared quantity, such as "CPU time".
     pub fn subject(&self) -> String {
-        let measure = &self.sides[0][0].calls.measure;
+        let measure = &self.sides[0][0].call_tree.measure;
         match self.comparison.scale {
             Some(Scale::Microseconds) if measure.period_ns.is_some() => "CPU time".into(),
             Some(Scale::Microseconds) if &*measure.name == WALL => "Wall time".into(),
@@ -57,7 +57,7 @@ impl Diff<'_> {
             Some(Scale::Microseconds) if amount < 999.5 => (amount, " µs"),
             Some(Scale::Microseconds) if amount < 999.5e3 => (amount / 1e3, " ms"),
             Some(Scale::Microseconds) => (amount / 1e6, " s"),
-            _ if amount < 1e6 => return grouped(amount.round() as u64),
+            _ if amount < 1e6 => return with_commas(amount.round() as u64),
             _ if amount < 999.5e6 => (amount / 1e6, " M"),
             _ => (amount / 1e9, " G"),
         };
@@ -108,7 +108,7 @@ impl Diff<'_> {
             notes.push("Sample counts reflect time only if both sides were sampled at one rate.");
         }
         let is_unsampled =
-            |it: &Change| &*it.symbol.name == UNSAMPLED && it.own_amount.is_significant(0.0);
+            |it: &Change| &*it.symbol.name == UNSAMPLED && it.self_amount.is_significant(0.0);
         if self.basis == Basis::Amount && self.comparison.changes.iter().any(is_unsampled) {
             notes.push("Unsampled CPU time has changed. It has no stacks: see [unsampled].");
         }
@@ -132,9 +132,9 @@ impl Diff<'_> {
                 1 => side[0].name.clone(),
                 runs => format!("{runs} runs from {}", side[0].name),
             };
-            let unit = side[0].calls.measure.unit;
-            let weight = quantity(sum(side, |it| it.calls.weight()), unit);
-            let lost = grouped(sum(side, |it| it.lost));
+            let unit = side[0].call_tree.measure.unit;
+            let weight = quantity(sum(side, |it| it.call_tree.total_weight()), unit);
+            let lost = with_commas(sum(side, |it| it.lost));
             let line = format!("{label} {name}, {weight}, {lost} lost");
             writeln!(out, "{}", style.wrap(&line))?;
         }
@@ -158,13 +158,13 @@ impl Diff<'_> {
             Basis::Amount => ("Slower", "Faster"),
             Basis::Share => ("Hotter", "Colder"),
         };
-        let small = match basis {
+        let threshold_text = match basis {
             Basis::Amount => format!("{}% of the whole", self.min_change),
             Basis::Share => format!("{} point(s)", self.min_change),
         };
         let mut tables = [
-            (style.hot(more), with_sign(Some(true))),
-            (style.cold(less), with_sign(Some(false))),
+            (style.red(more), with_sign(Some(true))),
+            (style.blue(less), with_sign(Some(false))),
         ];
         // Print first the table that explains the overall change.
         if basis == Basis::Amount && comparison.overall.change() < 0.0 {
@@ -173,15 +173,19 @@ impl Diff<'_> {
         if tables.iter().all(|(_, changes)| changes.is_empty()) {
             let is_significant = |change: &Change| change.significant_change(basis, 0.0).is_some();
             if comparison.changes.iter().any(is_significant) {
-                writeln!(out, "Every change beyond noise is under {small}.\n")?;
+                writeln!(
+                    out,
+                    "Every change beyond noise is under {threshold_text}.\n"
+                )?;
             } else {
                 writeln!(out, "No function changed by more than noise explains.\n")?;
             }
         }
         for (title, changes) in tables {
             let in_self = |change: &&Change| change.deltas(basis)[0].is_significant(min_change);
-            let (own, callers): (Vec<_>, Vec<_>) = changes.into_iter().partition(in_self);
-            self.write_table(&title, &own, self.max_rows, style, out)?;
+            let (in_self_weight, callers): (Vec<_>, Vec<_>) =
+                changes.into_iter().partition(in_self);
+            self.write_table(&title, &in_self_weight, self.max_rows, style, out)?;
             let title = format!("{title} in their callees");
             self.write_table(&title, &callers, self.max_rows.min(MAX_CALLERS), style, out)?;
         }
@@ -192,8 +196,14 @@ impl Diff<'_> {
         let visible = comparison.threshold(basis, 0.05);
         let mut noise = with_sign(None);
         noise.retain(|change| change.deltas(basis)[0].change().abs() >= visible);
-        let title = style.dim(format!("Within noise, or under {small}"));
-        self.write_table(&title, &noise, self.max_rows.min(MAX_NOISE), style, out)
+        let title = style.dim(format!("Within noise, or under {threshold_text}"));
+        self.write_table(
+            &title,
+            &noise,
+            self.max_rows.min(MAX_INSIGNIFICANT),
+            style,
+            out,
+        )
     }
 
     fn write_table(
@@ -205,7 +215,7 @@ impl Diff<'_> {
         out: &mut dyn Write,
     ) -> io::Result<()> {
         let shown = &changes[..changes.len().min(max_rows)];
-        let all = counted(changes.len() as u64, "function");
+        let all = pluralize(changes.len() as u64, "function");
         match shown.len() {
             0 => return Ok(()),
             count if count < changes.len() => writeln!(out, "{title}: the first {count} of {all}")?,
@@ -226,21 +236,21 @@ impl Diff<'_> {
 
     /// Formats self before and after, its change and margin of error, and the change in total.
     fn cells(&self, change: &Change) -> Vec<String> {
-        let [own, total] = change.deltas(self.basis);
+        let [self_delta, total_delta] = change.deltas(self.basis);
         match self.basis {
             Basis::Amount => vec![
-                self.amount(own.before),
-                self.amount(own.after),
-                self.signed_amount(own.change()),
-                format!("±{}", self.amount(own.noise)),
-                self.signed_amount(total.change()),
+                self.amount(self_delta.before),
+                self.amount(self_delta.after),
+                self.signed_amount(self_delta.change()),
+                format!("±{}", self.amount(self_delta.noise)),
+                self.signed_amount(total_delta.change()),
             ],
             Basis::Share => vec![
-                format!("{:.1}%", own.before),
-                format!("{:.1}%", own.after),
-                format!("{:+.1}", own.change()),
-                format!("±{:.1}", own.noise),
-                format!("{:+.1}", total.change()),
+                format!("{:.1}%", self_delta.before),
+                format!("{:.1}%", self_delta.after),
+                format!("{:+.1}", self_delta.change()),
+                format!("±{:.1}", self_delta.noise),
+                format!("{:+.1}", total_delta.change()),
             ],
         }
     }
@@ -251,8 +261,8 @@ impl Diff<'_> {
             json!({
                 "file": side[0].name,
                 "files": side.iter().map(|it| &it.name).collect::<Vec<_>>(),
-                "samples": sum(side, |it| it.calls.samples),
-                "weight": sum(side, |it| it.calls.weight()),
+                "samples": sum(side, |it| it.call_tree.samples),
+                "weight": sum(side, |it| it.call_tree.total_weight()),
                 "lost": sum(side, |it| it.lost),
             })
         };
@@ -260,15 +270,15 @@ impl Diff<'_> {
         let function = |change: &Change| {
             let time = comparison.scale.map(|_| {
                 json!({
-                    "self": delta(&change.own_amount),
+                    "self": delta(&change.self_amount),
                     "total": delta(&change.total_amount),
                     "significant": change.significant_change(Basis::Amount, min_amount).is_some(),
                 })
             });
             json!({
                 "name": change.symbol.full_name(),
-                "self": delta(&change.own),
-                "total": delta(&change.total),
+                "self": delta(&change.self_share),
+                "total": delta(&change.total_share),
                 "significant": change.significant_change(Basis::Share, self.min_change).is_some(),
                 "time": time,
             })
@@ -286,7 +296,7 @@ impl Diff<'_> {
             "before": side(self.sides[0]),
             "after": side(self.sides[1]),
             "time": time,
-            "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| delta(&it.own_amount)),
+            "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| delta(&it.self_amount)),
             "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
         });
         writeln!(out, "{report:#}")

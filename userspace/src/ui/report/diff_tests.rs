@@ -5,23 +5,24 @@ use serde_json::Value;
 
 use super::timeline_tests::{CPU, OFF_CPU, Recording, cpu_only};
 use super::{Style, diff};
-use crate::analysis::{Accounting, Basis, Comparison, Filter, Run, Selection};
+use crate::analysis::{Basis, Comparison, Filter, Run, Selection, UnattributedTime};
 
 fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
     let sides = sides.map(|it| {
-        let (calls, accounting) = Accounting::of(&Selection::new(&it.0.profile, filter).unwrap());
+        let (call_tree, unattributed) =
+            UnattributedTime::of(&Selection::new(&it.0.profile, filter).unwrap());
         [diff::Recording {
             name: "run".into(),
-            calls,
-            accounting,
+            call_tree,
+            unattributed,
             lost: 0,
             coverage: None,
         }]
     });
     let [before, after] = sides.each_ref().map(|[it]| {
         [Run {
-            calls: &it.calls,
-            accounting: it.accounting,
+            call_tree: &it.call_tree,
+            unattributed: it.unattributed,
         }]
     });
     let mut comparison = Comparison::of_runs(&before, &after);

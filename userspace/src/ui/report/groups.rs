@@ -7,10 +7,10 @@ use rustc_hash::FxHashMap;
 use unicode_truncate::UnicodeTruncateStr;
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{amount, duration, grouped, percent, unit_name};
+use super::numbers::{amount, duration, percent, unit_name, with_commas};
 use super::table::NumberColumns;
 use super::{NO_SOURCE_LINES, Report, padded, truncated};
-use crate::analysis::{By, Group, elide_scope, groups};
+use crate::analysis::{Group, GroupBy, elide_scope, groups};
 use crate::profile::{Info, UNKNOWN};
 
 /// The number of groups listed without `--limit` or `--min-percent`.
@@ -23,40 +23,47 @@ const SHORT_ID: usize = 12;
 const OUTPUT_OPTIONS: [&str; 5] = ["-o", "-MF", "-MT", "-MD", "-dumpbase-ext"];
 
 /// Returns the groups to show, and how many there were before `--limit` and `--min-percent`.
-pub fn chosen<'a>(report: &Report<'a>, by: By, default: usize) -> (Vec<Group<'a>>, usize) {
+pub fn groups_to_show<'a>(
+    report: &Report<'a>,
+    by: GroupBy,
+    default: usize,
+) -> (Vec<Group<'a>>, usize) {
     let mut groups = groups(report.selection, by, report.options.by_label.as_deref());
     let count = groups.len();
-    groups.retain(|group| group.weight >= report.floor.unwrap_or(0));
-    let default = report.floor.map_or(default, |_| usize::MAX);
+    groups.retain(|group| group.weight >= report.min_weight.unwrap_or(0));
+    let default = report.min_weight.map_or(default, |_| usize::MAX);
     groups.truncate(report.options.limit.unwrap_or(default));
     (groups, count)
 }
 
-pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
-    let Report { calls, options, .. } = *report;
+pub fn write(report: &Report, by: GroupBy, out: &mut dyn Write) -> io::Result<()> {
+    let Report {
+        call_tree, options, ..
+    } = *report;
     let style = options.style;
-    let (groups, count) = chosen(report, by, MAX_GROUPS);
-    let has_lifetimes = by == By::Process && groups.iter().any(|group| group.process.is_some());
+    let (groups, count) = groups_to_show(report, by, MAX_GROUPS);
+    let has_lifetimes =
+        by == GroupBy::Process && groups.iter().any(|group| group.process.is_some());
     let (id_heading, subject) = match by {
-        By::Process => (Some("PID"), "Process"),
-        By::Thread => (Some("TID"), "Thread"),
-        By::Library => (None, "Library"),
-        By::Source => (None, "Source file"),
-        By::Cpu => (None, "CPU"),
-        By::Cgroup => (None, "Cgroup"),
-        By::Unit => (None, "Unit"),
-        By::Container => (None, "Container"),
-        By::Host => (None, "Host"),
-        By::Label => (None, options.by_label.as_deref().unwrap_or("Labels")),
+        GroupBy::Process => (Some("PID"), "Process"),
+        GroupBy::Thread => (Some("TID"), "Thread"),
+        GroupBy::Library => (None, "Library"),
+        GroupBy::Source => (None, "Source file"),
+        GroupBy::Cpu => (None, "CPU"),
+        GroupBy::Cgroup => (None, "Cgroup"),
+        GroupBy::Unit => (None, "Unit"),
+        GroupBy::Container => (None, "Container"),
+        GroupBy::Host => (None, "Host"),
+        GroupBy::Label => (None, options.by_label.as_deref().unwrap_or("Labels")),
     };
-    let mut headings = vec!["Share", unit_name(calls.measure.unit)];
+    let mut headings = vec!["Share", unit_name(call_tree.measure.unit)];
     headings.extend(id_heading);
     if has_lifetimes {
         headings.extend(["From", "To"]);
     }
     let cells = |group: &Group| {
-        let share = percent(group.weight, calls.weight());
-        let mut cells = vec![share, amount(group.weight, calls.measure.unit)];
+        let share = percent(group.weight, call_tree.total_weight());
+        let mut cells = vec![share, amount(group.weight, call_tree.measure.unit)];
         let id = group.tid.or(group.pid).map(|id| id.to_string());
         cells.extend(id_heading.map(|_| id.unwrap_or_default()));
         if has_lifetimes {
@@ -72,8 +79,8 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     let width = names.iter().map(|name| name.width());
     let width = width.fold(subject.width(), usize::max);
     // Without a width limit, the last column always fits.
-    let left = style.remaining(columns.width()).saturating_sub(width + 2);
-    let last_heading = if left >= FUNCTION_COLUMNS {
+    let free_width = style.remaining(columns.width()).saturating_sub(width + 2);
+    let last_heading = if free_width >= FUNCTION_COLUMNS {
         "Hottest function"
     } else {
         ""
@@ -83,9 +90,9 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
     let heading = format!("{}{subject}  {last_heading}", columns.line(&headings));
     writeln!(out, "{}", style.bold(heading.trim_end()))?;
     for ((group, cells), name) in groups.iter().zip(&rows).zip(&names) {
-        match group.hottest.filter(|_| left >= FUNCTION_COLUMNS) {
+        match group.hottest.filter(|_| free_width >= FUNCTION_COLUMNS) {
             Some((function, _)) => {
-                let function = style.dim(calls.symbol(function.0).label(left));
+                let function = style.dim(call_tree.symbol(function.0).label(free_width));
                 let name = padded(name, width);
                 writeln!(out, "{}{name}  {function}", columns.line(cells))?;
             }
@@ -93,9 +100,9 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
         }
     }
     if groups.len() < count {
-        let rest = calls.weight() - groups.iter().map(|group| group.weight).sum::<u64>();
-        let more = grouped((count - groups.len()) as u64);
-        let share = percent(rest, calls.weight());
+        let rest = call_tree.total_weight() - groups.iter().map(|group| group.weight).sum::<u64>();
+        let more = with_commas((count - groups.len()) as u64);
+        let share = percent(rest, call_tree.total_weight());
         writeln!(
             out,
             " {share:>6}  in {more} more; --min-percent 0 shows all"
@@ -108,24 +115,24 @@ pub fn write(report: &Report, by: By, out: &mut dyn Write) -> io::Result<()> {
 }
 
 /// Returns a note if the profile is missing data that this breakdown needs.
-pub fn note(info: &Info, by: By, groups: &[Group]) -> Option<&'static str> {
+pub fn note(info: &Info, by: GroupBy, groups: &[Group]) -> Option<&'static str> {
     let is_only = |name: &str| matches!(groups, [only] if *only.name == *name);
     let is_imported = !matches!(&*info.backend, "module" | "perf");
     let has_line = |group: &Group| group.process.is_some_and(|it| !it.command_line.is_empty());
     let has_no_source = |group: &Group| group.name.starts_with("[no source");
     Some(match by {
-        By::Process | By::Thread if is_only(UNKNOWN) => {
+        GroupBy::Process | GroupBy::Thread if is_only(UNKNOWN) => {
             "The profile identifies no processes or threads."
         }
-        By::Process if !groups.iter().any(has_line) => "The profile holds no command lines.",
-        By::Cgroup | By::Unit | By::Container if is_only(UNKNOWN) => {
+        GroupBy::Process if !groups.iter().any(has_line) => "The profile holds no command lines.",
+        GroupBy::Cgroup | GroupBy::Unit | GroupBy::Container if is_only(UNKNOWN) => {
             "The profile holds no cgroups."
         }
-        By::Library if is_only(UNKNOWN) => "The profile identifies no binaries.",
-        By::Cpu if is_imported && is_only("0") => {
+        GroupBy::Library if is_only(UNKNOWN) => "The profile identifies no binaries.",
+        GroupBy::Cpu if is_imported && is_only("0") => {
             "Without CPU numbers, all samples appear on CPU 0. perf records them with --sample-cpu."
         }
-        By::Source if groups.iter().all(has_no_source) => NO_SOURCE_LINES,
+        GroupBy::Source if groups.iter().all(has_no_source) => NO_SOURCE_LINES,
         _ => return None,
     })
 }
@@ -137,23 +144,25 @@ fn first_word(line: &str) -> &str {
     line.split(' ').next().unwrap_or(line)
 }
 
-fn names(groups: &[Group], by: By, max_width: usize) -> Vec<String> {
+fn names(groups: &[Group], by: GroupBy, max_width: usize) -> Vec<String> {
     let mut counts = WordCounts::default();
-    for group in groups.iter().filter(|_| by == By::Process) {
+    for group in groups.iter().filter(|_| by == GroupBy::Process) {
         for word in group.name.split(' ').unique() {
             *counts.entry((first_word(&group.name), word)).or_default() += 1;
         }
     }
     let name = |group: &Group| match by {
-        By::Process if group.process.is_some() => fit_command_line(&group.name, &counts, max_width),
-        By::Thread => match &group.process_name {
+        GroupBy::Process if group.process.is_some() => {
+            fit_command_line(&group.name, &counts, max_width)
+        }
+        GroupBy::Thread => match &group.process_name {
             Some(process) if *process != group.name => {
                 truncated(format!("{} ({process})", group.name), max_width)
             }
             _ => truncated(group.name.to_string(), max_width),
         },
         // `--container` accepts an id prefix.
-        By::Container => group.name.unicode_truncate(SHORT_ID).0.into(),
+        GroupBy::Container => group.name.unicode_truncate(SHORT_ID).0.into(),
         // Leave about half of the width for the hottest function.
         _ => elide_scope(&group.name, (max_width * 3 / 5).max(32).min(max_width)),
     };
@@ -195,10 +204,11 @@ fn fit_command_line(line: &str, counts: &WordCounts, max_width: usize) -> String
         format!("{program} {parts}").trim_end().to_string()
     };
     // Leave space for a `…` on each side of a single long argument.
-    let longest = max_width.saturating_sub(program.width() + " … ".width() + " …".width());
+    let max_argument_width =
+        max_width.saturating_sub(program.width() + " … ".width() + " …".width());
     let base_name = |&index: &usize| arguments[index].rsplit('/').next();
     for index in order.into_iter().unique_by(base_name) {
-        shown[index] = Some(elide_scope(arguments[index], longest));
+        shown[index] = Some(elide_scope(arguments[index], max_argument_width));
         if join(&shown).width() > max_width {
             shown[index] = None;
             break;

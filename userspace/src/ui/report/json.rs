@@ -51,7 +51,7 @@ struct Function<'a> {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     python: bool,
     #[serde(rename = "self")]
-    own: u64,
+    self_weight: u64,
     total: u64,
     #[serde(skip_serializing_if = "is_zero")]
     sleeping: u64,
@@ -73,16 +73,16 @@ fn is_zero(number: &u64) -> bool {
 }
 
 pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<()> {
-    let (selection, calls) = (report.selection, report.calls);
+    let (selection, call_tree) = (report.selection, report.call_tree);
     let info = &selection.profile.info;
     let function = |cost: &FunctionCost| {
-        let symbol = calls.symbol(cost.symbol);
+        let symbol = call_tree.symbol(cost.symbol);
         Function {
             name: symbol.full_name(),
             file: &symbol.file,
             kernel: symbol.kind == Kind::Kernel,
             python: symbol.kind == Kind::Python,
-            own: cost.own,
+            self_weight: cost.self_weight,
             total: cost.total,
             sleeping: cost.sleeping,
             preempted: cost.preempted,
@@ -90,32 +90,36 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
         }
     };
     let file = |cost: &FunctionCost| FileRead {
-        path: &calls.symbol(cost.symbol).name,
+        path: &call_tree.symbol(cost.symbol).name,
         events: cost.total,
         bytes: cost.bytes,
     };
     let json = Json {
         backend: &info.backend,
         target: &info.target,
-        event: &calls.measure.name,
+        event: &call_tree.measure.name,
         events: info.events.iter().map(|event| &*event.name).collect(),
-        unit: calls.measure.unit,
-        period_ns: calls.measure.period_ns,
+        unit: call_tree.measure.unit,
+        period_ns: call_tree.measure.period_ns,
         started: Some(info.started).filter(|&seconds| seconds > 0),
         duration_us: info.duration,
         host: &info.host,
         labels: &info.labels,
-        samples: calls.samples,
-        weight: calls.weight(),
+        samples: call_tree.samples,
+        weight: call_tree.total_weight(),
         lost: info.losses.samples(),
         losses: info.losses,
         coverage: Coverage::of(info).map(|coverage| coverage.share()),
         unwound_in_kernel: info.unwound_in_kernel(),
         whole_stacks: quality.complete_stacks(),
-        named_leaves: quality.named_leaves(),
+        named_leaves: quality.symbolized_leaves(),
         notes: quality::advice(selection.profile, quality),
-        functions: report.first(usize::MAX).iter().map(function).collect(),
-        files: table::files(calls).iter().map(file).collect(),
+        functions: report
+            .first_functions(usize::MAX)
+            .iter()
+            .map(function)
+            .collect(),
+        files: table::files(call_tree).iter().map(file).collect(),
         parts: json_parts::parts(report),
     };
     // Convert to `io::Error`, so that a broken pipe is recognised and exits quietly.

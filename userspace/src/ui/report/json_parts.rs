@@ -4,7 +4,7 @@
 use serde_json::{Map, Value, json};
 
 use super::sources::Sources;
-use super::{DETAILED, Format, Report, annotate, groups, waits};
+use super::{Format, MAX_DETAILED, Report, annotate, groups, waits};
 use crate::analysis::{
     Annotation, FunctionCost, Group, InstructionCost, NodeId, Position, PositionCost, ROOT,
     WaitSite, hot_lines,
@@ -14,26 +14,26 @@ use crate::profile::{FunctionId, ThreadId};
 pub fn parts(report: &Report) -> Map<String, Value> {
     let mut parts = Map::new();
     if let Some(by) = report.options.by {
-        let (all, _) = groups::chosen(report, by, usize::MAX);
+        let (all, _) = groups::groups_to_show(report, by, usize::MAX);
         let all = all.iter().map(|it| group(report, it));
         parts.insert("groups".into(), all.collect());
     }
     let per_function = |encode: fn(&Report, &FunctionCost) -> Value| {
-        let functions = report.hot(DETAILED);
+        let functions = report.hot_functions(MAX_DETAILED);
         functions.iter().map(|it| encode(report, it)).collect()
     };
     let (key, part): (&str, Value) = match report.options.format {
         Format::Callers => ("callers", per_function(callers)),
         Format::Lines => ("lines", per_function(lines)),
         Format::Annotate => {
-            let all = annotate::chosen(report).into_iter();
+            let all = annotate::annotations_to_show(report).into_iter();
             (
                 "annotations",
                 all.map(|it| annotation(report, &it)).collect(),
             )
         }
         Format::Waits => {
-            let sites = waits::chosen(report, usize::MAX).0.into_iter();
+            let sites = waits::sites_to_show(report, usize::MAX).0.into_iter();
             ("waits", sites.map(|it| wait_site(report, &it)).collect())
         }
         Format::Tree | Format::Flat | Format::Folded | Format::Json => return parts,
@@ -50,7 +50,7 @@ fn without_nulls(mut object: Value) -> Value {
 }
 
 fn name(report: &Report, function: FunctionId) -> String {
-    report.calls.symbol(function.0).full_name()
+    report.call_tree.symbol(function.0).full_name()
 }
 
 fn group(report: &Report, group: &Group) -> Value {
@@ -74,10 +74,10 @@ fn group(report: &Report, group: &Group) -> Value {
 
 /// Encodes the tree as a flat list, callees first, because JSON parsers limit nesting depth.
 fn callers(report: &Report, function: &FunctionCost) -> Value {
-    let calls = report.calls;
-    let title = |symbol| calls.symbol(symbol).full_name();
+    let call_tree = report.call_tree;
+    let title = |symbol| call_tree.symbol(symbol).full_name();
     let list: Vec<Value> = if report.options.depth > 1 {
-        let tree = calls.ancestors(function.symbol, report.options.depth);
+        let tree = call_tree.ancestors(function.symbol, report.options.depth);
         let caller = |id: NodeId| {
             let node = &tree[id];
             let callee = (node.parent != ROOT).then(|| node.parent - 1);
@@ -85,9 +85,9 @@ fn callers(report: &Report, function: &FunctionCost) -> Value {
         };
         tree.ids().skip(1).map(caller).collect()
     } else {
-        let direct = calls.callers(function.symbol).into_iter();
+        let direct = call_tree.callers(function.symbol).into_iter();
         direct
-            .map(|it| json!({"name": title(it.symbol), "self": it.own, "total": it.total}))
+            .map(|it| json!({"name": title(it.symbol), "self": it.self_weight, "total": it.total}))
             .collect()
     };
     json!({"function": title(function.symbol), "callers": list})
@@ -96,10 +96,10 @@ fn callers(report: &Report, function: &FunctionCost) -> Value {
 fn lines(report: &Report, function: &FunctionCost) -> Value {
     let line = |cost: PositionCost| match cost.position {
         Position::Line(file, line) => {
-            json!({"file": file, "line": line, "self": cost.own, "total": cost.total})
+            json!({"file": file, "line": line, "self": cost.self_weight, "total": cost.total})
         }
         Position::Offset(address) => {
-            json!({"address": format!("{address:#x}"), "self": cost.own, "total": cost.total})
+            json!({"address": format!("{address:#x}"), "self": cost.self_weight, "total": cost.total})
         }
     };
     let id = FunctionId(function.symbol);
@@ -116,7 +116,7 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
             // Kernel addresses do not fit in a JavaScript number.
             "address": format!("{:#x}", instruction.address.0),
             "text": instruction.text,
-            "self": cost.own,
+            "self": cost.self_weight,
             "total": cost.total,
             "target": instruction.target,
             "inlined": instruction.inlined,
@@ -132,7 +132,7 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
     notes.extend(missing.map(|&why| annotate::why_no_code(report, annotation.function, why)));
     json!({
         "function": name(report, annotation.function),
-        "self": annotation.own,
+        "self": annotation.self_weight,
         "total": annotation.total,
         "instructions": instructions,
         "notes": notes,
@@ -168,7 +168,7 @@ fn wait_site(report: &Report, site: &WaitSite) -> Value {
         "count": site.count,
         "total_us": site.total,
         "median_us": site.median,
-        "stall": site.has_outlier(),
+        "stall": site.has_stall(),
         "longest": {
             "start_us": longest.start,
             "duration_us": longest.length,

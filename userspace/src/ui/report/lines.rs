@@ -14,9 +14,9 @@ use crate::profile::{FunctionId, Name};
 const MAX_LINES: usize = 20;
 
 pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {
-    let (calls, style) = (report.calls, report.options.style);
+    let (call_tree, style) = (report.call_tree, report.options.style);
     let (profile, id) = (report.selection.profile, FunctionId(function.symbol));
-    writeln!(out, "{}", function_heading(calls, function, style))?;
+    writeln!(out, "{}", function_heading(call_tree, function, style))?;
     let mut positions = hot_lines(report.selection, id);
     let is_unknown = |cost: &PositionCost| cost.position == Position::Offset(0);
     if positions.iter().all(is_unknown) {
@@ -24,9 +24,9 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     }
     let is_line = |cost: &PositionCost| matches!(cost.position, Position::Line(..));
     let has_lines = positions.iter().any(is_line);
-    positions.sort_by_key(|cost| Reverse((cost.total, cost.own)));
-    positions.truncate(match report.floor {
-        Some(floor) => positions.partition_point(|cost| cost.total >= floor),
+    positions.sort_by_key(|cost| Reverse((cost.total, cost.self_weight)));
+    positions.truncate(match report.min_weight {
+        Some(min_weight) => positions.partition_point(|cost| cost.total >= min_weight),
         None => MAX_LINES,
     });
     positions.sort_by(|a, b| a.position.cmp(&b.position));
@@ -39,7 +39,7 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
             Position::Offset(offset) => {
                 let name = &profile.functions[id].name;
                 let in_kernel = profile.info.kernel_symbol(name, *offset);
-                in_kernel.unwrap_or_else(|| format!("{}+{offset:#x}", calls.symbol(id.0).file))
+                in_kernel.unwrap_or_else(|| format!("{}+{offset:#x}", call_tree.symbol(id.0).file))
             }
             Position::Line(path, line) => {
                 if last_path.replace(path) != Some(path) {
@@ -51,9 +51,13 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
                 style.fit(format!("{name}:{line:<5} {text}"), 18)
             }
         };
-        let own = percent_or_blank(cost.own, calls.weight());
-        let total = percent(cost.total, calls.weight());
-        writeln!(out, " {own:>6}   {total:>6}  {}", position.trim_end())?;
+        let self_percent = percent_or_blank(cost.self_weight, call_tree.total_weight());
+        let total_percent = percent(cost.total, call_tree.total_weight());
+        writeln!(
+            out,
+            " {self_percent:>6}   {total_percent:>6}  {}",
+            position.trim_end()
+        )?;
     }
     if !has_lines {
         writeln!(out, "  {NO_SOURCE_LINES}")?;

@@ -1,7 +1,7 @@
 //! Explains why samples were lost or never taken, and suggests remedies.
 
-use super::numbers::{counted, duration, percent};
-use crate::analysis::{Coverage, Shortfall};
+use super::numbers::{duration, percent, pluralize};
+use crate::analysis::{Coverage, UnsampledCause};
 use crate::profile::{Info, Profile, Unit};
 
 /// Above this rate in Hz, the kernel module lengthens its sampling period if sampling costs too
@@ -26,7 +26,7 @@ pub fn losses(info: &Info) -> Vec<String> {
         }
     };
     if losses.overrun > 0 {
-        skewed(match (larger_rings(info), sampled_by_count(info)) {
+        skewed(match (larger_rings(info), count_based_advice(info)) {
             (Some(larger), None) => format!("the rings were small; {larger}"),
             (Some(larger), Some(fewer)) => format!("{fewer}; for larger rings, {larger}"),
             (None, _) => fewer_samples(info),
@@ -39,13 +39,13 @@ pub fn losses(info: &Info) -> Vec<String> {
         lines.push(format!(
             "The kernel dropped {} although the ring had room, as some kernels do at high \
              rates: {}.",
-            counted(losses.dropped, "sample"),
+            pluralize(losses.dropped, "sample"),
             fewer_samples(info)
         ));
     }
     if losses.side_band > 0 {
-        let records = counted(losses.side_band, "record");
-        let line = if off_cpu(info) && !setup.is_unknown() {
+        let records = pluralize(losses.side_band, "record");
+        let line = if has_off_cpu(info) && !setup.is_unknown() {
             format!(
                 "{records} of switches, mappings and processes lost: some waits are missing, and \
                  some frames may have no symbol"
@@ -62,11 +62,11 @@ pub fn losses(info: &Info) -> Vec<String> {
         lines.push(format!(
             "{} of wake-ups lost, so some waits have no waker: shrink the records with \
              --stack-size or --unwind fp.",
-            counted(losses.wakes, "record")
+            pluralize(losses.wakes, "record")
         ));
     }
     if losses.throttles > 0 {
-        let times = counted(losses.throttles, "time");
+        let times = pluralize(losses.throttles, "time");
         let cause = why_throttled(info);
         lines.push(format!("The kernel throttled sampling {times}{cause}."));
     }
@@ -81,16 +81,16 @@ pub fn larger_rings(info: &Info) -> Option<&'static str> {
     info.setup.short_of_memory.then_some(MORE_MEMORY)
 }
 
-fn off_cpu(info: &Info) -> bool {
+fn has_off_cpu(info: &Info) -> bool {
     (info.events.iter()).any(|event| event.unit == Unit::Microseconds)
 }
 
 /// Returns the remedy for too many samples, if some event's sample count does not depend on `-F`.
-fn sampled_by_count(info: &Info) -> Option<String> {
+fn count_based_advice(info: &Info) -> Option<String> {
     if info.setup.has_period {
         return Some("take fewer samples with a larger -c".into());
     }
-    let cause = if off_cpu(info) {
+    let cause = if has_off_cpu(info) {
         "off-cpu takes a sample at every context switch"
     } else if info.events.iter().any(|event| &*event.name == "disk") {
         "disk takes a sample for every read"
@@ -106,7 +106,7 @@ fn sampled_by_count(info: &Info) -> Option<String> {
 
 fn fewer_samples(info: &Info) -> String {
     let are_clocks = info.events.iter().all(|event| event.unit == Unit::Samples);
-    match sampled_by_count(info) {
+    match count_based_advice(info) {
         Some(advice) => advice,
         // An imported profile does not record whether `-F` or `-c` was used.
         None if info.setup.is_unknown() && !are_clocks => {
@@ -140,38 +140,40 @@ fn why_throttled(info: &Info) -> String {
 }
 
 /// Reports the amount of unsampled CPU time, with its causes and remedies.
-pub fn shortfall(info: &Info, coverage: &Coverage) -> Vec<String> {
+pub fn unsampled_time(info: &Info, coverage: &Coverage) -> Vec<String> {
     if coverage.causes.is_empty() {
         return Vec::new();
     }
     let time = |nanoseconds: u64| duration(nanoseconds / 1000);
-    let missing = coverage.cpu_ns - coverage.sampled_ns;
+    let unsampled_ns = coverage.cpu_ns - coverage.sampled_ns;
     let amount = format!(
         "{} of the target's {} of CPU time ({}) has no samples.",
-        time(missing),
+        time(unsampled_ns),
         time(coverage.cpu_ns),
-        percent(missing, coverage.cpu_ns),
+        percent(unsampled_ns, coverage.cpu_ns),
     );
-    let explain = |cause: &Shortfall| match cause {
+    let explain = |cause: &UnsampledCause| match cause {
         // A note stored with the recording already explains how to get permission.
-        Shortfall::Kernel => {
+        UnsampledCause::Kernel => {
             "The target spends time in the kernel, which this user may not sample.".into()
         }
-        Shortfall::Detached => format!(
+        UnsampledCause::Detached => format!(
             "{} went to the teardown of processes or to set-user-id programs, where perf's \
              counters do not follow: record with -a.",
-            time(info.usage.detached_ns.min(missing))
+            time(info.usage.detached_ns.min(unsampled_ns))
         ),
-        Shortfall::ShortThreads => format!(
+        UnsampledCause::ShortThreads => format!(
             "It started {}, and perf samples each only after a whole period ({}), so short \
              threads and processes are missed: record with the module or with -a, or raise -F.",
-            counted(info.usage.threads_started, "thread"),
+            pluralize(info.usage.threads_started, "thread"),
             time(coverage.period_ns)
         ),
-        Shortfall::Throttled => "Sampling was paused while the kernel throttled it.".into(),
-        Shortfall::LateTimer => "The sampling timer came late, as it does in a virtual machine on \
+        UnsampledCause::Throttled => "Sampling was paused while the kernel throttled it.".into(),
+        UnsampledCause::LateTimer => {
+            "The sampling timer came late, as it does in a virtual machine on \
             a busy host, and in kernel code that disables IRQs: a lower -F misses less."
-            .to_owned(),
+                .to_owned()
+        }
     };
     let causes = coverage.causes.iter().map(explain);
     std::iter::once(amount).chain(causes).collect()
@@ -199,7 +201,7 @@ pub fn idle_target(profile: &Profile) -> Option<String> {
     } else {
         "The target hardly ran: `record -e off-cpu` shows where it waits."
     };
-    (is_idle && has_clock && !off_cpu(info)).then(|| advice.into())
+    (is_idle && has_clock && !has_off_cpu(info)).then(|| advice.into())
 }
 
 #[cfg(test)]

@@ -34,10 +34,10 @@ pub use quality::quality_lines;
 use regex_lite::Regex;
 pub use sources::{SourceReader, Sources, read_source};
 pub use style::{Style, padded, truncated};
-pub use summary::{headline, other_events, recorded};
+pub use summary::{headline, other_events, recorded_line};
 
 use crate::analysis::{
-    By, Calls, Filter, FunctionCost, Grouping, Kind, Quality, Selection, SymbolId,
+    CallTree, Filter, FunctionCost, GroupBy, Grouping, Kind, Quality, Selection, SymbolId,
 };
 use crate::code::symbols::SearchOptions;
 use crate::formats::folded;
@@ -78,7 +78,7 @@ pub struct Options {
     pub format: Format,
     /// Emits the format's data as part of the JSON report.
     pub json: bool,
-    pub by: Option<By>,
+    pub by: Option<GroupBy>,
     pub by_label: Option<String>,
     /// The name or regex of the function to report on.
     pub function: Option<String>,
@@ -113,38 +113,40 @@ impl Default for Options {
 }
 
 /// The number of functions listed above the default call tree.
-const HOTTEST: usize = 15;
+const MAX_HOTTEST: usize = 15;
 /// The number of functions whose callers or lines are shown.
-const DETAILED: usize = 5;
+const MAX_DETAILED: usize = 5;
 const NO_SOURCE_LINES: &str = "No source lines: build with -g, or install the debug package.";
 
 pub struct Report<'a> {
     selection: &'a Selection<'a>,
-    calls: &'a Calls,
+    call_tree: &'a CallTree,
     options: &'a Options,
     /// The requested functions, or else all functions, hottest first.
     functions: Vec<FunctionCost>,
     /// Whether `functions` holds only the functions that the user requested.
-    is_narrowed: bool,
+    has_function_filter: bool,
     /// The minimum weight to show, from `--min-percent`.
-    floor: Option<u64>,
+    min_weight: Option<u64>,
 }
 
 pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> Result<()> {
     if options.format == Format::Folded {
-        let calls = Calls::new(selection, Grouping::Name);
-        let floor = options.min_percent.map_or(0, |share| floor(&calls, share));
-        folded::check_size(&calls, floor, &selection.profile.info)?;
-        return Ok(folded::write(&calls, floor, out)?);
+        let call_tree = CallTree::new(selection, Grouping::Name);
+        let min_weight = options
+            .min_percent
+            .map_or(0, |share| min_weight(&call_tree, share));
+        folded::check_size(&call_tree, min_weight, &selection.profile.info)?;
+        return Ok(folded::write(&call_tree, min_weight, out)?);
     }
     let is_json = options.json || options.format == Format::Json;
     // JSON uses full names, but `--function` must also match short names.
-    let calls = if is_json && options.function.is_none() {
-        Calls::new(selection, Grouping::Function)
+    let call_tree = if is_json && options.function.is_none() {
+        CallTree::new(selection, Grouping::Function)
     } else {
-        Calls::for_display(selection, Grouping::Function)
+        CallTree::for_display(selection, Grouping::Function)
     };
-    let report = Report::new(selection, &calls, options)?;
+    let report = Report::new(selection, &call_tree, options)?;
     let quality = Quality::new(selection);
     if is_json {
         return json::write(&report, &quality, out);
@@ -155,55 +157,66 @@ pub fn write(selection: &Selection, options: &Options, out: &mut dyn Write) -> R
 }
 
 impl<'a> Report<'a> {
-    pub fn new(selection: &'a Selection, calls: &'a Calls, options: &'a Options) -> Result<Self> {
+    pub fn new(
+        selection: &'a Selection,
+        call_tree: &'a CallTree,
+        options: &'a Options,
+    ) -> Result<Self> {
         if options.format == Format::Waits {
-            waits::check(selection)?;
+            waits::ensure_has_waits(selection)?;
         }
-        let floor = options.min_percent.map(|share| floor(calls, share));
+        let min_weight = options
+            .min_percent
+            .map(|share| min_weight(call_tree, share));
         let mut functions = match &options.function {
-            Some(wanted) => find(calls, wanted)?,
-            None => calls.functions(),
+            Some(wanted) => find_functions(call_tree, wanted)?,
+            None => call_tree.functions(),
         };
-        functions.retain(|cost| cost.total >= floor.unwrap_or(0));
+        functions.retain(|cost| cost.total >= min_weight.unwrap_or(0));
         Ok(Self {
             selection,
-            calls,
+            call_tree,
             options,
             functions,
-            is_narrowed: options.function.is_some(),
-            floor,
+            has_function_filter: options.function.is_some(),
+            min_weight,
         })
     }
 
     /// Restricts the report to one function.
-    pub fn only(mut self, symbol: SymbolId) -> Self {
-        self.functions = self.calls.costs();
+    pub fn for_symbol(mut self, symbol: SymbolId) -> Self {
+        self.functions = self.call_tree.costs();
         self.functions.retain(|cost| cost.symbol == symbol);
-        self.is_narrowed = true;
+        self.has_function_filter = true;
         self
     }
 
     /// Returns the first `--limit` functions, or the first `default` if there is no limit.
-    fn first(&self, default: usize) -> &[FunctionCost] {
+    fn first_functions(&self, default: usize) -> &[FunctionCost] {
         let count = self.options.limit.unwrap_or(default);
         &self.functions[..self.functions.len().min(count)]
     }
 
     /// Like [`Self::first_functions`], but omits functions without self weight unless they were
     /// requested.
-    fn hot(&self, default: usize) -> Vec<FunctionCost> {
-        let is_hot = |cost: &&FunctionCost| cost.own > 0 || self.is_narrowed;
-        self.first(default).iter().filter(is_hot).copied().collect()
+    fn hot_functions(&self, default: usize) -> Vec<FunctionCost> {
+        let is_hot = |cost: &&FunctionCost| cost.self_weight > 0 || self.has_function_filter;
+        self.first_functions(default)
+            .iter()
+            .filter(is_hot)
+            .copied()
+            .collect()
     }
 
     fn write_heading(&self, out: &mut dyn Write) -> io::Result<()> {
         let (selection, options, style) = (self.selection, self.options, self.options.style);
-        let headline = headline(selection, self.calls);
+        let headline = headline(selection, self.call_tree);
         writeln!(out, "{}", style.bold(style.wrap(&headline)))?;
         let is_overview = options.format == Format::Tree && options.by.is_none();
-        let busiest = is_overview.then(|| summary::busiest_line(selection, self.calls.weight()));
+        let busiest =
+            is_overview.then(|| summary::busiest_line(selection, self.call_tree.total_weight()));
         let lines = [
-            recorded(&selection.profile.info),
+            recorded_line(&selection.profile.info),
             other_events(selection),
             busiest.flatten(),
         ];
@@ -215,8 +228,8 @@ impl<'a> Report<'a> {
 
     /// Writes everything between the heading and the Quality section.
     pub fn write_body(&self, out: &mut dyn Write) -> io::Result<()> {
-        let (calls, options, style) = (self.calls, self.options, self.options.style);
-        if calls.weight() == 0 && calls.bytes.is_empty() {
+        let (call_tree, options, style) = (self.call_tree, self.options, self.options.style);
+        if call_tree.total_weight() == 0 && call_tree.bytes.is_empty() {
             return writeln!(out, "{}\n", summary::why_empty(self.selection));
         }
         if let Some(by) = options.by {
@@ -224,26 +237,28 @@ impl<'a> Report<'a> {
         }
         match options.format {
             Format::Tree => {
-                table::write_functions(calls, &self.hot(HOTTEST), style, out)?;
-                table::write_files(calls, options.limit.unwrap_or(HOTTEST), style, out)?;
+                table::write_functions(call_tree, &self.hot_functions(MAX_HOTTEST), style, out)?;
+                table::write_files(call_tree, options.limit.unwrap_or(MAX_HOTTEST), style, out)?;
                 let roots: Vec<SymbolId> = match options.function {
-                    Some(_) => self.hot(DETAILED).iter().map(|cost| cost.symbol).collect(),
-                    None => vec![calls.everything()],
+                    Some(_) => self
+                        .hot_functions(MAX_DETAILED)
+                        .iter()
+                        .map(|cost| cost.symbol)
+                        .collect(),
+                    None => vec![call_tree.root_symbol()],
                 };
                 let write = |root| tree::write_descendants(self, root, out);
                 roots.into_iter().try_for_each(write)
             }
-            Format::Callers => {
-                (self.hot(DETAILED).iter()).try_for_each(|cost| callers::write(self, cost, out))
-            }
-            Format::Lines => {
-                (self.hot(DETAILED).iter()).try_for_each(|cost| lines::write(self, cost, out))
-            }
+            Format::Callers => (self.hot_functions(MAX_DETAILED).iter())
+                .try_for_each(|cost| callers::write(self, cost, out)),
+            Format::Lines => (self.hot_functions(MAX_DETAILED).iter())
+                .try_for_each(|cost| lines::write(self, cost, out)),
             Format::Annotate => annotate::write(self, out),
             Format::Waits => waits::write(self, out),
             Format::Flat | Format::Folded | Format::Json => {
-                table::write_functions(calls, self.first(usize::MAX), style, out)?;
-                table::write_files(calls, options.limit.unwrap_or(usize::MAX), style, out)
+                table::write_functions(call_tree, self.first_functions(usize::MAX), style, out)?;
+                table::write_files(call_tree, options.limit.unwrap_or(usize::MAX), style, out)
             }
         }
     }
@@ -257,12 +272,12 @@ pub fn write_hottest(
     out: &mut dyn Write,
 ) -> Result<()> {
     let selection = Selection::new(profile, &Filter::default())?;
-    let calls = Calls::for_display(&selection, Grouping::Function);
-    let mut functions = calls.functions();
-    functions.retain(|cost| cost.own > 0);
+    let call_tree = CallTree::for_display(&selection, Grouping::Function);
+    let mut functions = call_tree.functions();
+    functions.retain(|cost| cost.self_weight > 0);
     functions.truncate(count);
-    table::write_functions(&calls, &functions, style, out)?;
-    table::write_files(&calls, count, style, out)?;
+    table::write_functions(&call_tree, &functions, style, out)?;
+    table::write_files(&call_tree, count, style, out)?;
     write_quality(profile, &Quality::new(&selection), style, out)
 }
 
@@ -283,21 +298,21 @@ fn write_quality(
 }
 
 /// Converts `percent` of the selection to a weight, rounding up.
-fn floor(calls: &Calls, percent: f64) -> u64 {
-    (calls.weight() as f64 * percent / 100.0).ceil() as u64
+fn min_weight(call_tree: &CallTree, percent: f64) -> u64 {
+    (call_tree.total_weight() as f64 * percent / 100.0).ceil() as u64
 }
 
 /// Finds functions by full name, else by short name, else by treating `wanted` as a regex.
-fn find(calls: &Calls, wanted: &str) -> Result<Vec<FunctionCost>> {
-    let mut found = calls.costs();
-    found.retain(|cost| calls.symbol(cost.symbol).kind != Kind::Everything);
+fn find_functions(call_tree: &CallTree, wanted: &str) -> Result<Vec<FunctionCost>> {
+    let mut found = call_tree.costs();
+    found.retain(|cost| call_tree.symbol(cost.symbol).kind != Kind::Everything);
     found.sort_by_key(|cost| std::cmp::Reverse(cost.total));
-    let name = |cost: &FunctionCost| calls.symbol(cost.symbol).full_name();
+    let name = |cost: &FunctionCost| call_tree.symbol(cost.symbol).full_name();
     if found.iter().any(|cost| name(cost) == wanted) {
         found.retain(|cost| name(cost) == wanted);
         return Ok(found);
     }
-    let has_name = |cost: &FunctionCost| calls.symbol(cost.symbol).has_name(wanted);
+    let has_name = |cost: &FunctionCost| call_tree.symbol(cost.symbol).has_name(wanted);
     if found.iter().any(has_name) {
         found.retain(has_name);
         return Ok(found);
@@ -308,7 +323,7 @@ fn find(calls: &Calls, wanted: &str) -> Result<Vec<FunctionCost>> {
         )
     };
     let pattern = Regex::new(wanted).with_context(missing)?;
-    let label = |cost: &FunctionCost| calls.symbol(cost.symbol).label(usize::MAX);
+    let label = |cost: &FunctionCost| call_tree.symbol(cost.symbol).label(usize::MAX);
     found.retain(|cost| pattern.is_match(&name(cost)) || pattern.is_match(&label(cost)));
     ensure!(!found.is_empty(), missing());
     Ok(found)

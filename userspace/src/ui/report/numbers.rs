@@ -3,7 +3,7 @@
 use crate::profile::Unit;
 
 /// `1,234,567`
-pub fn grouped(number: u64) -> String {
+pub fn with_commas(number: u64) -> String {
     let digits = number.to_string();
     let mut text = String::new();
     for (index, digit) in digits.chars().enumerate() {
@@ -16,9 +16,9 @@ pub fn grouped(number: u64) -> String {
 }
 
 /// `1 sample`, `2 samples`
-pub fn counted(number: u64, noun: &str) -> String {
+pub fn pluralize(number: u64, noun: &str) -> String {
     let plural = if number == 1 { "" } else { "s" };
-    format!("{} {noun}{plural}", grouped(number))
+    format!("{} {noun}{plural}", with_commas(number))
 }
 
 /// Formats as `12.3%`. Never rounds up to `100.0%`.
@@ -51,14 +51,14 @@ pub fn size(bytes: u64) -> String {
 pub fn amount(weight: u64, unit: Unit) -> String {
     match unit {
         Unit::Microseconds => duration(weight),
-        Unit::Samples | Unit::Events => grouped(weight),
+        Unit::Samples | Unit::Events => with_commas(weight),
     }
 }
 
 pub fn quantity(weight: u64, unit: Unit) -> String {
     match unit {
-        Unit::Samples => counted(weight, "sample"),
-        Unit::Events => counted(weight, "event"),
+        Unit::Samples => pluralize(weight, "sample"),
+        Unit::Events => pluralize(weight, "event"),
         Unit::Microseconds => duration(weight),
     }
 }
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn digits_are_grouped_in_threes() {
-        let texts = [0, 999, 1_000, 12_345_678].map(grouped);
+        let texts = [0, 999, 1_000, 12_345_678].map(with_commas);
         assert_eq!(texts, ["0", "999", "1,000", "12,345,678"]);
     }
 

@@ -3,10 +3,10 @@
 //!
 //! *Coverage* is the share of the target's CPU time that samples account for.
 
-use super::numbers::{counted, grouped, percent};
+use super::numbers::{percent, pluralize, with_commas};
 use super::{loss_advice, runtime_advice};
 use crate::analysis::{Coverage, Defect, Quality};
-use crate::profile::python::NOT_SHOWN;
+use crate::profile::python::NO_FRAMES_NOTE;
 use crate::profile::{File, FileKind, Info, Losses, Profile, StackEnd, SymbolStatus};
 
 /// Defects that affect a smaller share of the samples are not reported.
@@ -48,9 +48,9 @@ fn losses(losses: &Losses) -> String {
     ]
     .iter()
     .filter(|(count, _)| *count > 0)
-    .map(|(count, cause)| format!("{} {cause}", grouped(*count)))
+    .map(|(count, cause)| format!("{} {cause}", with_commas(*count)))
     .collect();
-    let lost = format!("{} lost", counted(losses.samples(), "sample"));
+    let lost = format!("{} lost", pluralize(losses.samples(), "sample"));
     if causes.is_empty() {
         return lost;
     }
@@ -82,13 +82,13 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     };
     let defects = quality.defects.iter().filter(notable).filter_map(explain);
     let notes = profile.info.notes.iter().map(|note| note.to_string());
-    let (of_python, notes): (Vec<_>, Vec<_>) = notes.partition(|it| it.starts_with(NOT_SHOWN));
+    let (of_python, notes): (Vec<_>, Vec<_>) = notes.partition(|it| it.starts_with(NO_FRAMES_NOTE));
     // Report entirely missing symbols and Python frames first.
     let mut lines = [missing_symbols.clone(), of_python].concat();
     lines.extend(runtime_advice::stale_symbols(profile, quality, min_samples));
     lines.extend(loss_advice::idle_target(profile));
     if let Some(coverage) = Coverage::of(&profile.info) {
-        lines.extend(loss_advice::shortfall(&profile.info, &coverage));
+        lines.extend(loss_advice::unsampled_time(&profile.info, &coverage));
     }
     lines.extend(defects.take(MAX_DEFECTS));
     lines.extend(loss_advice::losses(&profile.info));
@@ -139,7 +139,7 @@ fn why_unsymbolized(file: &File) -> String {
     }
 }
 
-fn why_past_dump(info: &Info) -> String {
+fn why_past_copy(info: &Info) -> String {
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
         ("perf", _) => {
@@ -187,7 +187,7 @@ fn why_broken(file: Option<&File>) -> String {
 
 fn why_truncated(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
     Some(match end {
-        StackEnd::PastCopy => why_past_dump(info),
+        StackEnd::PastCopy => why_past_copy(info),
         StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
         StackEnd::Broken => why_broken(file),
         // `file` is set only if the stack stops in JIT code. In an imported profile (empty

@@ -42,11 +42,11 @@ pub fn missing_symbols(quality: &Quality, min_samples: f64) -> Vec<String> {
 /// Warns that a JVM's symbols may be stale: its perf map is a snapshot, which does not show that an
 /// address once held another method.
 pub fn stale_symbols(profile: &Profile, quality: &Quality, min_samples: f64) -> Option<String> {
-    let is_named = quality.jit.get(&Runtime::Jvm)?.symbolized as f64 >= min_samples;
+    let is_symbolized = quality.jit.get(&Runtime::Jvm)?.symbolized as f64 >= min_samples;
     let has_flag = (profile.processes.iter()).any(|it| it.command_line.contains(KEEP_METHODS));
     // An imported profile's symbols may not have come from a perf map.
     let is_recorded = !profile.info.unwind.is_empty();
-    (is_named && is_recorded && !has_flag).then(|| {
+    (is_symbolized && is_recorded && !has_flag).then(|| {
         format!(
             "A JVM's perf map is a snapshot of its compiled methods. Unless the JVM ran with \
              {KEEP_METHODS}, a method that was freed earlier may be misattributed."

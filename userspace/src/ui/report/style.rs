@@ -62,7 +62,7 @@ impl Style {
         let text = sentence.trim_start();
         let indent = " ".repeat(sentence.len() - text.len());
         let words = text.split(' ').map(String::from);
-        let lines = fill(words, " ", self.remaining(indent.len() + 2));
+        let lines = wrap_items(words, " ", self.remaining(indent.len() + 2));
         format!("{indent}{}", lines.join(&format!("\n{indent}  ")))
     }
 
@@ -85,11 +85,11 @@ impl Style {
         self.paint(2, text)
     }
 
-    pub fn hot(self, text: impl Display) -> String {
+    pub fn red(self, text: impl Display) -> String {
         self.paint(31, text)
     }
 
-    pub fn cold(self, text: impl Display) -> String {
+    pub fn blue(self, text: impl Display) -> String {
         self.paint(34, text)
     }
 
@@ -112,7 +112,11 @@ impl Style {
 
 /// Joins `items` with `separator` into lines of up to `width` terminal cells. A separator that is
 /// not just whitespace also starts each continuation line.
-pub fn fill(items: impl IntoIterator<Item = String>, separator: &str, width: usize) -> Vec<String> {
+pub fn wrap_items(
+    items: impl IntoIterator<Item = String>,
+    separator: &str,
+    width: usize,
+) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for item in items {
         match lines.last_mut() {

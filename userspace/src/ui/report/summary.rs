@@ -3,33 +3,40 @@
 use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{counted, duration, grouped, percent, quantity, size};
+use super::numbers::{duration, percent, pluralize, quantity, size, with_commas};
 use super::{Style, truncated};
-use crate::analysis::{By, Calls, FunctionCost, Group, Measure, Selection, busiest};
+use crate::analysis::{CallTree, FunctionCost, Group, GroupBy, Measure, Selection, busiest};
 use crate::formats::iso_date;
 use crate::profile::{Info, Unit, labels_as_text};
 
 /// Summarises the target, the selected weight, the duration and the backend.
-pub fn headline(selection: &Selection, calls: &Calls) -> String {
+pub fn headline(selection: &Selection, call_tree: &CallTree) -> String {
     let info = &selection.profile.info;
-    let Measure { name, unit, .. } = &calls.measure;
+    let Measure { name, unit, .. } = &call_tree.measure;
     let mut line = match &*info.target {
         "" => String::new(),
         target => format!("{}: ", truncated(target.into(), 60)),
     };
-    line += &quantity(calls.weight(), *unit);
+    line += &quantity(call_tree.total_weight(), *unit);
     if &**name != "samples" {
         line += &format!(" of {name}");
     }
-    if *unit != Unit::Samples && calls.samples != calls.weight() {
-        line += &format!(" in {}", counted(calls.samples, "sample"));
+    if *unit != Unit::Samples && call_tree.samples != call_tree.total_weight() {
+        line += &format!(" in {}", pluralize(call_tree.samples, "sample"));
     }
     let unfiltered = selection.unfiltered_weight();
-    if calls.weight() < unfiltered {
-        line += &format!(" ({} of all)", percent(calls.weight(), unfiltered));
+    if call_tree.total_weight() < unfiltered {
+        line += &format!(
+            " ({} of all)",
+            percent(call_tree.total_weight(), unfiltered)
+        );
     }
-    if !calls.bytes.is_empty() {
-        let bytes = calls.bytes.values().copied().fold(0, u64::saturating_add);
+    if !call_tree.bytes.is_empty() {
+        let bytes = call_tree
+            .bytes
+            .values()
+            .copied()
+            .fold(0, u64::saturating_add);
         line += &format!(", {} read", size(bytes));
     }
     if info.duration > 0 {
@@ -45,7 +52,7 @@ pub fn headline(selection: &Selection, calls: &Calls) -> String {
 }
 
 /// Returns the recording's date, host and labels, if the profile has a start time.
-pub fn recorded(info: &Info) -> Option<String> {
+pub fn recorded_line(info: &Info) -> Option<String> {
     let date = (info.started > 0).then(|| iso_date(info.started))?;
     let date = date.replace('T', " ").replace('Z', " UTC");
     let mut line = format!("Recorded {date}");
@@ -65,7 +72,7 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
     if selection.profile.threads.len() < 2 {
         return None;
     }
-    let line = |(by, noun, plural): (By, &str, &str)| {
+    let line = |(by, noun, plural): (GroupBy, &str, &str)| {
         let groups = busiest(selection, by);
         if u128::from(groups.first()?.weight) * 100
             >= u128::from(whole) * u128::from(DOMINANT_PERCENT)
@@ -74,7 +81,7 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
         }
         let share = |group: &Group| {
             let name = match by {
-                By::Process => group.process_name.as_ref().unwrap_or(&group.name),
+                GroupBy::Process => group.process_name.as_ref().unwrap_or(&group.name),
                 _ => &group.name,
             };
             format!("{name} {}", percent(group.weight, whole))
@@ -82,12 +89,12 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
         let listed = groups.iter().take(MAX_LISTED).map(share);
         let ellipsis = (groups.len() > MAX_LISTED).then(|| "…".into());
         let shares = listed.chain(ellipsis).join(", ");
-        let count = grouped(groups.len() as u64);
+        let count = with_commas(groups.len() as u64);
         Some(format!("{count} {plural}, for --by {noun}: {shares}"))
     };
     let kinds = [
-        (By::Process, "process", "processes"),
-        (By::Thread, "thread", "threads"),
+        (GroupBy::Process, "process", "processes"),
+        (GroupBy::Thread, "thread", "threads"),
     ];
     kinds.into_iter().find_map(line)
 }
@@ -100,7 +107,7 @@ pub fn other_events(selection: &Selection) -> Option<String> {
     }
     let others: Vec<_> = (profile.info.events.iter().zip(counts))
         .filter(|(event, _)| event.name != selection.measure.name)
-        .map(|(event, count)| format!("{} ({})", event.name, counted(count, "sample")))
+        .map(|(event, count)| format!("{} ({})", event.name, pluralize(count, "sample")))
         .collect();
     (!others.is_empty()).then(|| format!("Other events, for -e: {}", others.join(", ")))
 }
@@ -112,13 +119,13 @@ pub fn why_empty(selection: &Selection) -> &'static str {
     }
 }
 
-pub fn function_heading(calls: &Calls, function: &FunctionCost, style: Style) -> String {
-    let symbol = calls.symbol(function.symbol);
+pub fn function_heading(call_tree: &CallTree, function: &FunctionCost, style: Style) -> String {
+    let symbol = call_tree.symbol(function.symbol);
     let stats = format!(
         "{}: self {}, total {}",
         symbol.file_suffix(),
-        percent(function.own, calls.weight()),
-        percent(function.total, calls.weight()),
+        percent(function.self_weight, call_tree.total_weight()),
+        percent(function.total, call_tree.total_weight()),
     );
     style.bold(symbol.label(style.remaining(stats.width()))) + &stats
 }

@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{amount, percent, size, unit_name};
 use super::{Style, truncated};
-use crate::analysis::{Calls, FunctionCost, Kind, Symbol};
+use crate::analysis::{CallTree, FunctionCost, Kind, Symbol};
 use crate::profile::KERNEL;
 
 /// The name column's width if the output has no width limit. A longer name is printed in full, and
@@ -106,33 +106,38 @@ fn file_of(symbol: &Symbol) -> String {
 }
 
 pub fn write_functions(
-    calls: &Calls,
+    call_tree: &CallTree,
     functions: &[FunctionCost],
     style: Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let (whole, unit) = (calls.weight(), calls.measure.unit);
-    let waits = (functions.iter()).any(|cost| cost.sleeping > 0 || cost.preempted > 0);
-    let reads = !calls.bytes.is_empty();
+    let (whole, unit) = (call_tree.total_weight(), call_tree.measure.unit);
+    let has_waits = (functions.iter()).any(|cost| cost.sleeping > 0 || cost.preempted > 0);
+    let has_reads = !call_tree.bytes.is_empty();
     let mut headings = vec!["Self", "Total", unit_name(unit)];
-    headings.extend(waits.then_some(["Sleeping", "Preempted"]).iter().flatten());
-    headings.extend(reads.then_some("Read"));
+    headings.extend(
+        has_waits
+            .then_some(["Sleeping", "Preempted"])
+            .iter()
+            .flatten(),
+    );
+    headings.extend(has_reads.then_some("Read"));
     let row = |cost: &FunctionCost| {
         let mut cells = vec![
-            percent(cost.own, whole),
+            percent(cost.self_weight, whole),
             percent(cost.total, whole),
-            amount(cost.own, unit),
+            amount(cost.self_weight, unit),
         ];
-        if waits {
+        if has_waits {
             cells.extend([cost.sleeping, cost.preempted].map(|time| match time {
                 0 => String::new(),
                 _ => amount(time, unit),
             }));
         }
-        cells.extend(reads.then(|| size(cost.bytes)));
-        (cells, calls.symbol(cost.symbol))
+        cells.extend(has_reads.then(|| size(cost.bytes)));
+        (cells, call_tree.symbol(cost.symbol))
     };
-    let is_file = |cost: &FunctionCost| calls.symbol(cost.symbol).kind == Kind::Disk;
+    let is_file = |cost: &FunctionCost| call_tree.symbol(cost.symbol).kind == Kind::Disk;
     let table = Table {
         headings,
         subject: "Function",
@@ -142,37 +147,41 @@ pub fn write_functions(
 }
 
 /// Returns the files read from disk, by descending bytes.
-pub fn files(calls: &Calls) -> Vec<FunctionCost> {
-    if !calls.symbols.iter().any(|symbol| symbol.kind == Kind::Disk) {
+pub fn files(call_tree: &CallTree) -> Vec<FunctionCost> {
+    if !call_tree
+        .symbols
+        .iter()
+        .any(|symbol| symbol.kind == Kind::Disk)
+    {
         return Vec::new();
     }
-    let mut files = calls.costs();
-    files.retain(|cost| calls.symbol(cost.symbol).kind == Kind::Disk);
+    let mut files = call_tree.costs();
+    files.retain(|cost| call_tree.symbol(cost.symbol).kind == Kind::Disk);
     files.sort_by_key(|cost| std::cmp::Reverse((cost.bytes, cost.total)));
     files
 }
 
 pub fn write_files(
-    calls: &Calls,
+    call_tree: &CallTree,
     limit: usize,
     style: Style,
     out: &mut dyn Write,
 ) -> io::Result<()> {
-    let reads = !calls.bytes.is_empty();
-    let mut headings = vec!["Share", unit_name(calls.measure.unit)];
-    headings.extend(reads.then_some("Read"));
+    let has_reads = !call_tree.bytes.is_empty();
+    let mut headings = vec!["Share", unit_name(call_tree.measure.unit)];
+    headings.extend(has_reads.then_some("Read"));
     let row = |cost: &FunctionCost| {
         let mut cells = vec![
-            percent(cost.total, calls.weight()),
-            amount(cost.total, calls.measure.unit),
+            percent(cost.total, call_tree.total_weight()),
+            amount(cost.total, call_tree.measure.unit),
         ];
-        cells.extend(reads.then(|| size(cost.bytes)));
-        (cells, calls.symbol(cost.symbol))
+        cells.extend(has_reads.then(|| size(cost.bytes)));
+        (cells, call_tree.symbol(cost.symbol))
     };
     let table = Table {
         headings,
         subject: "File read",
-        rows: files(calls).iter().take(limit).map(row).collect(),
+        rows: files(call_tree).iter().take(limit).map(row).collect(),
     };
     table.write(style, out)
 }

@@ -137,7 +137,7 @@ fn server() -> Recording {
     it
 }
 
-fn by(by: By) -> Options {
+fn by(by: GroupBy) -> Options {
     Options {
         by: Some(by),
         ..Options::default()
@@ -223,12 +223,12 @@ fn exports_spread_a_wait_over_its_part_of_the_range() {
 fn every_breakdown_adds_up() {
     let server = server();
     for (what, first) in [
-        (By::Process, "server"),
-        (By::Thread, "worker-1"),
-        (By::Library, "/bin/server"),
-        (By::Source, "[no source: server]"),
-        (By::Cpu, "1"),
-        (By::Cgroup, "[unknown]"),
+        (GroupBy::Process, "server"),
+        (GroupBy::Thread, "worker-1"),
+        (GroupBy::Library, "/bin/server"),
+        (GroupBy::Source, "[no source: server]"),
+        (GroupBy::Cpu, "1"),
+        (GroupBy::Cgroup, "[unknown]"),
     ] {
         let report = server.json(cpu_only(), by(what));
         let groups = report["groups"].as_array().unwrap();
@@ -236,7 +236,7 @@ fn every_breakdown_adds_up() {
         assert_eq!(weights.sum::<u64>(), 780, "{what:?}");
         assert_eq!(groups[0]["name"], first);
     }
-    let cgroups = server.text(cpu_only(), by(By::Cgroup));
+    let cgroups = server.text(cpu_only(), by(GroupBy::Cgroup));
     assert!(cgroups.contains("holds no cgroups"));
     let overview = server.text(cpu_only(), Options::default());
     assert!(overview.contains("2 threads, for --by thread: worker-1 89.7%, compactor 10.3%"));
@@ -278,8 +278,8 @@ fn build() -> Recording {
 #[test]
 fn a_build_shows_which_compilation_took_the_time_and_when() {
     let build = build();
-    assert_snapshot!(build.text(cpu_only(), by(By::Process)));
-    let cgroups = build.json(cpu_only(), by(By::Cgroup));
+    assert_snapshot!(build.text(cpu_only(), by(GroupBy::Process)));
+    let cgroups = build.json(cpu_only(), by(GroupBy::Cgroup));
     assert_eq!(cgroups["groups"][0]["name"], "/build");
 
     let bytes = build.export(&cpu_only(), Export::Firefox);

@@ -46,12 +46,12 @@ struct Printer<'a> {
 
 /// Writes the tree under `root`, pruned at `--min-percent` if given, or else to fit a screen.
 pub fn write_descendants(report: &Report, root: SymbolId, out: &mut dyn Write) -> io::Result<()> {
-    Printer::new(report, report.calls.descendants(root), false).write(out)
+    Printer::new(report, report.call_tree.descendants(root), false).write(out)
 }
 
 /// Like [`write_descendants`], for the callers of `root` up to `--depth` levels.
 pub fn write_ancestors(report: &Report, root: SymbolId, out: &mut dyn Write) -> io::Result<()> {
-    let tree = report.calls.ancestors(root, report.options.depth);
+    let tree = report.call_tree.ancestors(root, report.options.depth);
     Printer::new(report, tree, true).write(out)
 }
 
@@ -64,11 +64,11 @@ impl<'a> Printer<'a> {
         }
     }
 
-    fn numbers(&self, total: &str, own: &str) -> String {
+    fn numbers(&self, total: &str, self_percent: &str) -> String {
         if self.is_inverted {
             format!(" {total:>6}  ")
         } else {
-            format!(" {total:>6}   {own:>6}  ")
+            format!(" {total:>6}   {self_percent:>6}  ")
         }
     }
 
@@ -86,11 +86,11 @@ impl<'a> Printer<'a> {
     fn fitting_rows(&self) -> (Vec<Row>, u64) {
         let mut pruned = (Vec::new(), 0);
         for (share, collapses) in PRUNINGS {
-            let floor = (self.tree[ROOT].total as f64 * share / 100.0).ceil() as u64;
-            let rows = self.prune(floor, collapses, MAX_LINES + 1);
+            let min_weight = (self.tree[ROOT].total as f64 * share / 100.0).ceil() as u64;
+            let rows = self.prune(min_weight, collapses, MAX_LINES + 1);
             let lines: usize = rows.iter().map(|row| row.chain.len().max(1)).sum();
             let is_too_deep = rows.iter().any(|row| row.depth > self.max_indent());
-            pruned = (rows, floor);
+            pruned = (rows, min_weight);
             if lines <= MAX_LINES && (collapses || !is_too_deep) {
                 break;
             }
@@ -99,13 +99,16 @@ impl<'a> Printer<'a> {
     }
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let (calls, tree) = (self.report.calls, &self.tree);
-        let (floor, style) = (self.report.floor, self.report.options.style);
-        let (rows, min_weight) = match floor {
-            Some(floor) => (self.prune(floor, false, usize::MAX), floor),
+        let (call_tree, tree) = (self.report.call_tree, &self.tree);
+        let (requested_min_weight, style) = (self.report.min_weight, self.report.options.style);
+        let (rows, min_weight) = match requested_min_weight {
+            Some(requested_min_weight) => (
+                self.prune(requested_min_weight, false, usize::MAX),
+                requested_min_weight,
+            ),
             None => self.fitting_rows(),
         };
-        let whole = calls.weight();
+        let whole = call_tree.total_weight();
         let subject = if self.is_inverted {
             "Called from"
         } else {
@@ -114,34 +117,37 @@ impl<'a> Printer<'a> {
         let mut heading = style.bold(self.numbers("Total", "Self") + subject);
         let is_pruned = |id: NodeId| (1..min_weight).contains(&tree[id].total);
         let is_collapsed = rows.iter().any(|row| !row.chain.is_empty());
-        if floor.is_none() && (is_collapsed || tree.ids().any(is_pruned)) {
+        if requested_min_weight.is_none() && (is_collapsed || tree.ids().any(is_pruned)) {
             let share = percent(min_weight, whole);
             heading += &style.dim(format!(" (down to {share}; --min-percent 0 shows all)"));
         }
         writeln!(out, "{heading}")?;
         // For each depth down to the current row, whether more siblings follow.
-        let mut open: Vec<bool> = Vec::new();
+        let mut has_more_siblings: Vec<bool> = Vec::new();
         for row in rows {
-            open.truncate(row.depth);
-            let levels = open.iter().skip(1).take(self.max_indent() - 1);
+            has_more_siblings.truncate(row.depth);
+            let levels = has_more_siblings.iter().skip(1).take(self.max_indent() - 1);
             let guide: String = levels.map(|&more| if more { "│ " } else { "  " }).collect();
             let branch = match row.depth {
                 0 => "",
                 _ if row.last_child => "└ ",
                 _ => "├ ",
             };
-            open.push(!row.last_child);
+            has_more_siblings.push(!row.last_child);
             let node = &tree[row.node];
-            let symbol = calls.symbol(node.call.symbol());
-            let (own, name) = match row.chain.first() {
+            let symbol = call_tree.symbol(node.call.symbol());
+            let (self_weight, name) = match row.chain.first() {
                 Some(first) => (0, first.clone()),
                 None => {
                     let width = style.remaining(self.name_offset(row.depth));
                     let name = call_path::with_suffix(symbol, node.call.inlined(), width);
-                    (node.own, style.symbol(symbol, name))
+                    (node.self_weight, style.symbol(symbol, name))
                 }
             };
-            let numbers = self.numbers(&percent(node.total, whole), &percent_or_blank(own, whole));
+            let numbers = self.numbers(
+                &percent(node.total, whole),
+                &percent_or_blank(self_weight, whole),
+            );
             let indent = style.dim(format!("{guide}{branch}"));
             writeln!(out, "{numbers}{indent}{name}")?;
             for line in row.chain.iter().skip(1) {
@@ -152,12 +158,12 @@ impl<'a> Printer<'a> {
     }
 
     /// Returns up to `max_rows` rows of the tree without the nodes below `min_weight`.
-    fn prune(&self, floor: u64, collapses: bool, max_rows: usize) -> Vec<Row> {
-        let (calls, tree) = (self.report.calls, &self.tree);
-        let children = |node| tree.heaviest_children(node, floor, &calls.symbols);
+    fn prune(&self, min_weight: u64, collapses: bool, max_rows: usize) -> Vec<Row> {
+        let (call_tree, tree) = (self.report.call_tree, &self.tree);
+        let children = |node| tree.heaviest_children(node, min_weight, &call_tree.symbols);
         // Returns the node's only callee, if the node has negligible self weight.
         let only_callee = |node: NodeId| match children(node)[..] {
-            [only] if tree[node].own < floor => Some(only),
+            [only] if tree[node].self_weight < min_weight => Some(only),
             _ => None,
         };
         let rows_for = |nodes: Vec<NodeId>, depth: usize| {
@@ -168,8 +174,8 @@ impl<'a> Printer<'a> {
                 chain: Vec::new(),
             })
         };
-        let is_everything = tree[ROOT].call.symbol() == calls.everything();
-        let tops = if is_everything && tree[ROOT].own == 0 {
+        let is_everything = tree[ROOT].call.symbol() == call_tree.root_symbol();
+        let tops = if is_everything && tree[ROOT].self_weight == 0 {
             children(ROOT)
         } else {
             vec![ROOT]
@@ -201,7 +207,7 @@ impl<'a> Printer<'a> {
     }
 
     fn chain_lines(&self, chain: &[NodeId], depth: usize) -> Vec<String> {
-        let symbol = |&node: &NodeId| self.report.calls.symbol(self.tree[node].call.symbol());
+        let symbol = |&node: &NodeId| self.report.call_tree.symbol(self.tree[node].call.symbol());
         let path: Vec<_> = chain.iter().map(symbol).collect();
         let width = self
             .report

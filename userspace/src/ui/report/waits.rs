@@ -8,7 +8,7 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{counted, duration, grouped, percent};
+use super::numbers::{duration, percent, pluralize, with_commas};
 use super::table::NumberColumns;
 use super::{Report, call_path};
 use crate::analysis::{Kind, Selection, Symbol, WaitSite, wait_sites};
@@ -21,7 +21,7 @@ const MAX_WAKERS: usize = 3;
 /// The width of the label column (`Stack`, `Longest`) in a site's details.
 const LABEL_COLUMNS: usize = 12;
 
-pub fn check(selection: &Selection) -> Result<()> {
+pub fn ensure_has_waits(selection: &Selection) -> Result<()> {
     let info = &selection.profile.info;
     ensure!(
         info.duration > 0 && info.events.iter().any(|it| it.unit == Unit::Microseconds),
@@ -36,21 +36,21 @@ pub fn check(selection: &Selection) -> Result<()> {
 }
 
 /// Returns the wait sites to show, and how many there were before limiting the list.
-pub fn chosen(report: &Report, default: usize) -> (Vec<WaitSite>, usize) {
+pub fn sites_to_show(report: &Report, default: usize) -> (Vec<WaitSite>, usize) {
     let mut sites = wait_sites(report.selection);
-    if report.is_narrowed {
+    if report.has_function_filter {
         let is_wanted = |id: &FunctionId| report.functions.iter().any(|it| it.symbol == id.0);
         sites.retain(|site| site.functions.iter().any(is_wanted));
     }
     let count = sites.len();
-    if report.floor.is_some() || report.options.limit.is_some() {
-        sites.retain(|site| site.total >= report.floor.unwrap_or(0));
+    if report.min_weight.is_some() || report.options.limit.is_some() {
+        sites.retain(|site| site.total >= report.min_weight.unwrap_or(0));
         sites.truncate(report.options.limit.unwrap_or(usize::MAX));
         return (sites, count);
     }
     // Idle threads have the largest totals and must not push a stall off the list.
     let mut rest = sites.split_off(default.min(count));
-    rest.retain(WaitSite::has_outlier);
+    rest.retain(WaitSite::has_stall);
     rest.sort_by_key(|site| std::cmp::Reverse(site.longest.length));
     sites.extend(rest.into_iter().take(MAX_STALLS));
     (sites, count)
@@ -58,17 +58,17 @@ pub fn chosen(report: &Report, default: usize) -> (Vec<WaitSite>, usize) {
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     let style = report.options.style;
-    let (sites, count) = chosen(report, MAX_SITES);
+    let (sites, count) = sites_to_show(report, MAX_SITES);
     if sites.is_empty() {
         return writeln!(out, "No waits pass the filters.\n");
     }
     let headings = ["Total", "Waits", "Median", "Longest  "];
     let cells = |site: &WaitSite| {
-        let mark = if site.has_outlier() { " !" } else { "  " };
+        let mark = if site.has_stall() { " !" } else { "  " };
         let longest = duration(site.longest.length) + mark;
         vec![
             duration(site.total),
-            grouped(site.count),
+            with_commas(site.count),
             duration(site.median),
             longest,
         ]
@@ -80,16 +80,16 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
     for (number, (site, cells)) in (1..).zip(sites.iter().zip(&rows)) {
         let title = title(report, site, style.remaining(columns.width() + 3));
         let mut line = format!("{number:>3}{}{title}", columns.line(cells));
-        if site.has_outlier() {
-            line = style.hot(line);
+        if site.has_stall() {
+            line = style.red(line);
         }
         writeln!(out, "{line}")?;
     }
     if sites.len() < count {
-        let more = counted((count - sites.len()) as u64, "more wait site");
+        let more = pluralize((count - sites.len()) as u64, "more wait site");
         writeln!(out, "     and {more}; --min-percent 0 shows all")?;
     }
-    if sites.iter().any(WaitSite::has_outlier) {
+    if sites.iter().any(WaitSite::has_stall) {
         let note = "! marks a stall: a wait far longer than the median of its wait site.";
         writeln!(out, "     {note}")?;
     }
@@ -108,7 +108,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
 
 /// Returns the symbols of a stack, without the `[sleeping]` leaf.
 fn path<'a>(report: &Report<'a>, functions: &[FunctionId]) -> Vec<&'a Symbol> {
-    let symbols = functions.iter().map(|id| report.calls.symbol(id.0));
+    let symbols = functions.iter().map(|id| report.call_tree.symbol(id.0));
     symbols.filter(|symbol| !symbol.kind.is_wait()).collect()
 }
 
@@ -118,14 +118,14 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
         return "[preempted]".into();
     }
     let path = path(report, &site.functions);
-    let program = path.iter().rposition(|symbol| symbol.is_program_code());
-    let user = path.iter().rposition(|symbol| symbol.kind.is_user_code());
-    let Some(innermost) = program.or(user) else {
+    let application = path.iter().rposition(|symbol| symbol.is_application_code());
+    let user = path.iter().rposition(|symbol| symbol.kind.is_user_space());
+    let Some(innermost) = application.or(user) else {
         return call_path::lines(&path, false, width.min(60), 1).concat();
     };
     let name = path[innermost].label(width);
     let caller = innermost.checked_sub(1).map(|it| path[it]);
-    let caller = caller.filter(|it| it.is_program_code());
+    let caller = caller.filter(|it| it.is_application_code());
     let both = caller.map(|caller| format!("{} → {name}", caller.label(width)));
     both.filter(|it| it.width() <= width).unwrap_or(name)
 }
@@ -158,7 +158,7 @@ fn write_site(
         } else {
             "asleep"
         },
-        counted(site.count, "wait")
+        pluralize(site.count, "wait")
     );
     let title = title(report, site, style.remaining(heading.width() + 4));
     writeln!(out, "{}{heading}", style.bold(format!("{number}. {title}")))?;
@@ -170,9 +170,9 @@ fn write_site(
         longest.start as f64 / 1e6,
         thread_name(report, Some(longest.thread))
     );
-    if site.has_outlier() {
-        let ratio = grouped(longest.length / site.median.max(1));
-        line = style.hot(format!("{line}, {ratio} × the median"));
+    if site.has_stall() {
+        let ratio = with_commas(longest.length / site.median.max(1));
+        line = style.red(format!("{line}, {ratio} × the median"));
     }
     writeln!(out, "  {:10}{line}", "Longest")?;
     if let Some(wake) = longest.wake {
@@ -194,7 +194,7 @@ fn write_site(
             "  {:10}{} of the time, {}: {}{others}",
             if rank == 0 { "Wakers" } else { "" },
             percent(waker.total, site.total),
-            counted(waker.count, "wait"),
+            pluralize(waker.count, "wait"),
             thread_name(report, waker.thread)
         )?;
         let mut path = path(report, &waker.functions);

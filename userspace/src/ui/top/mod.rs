@@ -13,17 +13,17 @@ use ranking::{Detail, Ranking};
 use screen::{Request, State};
 use text::Status;
 
-use crate::analysis::Space;
+use crate::analysis::CpuMode;
 use crate::profile::{Name, Profile, capture};
 use crate::record::Collector;
 use crate::record::settings::Target;
 use crate::sys::stderr;
-use crate::ui::report::numbers::counted;
+use crate::ui::report::numbers::pluralize;
 use crate::ui::report::{Style, padded};
 use crate::ui::view::Screen;
 
 /// The retention time of samples. At this age their weight has decayed to 3%.
-pub const WINDOW: Duration = ranking::HALF_LIFE.saturating_mul(5);
+pub const RETENTION: Duration = ranking::HALF_LIFE.saturating_mul(5);
 /// A warning is shown if sample processing falls this far behind.
 const MAX_LAG: Duration = Duration::from_secs(2);
 /// The time that a refresh waits for symbolization. Slower files are symbolized in a later refresh.
@@ -31,7 +31,7 @@ const SYMBOLIZE_TIMEOUT: Duration = Duration::from_millis(700);
 
 pub struct Options {
     pub refresh: Duration,
-    pub space: Option<Space>,
+    pub cpu_mode: Option<CpuMode>,
     /// The minimum sample count for listing a function. Older samples count for less than one.
     pub min_samples: u32,
 }
@@ -42,7 +42,7 @@ pub struct Top {
     options: Options,
     status: Status,
     /// The sample count and the recording's length at the last refresh.
-    counted: (u64, Duration),
+    last_progress: (u64, Duration),
 }
 
 impl Top {
@@ -58,7 +58,7 @@ impl Top {
             target,
             options,
             status,
-            counted: Default::default(),
+            last_progress: Default::default(),
         }
     }
 
@@ -68,16 +68,16 @@ impl Top {
             .quick_snapshot(SYMBOLIZE_TIMEOUT)
             .context("nothing is being recorded")?;
         let progress = self.collector.progress();
-        let (samples, length) = self.counted;
-        if progress.length > length {
-            let seconds = (progress.length - length).as_secs_f64();
+        let (samples, length) = self.last_progress;
+        if progress.duration > length {
+            let seconds = (progress.duration - length).as_secs_f64();
             self.status.rate = (progress.samples.saturating_sub(samples) as f64 / seconds) as u64;
-            self.counted = (progress.samples, progress.length);
+            self.last_progress = (progress.samples, progress.duration);
         }
         let lost = progress.lost;
         let newly_lost = lost.saturating_sub(std::mem::replace(&mut self.status.lost, lost));
         self.status.warning = if newly_lost > 0 {
-            let samples = counted(newly_lost, "sample");
+            let samples = pluralize(newly_lost, "sample");
             Some(format!("Not keeping up: {samples} just lost. Lower -F."))
         } else if progress.lag > MAX_LAG {
             let seconds = progress.lag.as_secs();
@@ -99,7 +99,7 @@ impl Top {
             due = Instant::now().max(due + self.options.refresh);
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             let has_ended = self.target.has_exited();
-            let ranking = Ranking::new(self.refresh()?, self.options.space)?;
+            let ranking = Ranking::new(self.refresh()?, self.options.cpu_mode)?;
             writeln!(out, "{}", text::header(&self.status, &ranking))?;
             if let Some(warning) = &self.status.warning {
                 writeln!(out, "{warning}")?;
@@ -123,13 +123,14 @@ impl Top {
 
     pub fn show(mut self) -> Result<()> {
         let mut state = State::default();
-        (state.space, state.min_samples) = (self.options.space, self.options.min_samples.into());
+        (state.cpu_mode, state.min_samples) =
+            (self.options.cpu_mode, self.options.min_samples.into());
         state.has_colour = Style::of(&io::stdout()).has_colour();
         let notes = &self.collector.source_info().notes;
         state.message = notes.first().map(Name::to_string);
         let mut screen = Screen::open()?;
         let mut profile = self.refresh()?;
-        let mut ranking = Ranking::new(profile.clone(), state.space)?;
+        let mut ranking = Ranking::new(profile.clone(), state.cpu_mode)?;
         let mut due = Instant::now() + self.options.refresh.min(Duration::from_millis(500));
         loop {
             let detail = match &state.opened {
@@ -145,7 +146,7 @@ impl Top {
                 Some(Request::Save) => state.message = Some(Name::new(save(&profile)).into()),
                 Some(Request::Reset) => {
                     self.collector.reset();
-                    (self.counted, is_stale) = (Default::default(), true);
+                    (self.last_progress, is_stale) = (Default::default(), true);
                 }
                 Some(Request::Recompute) | None => {}
             }
@@ -157,7 +158,7 @@ impl Top {
                 profile = self.refresh()?;
             }
             if is_stale || request == Some(Request::Recompute) {
-                ranking = Ranking::new(profile.clone(), state.space)?;
+                ranking = Ranking::new(profile.clone(), state.cpu_mode)?;
             }
         }
     }

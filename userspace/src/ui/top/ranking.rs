@@ -7,7 +7,8 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::{
-    Calls, Filter, Grouping, Kind, Position, Selection, Space, Symbol, hot_lines, leaf,
+    CallTree, CpuMode, Filter, Grouping, Kind, Position, Selection, Symbol, hot_lines,
+    leaf_function,
 };
 use crate::profile::{Function, FunctionId, Name, Profile, StackId};
 
@@ -18,7 +19,7 @@ const WEIGHT_SCALE: f64 = 1024.0;
 pub struct Ranking {
     /// The profile with decayed weights.
     profile: Profile,
-    space: Option<Space>,
+    cpu_mode: Option<CpuMode>,
     pub columns: Vec<Column>,
     pub rows: Vec<Row>,
     /// The kernel's share of the first event, ignoring `cpu_mode`.
@@ -27,7 +28,7 @@ pub struct Ranking {
 
 pub struct Column {
     pub event: Name,
-    calls: Calls,
+    call_tree: CallTree,
     /// The decayed sample count.
     samples: f64,
 }
@@ -55,7 +56,7 @@ fn decay(age_us: u64) -> f64 {
 }
 
 impl Ranking {
-    pub fn new(mut profile: Profile, space: Option<Space>) -> Result<Self> {
+    pub fn new(mut profile: Profile, cpu_mode: Option<CpuMode>) -> Result<Self> {
         let now = profile.info.duration;
         let (mut in_kernel, mut all) = (0.0, 0.0);
         for index in 0..profile.samples.len() {
@@ -73,7 +74,7 @@ impl Ranking {
         let mut ranking = Self {
             kernel_share: if all > 0.0 { in_kernel / all } else { 0.0 },
             profile,
-            space,
+            cpu_mode,
             columns: Vec::new(),
             rows: Vec::new(),
         };
@@ -81,13 +82,17 @@ impl Ranking {
         let events = ranking.profile.info.events.clone();
         for (column, event) in events.iter().enumerate() {
             let selection = ranking.select(&event.name)?;
-            let counted = selection.samples().filter(|(_, weight)| *weight > 0);
-            let samples = counted
+            let weighted_samples = selection.samples().filter(|(_, weight)| *weight > 0);
+            let samples = weighted_samples
                 .map(|(sample, _)| decay(now.saturating_sub(sample.time)))
                 .sum();
-            let calls = Calls::for_display(&selection, Grouping::Function);
-            for cost in calls.functions().iter().filter(|cost| cost.own > 0) {
-                let symbol = calls.symbol(cost.symbol);
+            let call_tree = CallTree::for_display(&selection, Grouping::Function);
+            for cost in call_tree
+                .functions()
+                .iter()
+                .filter(|cost| cost.self_weight > 0)
+            {
+                let symbol = call_tree.symbol(cost.symbol);
                 let key = (symbol.name.clone(), symbol.file.clone(), symbol.kind);
                 let row_index = *row_indices.entry(key).or_insert_with(|| {
                     let shares = vec![0.0; events.len()];
@@ -97,12 +102,13 @@ impl Ranking {
                     });
                     ranking.rows.len() - 1
                 });
-                ranking.rows[row_index].shares[column] += share(cost.own, calls.weight());
+                ranking.rows[row_index].shares[column] +=
+                    share(cost.self_weight, call_tree.total_weight());
             }
             let event = event.name.clone();
             ranking.columns.push(Column {
                 event,
-                calls,
+                call_tree,
                 samples,
             });
         }
@@ -112,7 +118,7 @@ impl Ranking {
     fn select(&self, event: &str) -> Result<Selection<'_>> {
         let filter = Filter {
             event: Some(event.into()),
-            space: self.space,
+            cpu_mode: self.cpu_mode,
             ..Filter::default()
         };
         Selection::new(&self.profile, &filter)
@@ -133,28 +139,38 @@ impl Ranking {
     }
 
     pub fn detail(&self, symbol: &Symbol, column: usize) -> Result<Detail> {
-        let Column { event, calls, .. } = &self.columns[column];
-        let functions = calls.functions();
-        let Some(cost) = (functions.iter()).find(|it| calls.symbol(it.symbol) == symbol) else {
+        let Column {
+            event, call_tree, ..
+        } = &self.columns[column];
+        let functions = call_tree.functions();
+        let Some(cost) = (functions.iter()).find(|it| call_tree.symbol(it.symbol) == symbol) else {
             return Ok(Detail::default());
         };
         let mut detail = Detail::default();
-        for caller in calls.callers(cost.symbol).iter().filter(|it| it.own > 0) {
-            let name = calls.symbol(caller.symbol).label(usize::MAX);
-            detail.callers.push((name, share(caller.own, cost.own)));
+        for caller in call_tree
+            .callers(cost.symbol)
+            .iter()
+            .filter(|it| it.self_weight > 0)
+        {
+            let name = call_tree.symbol(caller.symbol).label(usize::MAX);
+            detail
+                .callers
+                .push((name, share(caller.self_weight, cost.self_weight)));
         }
         let profile = &self.profile;
         if let Some(Function { name, .. }) = profile.functions.get(cost.symbol as usize) {
             let lines = hot_lines(&self.select(event)?, FunctionId(cost.symbol));
-            for hot in lines.iter().filter(|it| it.own > 0) {
-                let text = match &hot.position {
+            for line_cost in lines.iter().filter(|it| it.self_weight > 0) {
+                let text = match &line_cost.position {
                     Position::Line(file, line) => {
                         format!("{}:{line}", file.rsplit('/').next().unwrap_or(file))
                     }
                     Position::Offset(offset) => (profile.info.kernel_symbol(name, *offset))
                         .unwrap_or_else(|| format!("{offset:#x}")),
                 };
-                detail.positions.push((text, share(hot.own, cost.own)));
+                detail
+                    .positions
+                    .push((text, share(line_cost.self_weight, cost.self_weight)));
             }
         }
         for list in [&mut detail.callers, &mut detail.positions] {
@@ -165,7 +181,8 @@ impl Ranking {
 }
 
 fn ends_in_kernel(profile: &Profile, stack: StackId) -> bool {
-    leaf(profile, stack).is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
+    leaf_function(profile, stack)
+        .is_some_and(|function| Kind::of(profile, function) == Kind::Kernel)
 }
 
 #[cfg(test)]

@@ -10,9 +10,9 @@ use unicode_width::UnicodeWidthStr;
 
 use super::ranking::{Detail, Ranking, Row};
 use super::text::{self, Status};
-use crate::analysis::{Kind, Space, Symbol};
+use crate::analysis::{CpuMode, Kind, Symbol};
 use crate::ui::report::padded;
-use crate::ui::view::{coloured, edit, name_style};
+use crate::ui::view::{coloured, edit_line, name_style};
 
 const KEYS: &str =
     "Enter details  s sort  / filter  k kernel  u user  p pause  r reset  w save  q quit";
@@ -33,7 +33,7 @@ pub enum Request {
 pub struct State {
     pub sort_column: usize,
     pub min_samples: f64,
-    pub space: Option<Space>,
+    pub cpu_mode: Option<CpuMode>,
     pub is_paused: bool,
     pub has_colour: bool,
     pub message: Option<String>,
@@ -69,7 +69,9 @@ impl State {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
                 return Some(Request::Quit);
             }
-            KeyCode::Char(_) | KeyCode::Backspace if self.is_typing => edit(&mut self.filter, key),
+            KeyCode::Char(_) | KeyCode::Backspace if self.is_typing => {
+                edit_line(&mut self.filter, key)
+            }
             KeyCode::Char(_) if key.modifiers.contains(KeyModifiers::CONTROL) => {}
             KeyCode::Enter if self.is_typing => self.is_typing = false,
             KeyCode::Esc | KeyCode::Enter | KeyCode::Backspace if self.opened.is_some() => {
@@ -89,12 +91,12 @@ impl State {
             KeyCode::Left => self.sort_column = (self.sort_column + columns - 1) % columns,
             KeyCode::Char('p' | ' ') => self.is_paused = !self.is_paused,
             KeyCode::Char(key @ ('k' | 'u')) => {
-                let space = Some(if key == 'k' {
-                    Space::Kernel
+                let cpu_mode = Some(if key == 'k' {
+                    CpuMode::Kernel
                 } else {
-                    Space::User
+                    CpuMode::User
                 });
-                self.space = space.filter(|_| self.space != space);
+                self.cpu_mode = cpu_mode.filter(|_| self.cpu_mode != cpu_mode);
                 return Some(Request::Recompute);
             }
             KeyCode::Char('r') => return Some(Request::Reset),
@@ -113,9 +115,9 @@ impl State {
         frame.render_widget(title.style(Style::new().bold()), header);
         let flags = [
             self.is_paused.then(|| "[paused] ".into()),
-            self.space.map(|space| match space {
-                Space::Kernel => "[kernel only] ".into(),
-                Space::User => "[user only] ".into(),
+            self.cpu_mode.map(|cpu_mode| match cpu_mode {
+                CpuMode::Kernel => "[kernel only] ".into(),
+                CpuMode::User => "[user only] ".into(),
             }),
             (!self.filter.is_empty()).then(|| format!("[filter: {}] ", self.filter)),
         ];

@@ -4,7 +4,7 @@ use unicode_truncate::{Alignment, UnicodeTruncateStr};
 use unicode_width::UnicodeWidthStr;
 
 use super::ranking::{Ranking, Row};
-use crate::ui::report::numbers::grouped;
+use crate::ui::report::numbers::with_commas;
 
 /// The name column's width in plain output. A longer name shifts the File column on its own row
 /// only.
@@ -23,9 +23,9 @@ pub fn header(status: &Status, ranking: &Ranking) -> String {
     let (target, backend) = (&status.target, &status.backend);
     format!(
         "{} samples/s, {:.1}% kernel, {} lost, {backend} backend, {target}",
-        grouped(status.rate),
+        with_commas(status.rate),
         100.0 * ranking.kernel_share,
-        grouped(status.lost),
+        with_commas(status.lost),
     )
 }
 
@@ -61,6 +61,6 @@ pub fn numbers(ranking: &Ranking, row: &Row, sort_column: usize) -> String {
         };
         line += &format!("{cell:>0$}", width(ranking, index));
     }
-    let samples = grouped(ranking.count(row, sort_column).round() as u64);
+    let samples = with_commas(ranking.count(row, sort_column).round() as u64);
     format!("{line} {samples:>8}  ")
 }

@@ -10,11 +10,11 @@ use ratatui::layout::Rect;
 
 use super::flame::Flame;
 use super::keys::{self, Command};
-use super::pager::{Pager, Subject};
+use super::pager::{Pager, PagerContent};
 use super::panes::{Pane, Panes};
 use super::search::Search;
-use super::strip::{Picker, Strip};
-use crate::analysis::{By, Calls, Filter, Grouping, Measure, Quality, Selection, SymbolId};
+use super::strip::{ActivityStrip, RangePicker};
+use crate::analysis::{CallTree, Filter, GroupBy, Grouping, Measure, Quality, Selection, SymbolId};
 use crate::code::symbols;
 use crate::profile::Profile;
 use crate::ui::report;
@@ -33,7 +33,7 @@ pub enum Mode {
     Searching,
     /// The file name typed so far.
     Saving(String),
-    Picking(Picker),
+    Picking(RangePicker),
     /// A question, and the request that `y` confirms.
     Confirming(String, Request),
     /// A pop-up's title and paragraphs. Any key closes it.
@@ -49,19 +49,19 @@ struct HistoryEntry {
     focus: Pane,
     search: String,
     flame: Flame,
-    in_flame: bool,
+    shows_flame_graph: bool,
 }
 
 pub struct App {
     pub profile: Profile,
     pub filter: Filter,
-    pub calls: Calls,
+    pub call_tree: CallTree,
     pub headline: String,
-    pub strip: Strip,
+    pub strip: ActivityStrip,
     pub search: Search,
     pub panes: Panes,
     pub flame: Flame,
-    pub in_flame: bool,
+    pub shows_flame_graph: bool,
     pub mode: Mode,
     /// A status message, shown until the next key press.
     pub message: Option<String>,
@@ -74,24 +74,24 @@ pub struct App {
 
 impl App {
     pub fn new(profile: Profile, filter: Filter) -> Result<Self> {
-        let (calls, headline) = analyse(&profile, &filter)?;
+        let (call_tree, headline) = analyse(&profile, &filter)?;
         let mut app = Self {
-            strip: activity(&profile, &filter)?,
+            strip: activity_strip(&profile, &filter)?,
             profile,
             filter,
-            calls,
+            call_tree,
             headline,
             search: Search::default(),
             panes: Panes::default(),
             flame: Flame::default(),
-            in_flame: false,
+            shows_flame_graph: false,
             mode: Mode::Browsing,
             message: None,
             debug_files: symbols::SearchOptions::default(),
             body: Rect::default(),
             history: Vec::new(),
         };
-        app.panes.load(&app.calls, &app.search);
+        app.panes.load(&app.call_tree, &app.search);
         Ok(app)
     }
 
@@ -101,11 +101,11 @@ impl App {
 
     /// Returns the symbol under the cursor, with the self and total of that row or box.
     pub fn under_cursor(&mut self) -> Option<(SymbolId, u64, u64)> {
-        if !self.in_flame {
-            return self.panes.under_cursor(&self.calls);
+        if !self.shows_flame_graph {
+            return self.panes.under_cursor(&self.call_tree);
         }
-        let node = &self.calls.tree[self.flame.cursor];
-        Some((node.call.symbol(), node.own, node.total))
+        let node = &self.call_tree.tree[self.flame.cursor];
+        Some((node.call.symbol(), node.self_weight, node.total))
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Result<Option<Request>> {
@@ -124,7 +124,7 @@ impl App {
             (Mode::Searching, KeyCode::Enter | KeyCode::Down | KeyCode::Tab) => {}
             (Mode::Searching, _) => {
                 let mut text = self.search.text.clone();
-                keys::edit(&mut text, key);
+                keys::edit_line(&mut text, key);
                 self.set_search(&text);
                 self.panes.select(None);
                 self.mode = Mode::Searching;
@@ -139,7 +139,7 @@ impl App {
                 self.mode = Mode::Confirming(format!("Replace {name}?"), Request::Save(path));
             }
             (Mode::Saving(mut name), _) => {
-                keys::edit(&mut name, key);
+                keys::edit_line(&mut name, key);
                 self.mode = Mode::Saving(name);
             }
             (Mode::Picking(picker), _) => self.pick(picker, command)?,
@@ -150,9 +150,11 @@ impl App {
 
     fn execute(&mut self, command: Command) -> Result<Option<Request>> {
         match command {
-            Command::Move(motion) if self.in_flame => self.flame.step(motion, &self.calls),
-            Command::Move(motion) => self.panes.step(motion, &self.calls),
-            Command::Enter | Command::Toggle if self.in_flame => {
+            Command::Move(motion) if self.shows_flame_graph => {
+                self.flame.step(motion, &self.call_tree)
+            }
+            Command::Move(motion) => self.panes.step(motion, &self.call_tree),
+            Command::Enter | Command::Toggle if self.shows_flame_graph => {
                 if self.flame.zoom != self.flame.cursor {
                     self.push_history();
                     self.flame.zoom = self.flame.cursor;
@@ -160,7 +162,7 @@ impl App {
             }
             Command::Enter if self.panes.focus == Pane::Functions => self.panes.next_pane(),
             Command::Enter if self.under_cursor().is_some() => self.follow_cursor(),
-            Command::Enter | Command::Toggle => self.panes.toggle(&self.calls),
+            Command::Enter | Command::Toggle => self.panes.toggle(&self.call_tree),
             Command::NextPane => self.panes.next_pane(),
             Command::PreviousPane => (0..2).for_each(|_| self.panes.next_pane()),
             Command::Cancel if self.search.is_active() => self.set_search(""),
@@ -170,15 +172,15 @@ impl App {
                 self.set_search("");
                 (self.mode, self.panes.focus) = (Mode::Searching, Pane::Functions);
             }
-            Command::Sort => self.panes.next_order(&self.calls, &self.search),
+            Command::Sort => self.panes.next_order(&self.call_tree, &self.search),
             Command::Flame => self.switch_view(),
             Command::Invert => {
-                self.in_flame = false;
+                self.shows_flame_graph = false;
                 self.panes.invert();
             }
             Command::Instructions | Command::Lines => self.open_function(command),
-            Command::Groups => self.open(Subject::Groups(By::Process)),
-            Command::Waits => self.open(Subject::Waits),
+            Command::Groups => self.open(PagerContent::Groups(GroupBy::Process)),
+            Command::Waits => self.open(PagerContent::Waits),
             Command::Time if self.strip.has_timestamps() => {
                 self.mode = Mode::Picking(self.strip.picker(self.filter.time.as_ref()));
             }
@@ -198,7 +200,7 @@ impl App {
         Ok(None)
     }
 
-    fn pick(&mut self, mut picker: Picker, command: Option<Command>) -> Result<()> {
+    fn pick(&mut self, mut picker: RangePicker, command: Option<Command>) -> Result<()> {
         let event = self.filter.event.clone();
         match command {
             Some(Command::Move(motion)) => self.strip.step(&mut picker, motion),
@@ -214,10 +216,10 @@ impl App {
         Ok(())
     }
 
-    fn open(&mut self, subject: Subject) {
-        let (calls, search) = (&self.calls, &self.debug_files);
+    fn open(&mut self, subject: PagerContent) {
+        let (call_tree, search) = (&self.call_tree, &self.debug_files);
         let selection = self.selection();
-        let pager = selection.and_then(|it| Pager::new(subject, &it, calls, search, self.body));
+        let pager = selection.and_then(|it| Pager::new(subject, &it, call_tree, search, self.body));
         match pager {
             Ok(pager) => self.mode = Mode::Pager(pager),
             Err(error) => self.message = Some(format!("Nothing to show: {error}.")),
@@ -227,8 +229,8 @@ impl App {
     fn open_function(&mut self, command: Command) {
         let symbol = self.under_cursor().map(|(symbol, ..)| symbol);
         match symbol.filter(|&it| (it as usize) < self.profile.functions.len()) {
-            Some(symbol) if command == Command::Lines => self.open(Subject::Lines(symbol)),
-            Some(symbol) => self.open(Subject::Instructions(symbol)),
+            Some(symbol) if command == Command::Lines => self.open(PagerContent::Lines(symbol)),
+            Some(symbol) => self.open(PagerContent::Instructions(symbol)),
             None => self.message = Some("Move to a function first.".into()),
         }
     }
@@ -236,16 +238,18 @@ impl App {
     fn press_in_pager(&mut self, mut pager: Pager, command: Option<Command>) {
         match (command, pager.subject) {
             (Some(Command::Move(motion)), _) => pager.step(motion),
-            (Some(Command::Groups | Command::NextPane), Subject::Groups(by)) => {
-                let all = By::value_variants().iter();
+            (Some(Command::Groups | Command::NextPane), PagerContent::Groups(by)) => {
+                let all = GroupBy::value_variants().iter();
                 let next = all.skip_while(|&&other| other != by).nth(1);
-                return self.open(Subject::Groups(next.copied().unwrap_or(By::Process)));
+                return self.open(PagerContent::Groups(
+                    next.copied().unwrap_or(GroupBy::Process),
+                ));
             }
-            (Some(Command::Instructions), Subject::Lines(symbol)) => {
-                return self.open(Subject::Instructions(symbol));
+            (Some(Command::Instructions), PagerContent::Lines(symbol)) => {
+                return self.open(PagerContent::Instructions(symbol));
             }
-            (Some(Command::Lines), Subject::Instructions(symbol)) => {
-                return self.open(Subject::Lines(symbol));
+            (Some(Command::Lines), PagerContent::Instructions(symbol)) => {
+                return self.open(PagerContent::Lines(symbol));
             }
             (Some(Command::Back | Command::Quit), _) => return,
             _ => {}
@@ -254,7 +258,7 @@ impl App {
     }
 
     fn set_search(&mut self, text: &str) {
-        self.search = Search::new(text, &self.calls);
+        self.search = Search::new(text, &self.call_tree);
         self.panes.apply_search(&self.search);
     }
 
@@ -272,12 +276,12 @@ impl App {
 
     /// Switches between the panes and the flame graph, keeping the cursor on the same function.
     fn switch_view(&mut self) {
-        if self.in_flame {
+        if self.shows_flame_graph {
             self.follow_cursor();
         } else if let Some(symbol) = self.panes.selected() {
-            self.flame.point_at(symbol, &self.calls);
+            self.flame.point_at(symbol, &self.call_tree);
         }
-        self.in_flame = !self.in_flame;
+        self.shows_flame_graph = !self.shows_flame_graph;
     }
 
     fn next_event(&mut self) -> Result<()> {
@@ -286,7 +290,9 @@ impl App {
             self.message = Some("This profile has only one event.".into());
             return Ok(());
         }
-        let current = all.iter().position(|other| *other == self.calls.measure);
+        let current = all
+            .iter()
+            .position(|other| *other == self.call_tree.measure);
         let next = &all[current.map_or(0, |index| (index + 1) % all.len())];
         self.change_filter(Some(next.name.to_string()), self.filter.time.clone())
     }
@@ -305,11 +311,11 @@ impl App {
         }
         (self.filter.event, self.filter.time) = (event, time);
         if other_event {
-            self.strip = activity(&self.profile, &self.filter)?;
+            self.strip = activity_strip(&self.profile, &self.filter)?;
         }
-        (self.calls, self.headline) = analyse(&self.profile, &self.filter)?;
-        self.search = Search::new(&self.search.text, &self.calls);
-        self.panes.load(&self.calls, &self.search);
+        (self.call_tree, self.headline) = analyse(&self.profile, &self.filter)?;
+        self.search = Search::new(&self.search.text, &self.call_tree);
+        self.panes.load(&self.call_tree, &self.search);
         self.flame = Flame::default();
         Ok(())
     }
@@ -322,7 +328,7 @@ impl App {
             focus: self.panes.focus,
             search: self.search.text.clone(),
             flame: self.flame,
-            in_flame: self.in_flame,
+            shows_flame_graph: self.shows_flame_graph,
         });
     }
 
@@ -335,7 +341,8 @@ impl App {
         self.refilter(entry.event, entry.time)?;
         self.set_search(&entry.search);
         self.panes.select(entry.selected);
-        (self.panes.focus, self.flame, self.in_flame) = (entry.focus, entry.flame, entry.in_flame);
+        (self.panes.focus, self.flame, self.shows_flame_graph) =
+            (entry.focus, entry.flame, entry.shows_flame_graph);
         Ok(())
     }
 
@@ -344,7 +351,7 @@ impl App {
         let mut lines = vec![self.headline.clone()];
         let machine = [&*info.host, &info.kernel, &info.machine].join(" ");
         lines.extend(Some(machine.trim().to_string()).filter(|text| !text.is_empty()));
-        lines.extend(report::recorded(info));
+        lines.extend(report::recorded_line(info));
         lines.extend(report::other_events(&selection));
         lines.push(String::new());
         let quality = report::quality_lines(&self.profile, &Quality::new(&selection));
@@ -353,17 +360,17 @@ impl App {
     }
 }
 
-fn analyse(profile: &Profile, filter: &Filter) -> Result<(Calls, String)> {
+fn analyse(profile: &Profile, filter: &Filter) -> Result<(CallTree, String)> {
     let selection = Selection::new(profile, filter)?;
-    let calls = Calls::for_display(&selection, Grouping::Function);
-    let headline = report::headline(&selection, &calls);
-    Ok((calls, headline))
+    let call_tree = CallTree::for_display(&selection, Grouping::Function);
+    let headline = report::headline(&selection, &call_tree);
+    Ok((call_tree, headline))
 }
 
-fn activity(profile: &Profile, filter: &Filter) -> Result<Strip> {
+fn activity_strip(profile: &Profile, filter: &Filter) -> Result<ActivityStrip> {
     let all_time = Filter {
         time: None,
         ..filter.clone()
     };
-    Ok(Strip::new(&Selection::new(profile, &all_time)?))
+    Ok(ActivityStrip::new(&Selection::new(profile, &all_time)?))
 }

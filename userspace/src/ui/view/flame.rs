@@ -4,10 +4,10 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::Modifier;
 
+use super::drawing::{DrawContext, draw_text};
 use super::keys::Motion;
 use super::list::Cursor;
-use super::paint::{Paint, put};
-use crate::analysis::{Calls, NodeId, ROOT, SymbolId};
+use crate::analysis::{CallTree, NodeId, ROOT, SymbolId};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flame {
@@ -19,7 +19,7 @@ pub struct Flame {
     area: Rect,
 }
 
-struct Tile {
+struct FlameBox {
     node: NodeId,
     depth: usize,
     left: u16,
@@ -28,12 +28,12 @@ struct Tile {
 
 impl Flame {
     /// Returns the boxes that are at least one column wide, callers first, then left to right.
-    fn tiles(&self, calls: &Calls) -> Vec<Tile> {
-        let (tree, width) = (&calls.tree, self.area.width.max(1));
+    fn tiles(&self, call_tree: &CallTree) -> Vec<FlameBox> {
+        let (tree, width) = (&call_tree.tree, self.area.width.max(1));
         let mut callers: Vec<NodeId> = tree.ancestry(self.zoom).skip(1).collect();
         callers.reverse();
-        let mut tiles: Vec<Tile> = (callers.iter().enumerate())
-            .map(|(depth, &node)| Tile {
+        let mut tiles: Vec<FlameBox> = (callers.iter().enumerate())
+            .map(|(depth, &node)| FlameBox {
                 node,
                 depth,
                 left: 0,
@@ -42,7 +42,7 @@ impl Flame {
             .collect();
         let whole = tree[self.zoom].total.max(1);
         let column = |weight: u64| (weight as f64 * f64::from(width) / whole as f64).round() as u16;
-        let floor = whole / u64::from(width) / 2;
+        let min_weight = whole / u64::from(width) / 2;
         // Entries are (node, depth, cumulative weight to its left).
         let mut pending = vec![(self.zoom, callers.len(), 0)];
         while let Some((node, depth, start)) = pending.pop() {
@@ -50,14 +50,14 @@ impl Flame {
             if left == right {
                 continue;
             }
-            tiles.push(Tile {
+            tiles.push(FlameBox {
                 node,
                 depth,
                 left,
                 width: right - left,
             });
             let (first, mut start) = (pending.len(), start);
-            for child in tree.heaviest_children(node, floor, &calls.symbols) {
+            for child in tree.heaviest_children(node, min_weight, &call_tree.symbols) {
                 pending.push((child, depth + 1, start));
                 start += tree[child].total;
             }
@@ -67,8 +67,8 @@ impl Flame {
     }
 
     /// Moves the cursor to the symbol's heaviest box, unless it is already on that symbol.
-    pub fn point_at(&mut self, symbol: SymbolId, calls: &Calls) {
-        let tree = &calls.tree;
+    pub fn point_at(&mut self, symbol: SymbolId, call_tree: &CallTree) {
+        let tree = &call_tree.tree;
         if tree[self.cursor].call.symbol() != symbol {
             let boxes = tree.ids().filter(|&id| tree[id].call.symbol() == symbol);
             let heaviest = boxes.max_by_key(|&id| (tree[id].total, std::cmp::Reverse(id)));
@@ -76,27 +76,27 @@ impl Flame {
         }
     }
 
-    pub fn step(&mut self, motion: Motion, calls: &Calls) {
-        let tree = &calls.tree;
+    pub fn step(&mut self, motion: Motion, call_tree: &CallTree) {
+        let tree = &call_tree.tree;
         let callee = |&node: &NodeId| {
             let towards_zoom =
                 (tree.ancestry(self.zoom)).find(|&id| id != ROOT && tree[id].parent == node);
-            let children = || tree.heaviest_children(node, 0, &calls.symbols);
+            let children = || tree.heaviest_children(node, 0, &call_tree.symbols);
             towards_zoom.or_else(|| children().first().copied())
         };
         let callees = || std::iter::successors(Some(self.cursor), callee);
         let down = |steps: usize| callees().take(steps).last();
-        let page = usize::from(self.area.height) + 1;
+        let screen_rows = usize::from(self.area.height) + 1;
         let moved = match motion {
             Motion::Up => Some(tree[self.cursor].parent),
-            Motion::PageUp => tree.ancestry(self.cursor).take(page).last(),
+            Motion::PageUp => tree.ancestry(self.cursor).take(screen_rows).last(),
             Motion::First => Some(ROOT),
             Motion::Down => down(2),
-            Motion::PageDown => down(page),
+            Motion::PageDown => down(screen_rows),
             Motion::Last => down(usize::MAX),
             Motion::Left | Motion::Right => {
                 let depth = tree.ancestry(self.cursor).count() - 1;
-                let tiles = self.tiles(calls).into_iter();
+                let tiles = self.tiles(call_tree).into_iter();
                 let level = tiles.filter(|tile| tile.depth == depth);
                 let mut level: Vec<NodeId> = level.map(|tile| tile.node).collect();
                 if motion == Motion::Left {
@@ -108,17 +108,17 @@ impl Flame {
         self.cursor = moved.unwrap_or(self.cursor);
     }
 
-    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
-        let tree = &paint.calls.tree;
+    pub fn draw(&mut self, area: Rect, context: &DrawContext, buffer: &mut Buffer) {
+        let tree = &context.call_tree.tree;
         self.area = area;
-        let mut tiles = self.tiles(paint.calls);
+        let mut tiles = self.tiles(context.call_tree);
         if !tiles.iter().any(|tile| tile.node == self.cursor) {
             // Zoom to the outermost caller under which the cursor's box is wide enough to draw.
             let max_total = (tree[self.cursor].total).saturating_mul(u64::from(area.width / 2));
             let callers = tree.ancestry(self.cursor);
             let candidates = callers.take_while(|&id| tree[id].total <= max_total);
             self.zoom = candidates.last().unwrap_or(self.cursor);
-            tiles = self.tiles(paint.calls);
+            tiles = self.tiles(context.call_tree);
         }
         let levels = tiles.iter().map(|tile| tile.depth + 1).max().unwrap_or(0);
         let depth = tree.ancestry(self.cursor).count() - 1;
@@ -126,22 +126,28 @@ impl Flame {
         // Then make sure that the cursor itself is.
         for index in [depth + usize::from(area.height / 2), depth] {
             self.scroll.index = index.min(levels.saturating_sub(1));
-            self.scroll.window(levels, area.height);
+            self.scroll.scroll_into_view(levels, area.height);
         }
-        let window = self.scroll.window(levels, area.height);
-        for tile in tiles.iter().filter(|tile| window.contains(&tile.depth)) {
-            let y = area.y + (tile.depth - window.start) as u16;
+        let visible_levels = self.scroll.scroll_into_view(levels, area.height);
+        for tile in tiles
+            .iter()
+            .filter(|tile| visible_levels.contains(&tile.depth))
+        {
+            let y = area.y + (tile.depth - visible_levels.start) as u16;
             let rect = Rect::new(area.x + tile.left, y, tile.width, 1);
             let symbol = tree[tile.node].call.symbol();
-            let mut style = paint.flame(symbol);
+            let mut style = context.flame(symbol);
             if tile.node == self.cursor {
                 style = style.add_modifier(Modifier::REVERSED | Modifier::BOLD);
             }
             buffer.set_style(rect, style);
-            let rest = put(buffer, rect, "▏", style);
+            let rest = draw_text(buffer, rect, "▏", style);
             if rest.width > 1 {
-                let name = paint.calls.symbol(symbol).clipped_label(rest.width.into());
-                put(buffer, rest, &name, style);
+                let name = context
+                    .call_tree
+                    .symbol(symbol)
+                    .clipped_label(rest.width.into());
+                draw_text(buffer, rest, &name, style);
             }
         }
     }

@@ -144,7 +144,7 @@ pub fn command(key: KeyEvent) -> Option<Command> {
 }
 
 /// Applies an editing key (not Enter or Esc) to an input line.
-pub fn edit(text: &mut String, key: KeyEvent) {
+pub fn edit_line(text: &mut String, key: KeyEvent) {
     match (key.modifiers.contains(KeyModifiers::CONTROL), key.code) {
         (true, KeyCode::Char('u')) => text.clear(),
         (true, KeyCode::Char('h')) | (_, KeyCode::Backspace) => drop(text.pop()),

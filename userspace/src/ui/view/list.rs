@@ -8,8 +8,8 @@ use ratatui::style::{Modifier, Style};
 use ratatui::widgets::{Block, BorderType, Widget};
 use unicode_width::UnicodeWidthStr;
 
+use super::drawing::{DrawContext, draw_text};
 use super::keys::Motion;
-use super::paint::{Paint, put};
 use crate::analysis::SymbolId;
 use crate::ui::report::numbers::{percent, percent_or_blank};
 
@@ -29,7 +29,7 @@ impl Cursor {
     }
 
     /// Scrolls just enough to show the cursor, and returns the visible rows.
-    pub fn window(&mut self, rows: usize, height: u16) -> Range<usize> {
+    pub fn scroll_into_view(&mut self, rows: usize, height: u16) -> Range<usize> {
         self.height = usize::from(height).max(1);
         let min_top = (self.index + 1).saturating_sub(self.height);
         let max_top = rows.saturating_sub(self.height);
@@ -41,17 +41,17 @@ impl Cursor {
 #[derive(Default)]
 pub struct Row {
     pub symbol: Option<SymbolId>,
-    pub own: u64,
+    pub self_weight: u64,
     pub total: u64,
     pub prefix: String,
     pub suffix: &'static str,
 }
 
 impl Row {
-    pub fn new(symbol: SymbolId, own: u64, total: u64) -> Self {
+    pub fn new(symbol: SymbolId, self_weight: u64, total: u64) -> Self {
         Self {
             symbol: Some(symbol),
-            own,
+            self_weight,
             total,
             ..Self::default()
         }
@@ -77,44 +77,47 @@ impl List<'_> {
     /// Draws the border and the `visible` rows, out of `count` rows.
     pub fn draw(
         &self,
-        (window, count, cursor): (Range<usize>, usize, usize),
+        (visible, count, cursor): (Range<usize>, usize, usize),
         row: impl Fn(usize) -> Row,
-        paint: &Paint,
+        context: &DrawContext,
         buffer: &mut Buffer,
     ) {
         let (border, frame) = match self.focused {
-            true => (BorderType::Thick, paint.accent()),
+            true => (BorderType::Thick, context.accent()),
             false => (BorderType::Plain, Style::new().add_modifier(Modifier::DIM)),
         };
         let mut block = Block::bordered().border_type(border).border_style(frame);
-        if window.len() < count {
+        if visible.len() < count {
             let position = format!(" {}/{count} ", cursor + 1);
             block = block.title_bottom(ratatui::text::Line::from(position).right_aligned());
         }
         let inner = block.inner(self.area);
         block.render(self.area, buffer);
-        let [own, total] = self.headings;
-        let heading = format!("{own:>6} {total:>6}  {} ", self.title);
+        let [self_text, total] = self.headings;
+        let heading = format!("{self_text:>6} {total:>6}  {} ", self.title);
         let bold = Style::reset().add_modifier(Modifier::BOLD);
         let top = Rect::new(inner.x, self.area.y, inner.width, 1);
-        put(buffer, top, &heading, bold);
+        draw_text(buffer, top, &heading, bold);
 
-        let whole = paint.calls.weight();
-        for (index, line) in window.zip(inner.rows()) {
+        let whole = context.call_tree.total_weight();
+        for (index, line) in visible.zip(inner.rows()) {
             let row = row(index);
-            let (own, total) = (percent_or_blank(row.own, whole), percent(row.total, whole));
-            let shares = format!("{own:>6} {total:>6}  {}", row.prefix);
-            let rest = put(buffer, line, &shares, Style::new());
+            let (self_text, total) = (
+                percent_or_blank(row.self_weight, whole),
+                percent(row.total, whole),
+            );
+            let shares = format!("{self_text:>6} {total:>6}  {}", row.prefix);
+            let rest = draw_text(buffer, line, &shares, Style::new());
             if let Some(symbol) = row.symbol {
                 let name_width = usize::from(rest.width);
-                let name = paint.calls.symbol(symbol).clipped_label(name_width);
+                let name = context.call_tree.symbol(symbol).clipped_label(name_width);
                 // Drop the suffix rather than truncate the name.
                 let fits = name.width() + row.suffix.len() <= name_width;
                 let name = if fits { name + row.suffix } else { name };
-                put(buffer, rest, &name, paint.name(symbol));
+                draw_text(buffer, rest, &name, context.name(symbol));
             }
             if index == cursor {
-                buffer.set_style(line, paint.cursor(self.focused));
+                buffer.set_style(line, context.cursor(self.focused));
             }
         }
     }

@@ -12,12 +12,12 @@ use crate::code::symbols::SearchOptions;
 use crate::profile::Name;
 use crate::record::Collector;
 use crate::record::settings::Settings;
-use crate::ui::report::numbers::counted;
+use crate::ui::report::numbers::pluralize;
 
 /// The redraw interval of the sample count.
 const TICK: Duration = Duration::from_millis(250);
 
-struct Session {
+struct LiveRecording {
     collector: Collector,
     target: String,
     filter: Filter,
@@ -27,7 +27,7 @@ struct Session {
 
 /// Starts recording and runs the UI until the user quits. Stopping shows the profile.
 pub fn record(settings: Settings, filter: Filter) -> Result<()> {
-    let mut session = Session {
+    let mut recording = LiveRecording {
         target: settings.target.to_string(),
         debug_files: settings.search.clone(),
         collector: Collector::new(settings),
@@ -35,38 +35,38 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
         is_recording: true,
     };
     // Start recording before entering the alternate screen, so that an error message stays visible.
-    session.collector.start()?;
-    let mut app = session.snapshot()?;
+    recording.collector.start()?;
+    let mut app = recording.snapshot()?;
     let mut ui_state = UiState {
         live: true,
         ..UiState::of_terminal()
     };
     let mut screen = Screen::open()?;
     loop {
-        ui_state.notice = session.notice(&app);
+        ui_state.status_lines = recording.status_lines(&app);
         screen.draw(|frame| window::draw(&mut app, &ui_state, frame))?;
         let request = next_request(&mut screen, &mut app, TICK)?;
         match request {
             None => {}
             Some(Request::Quit) => return Ok(()),
-            Some(Request::StartOrStop) if session.is_recording => {
-                ui_state.notice = vec!["Symbolizing…".into()];
+            Some(Request::StartOrStop) if recording.is_recording => {
+                ui_state.status_lines = vec!["Symbolizing…".into()];
                 screen.draw(|frame| window::draw(&mut app, &ui_state, frame))?;
-                session.collector.stop();
-                session.is_recording = false;
-                app = session.snapshot()?;
+                recording.collector.stop();
+                recording.is_recording = false;
+                app = recording.snapshot()?;
             }
-            Some(Request::StartOrStop) => match session.collector.start() {
-                Ok(()) => session.is_recording = true,
+            Some(Request::StartOrStop) => match recording.collector.start() {
+                Ok(()) => recording.is_recording = true,
                 Err(error) => app.message = Some(Name::new(format!("{error:#}")).to_string()),
             },
             Some(Request::Reset) => {
-                session.collector.reset();
-                app = session.snapshot()?;
+                recording.collector.reset();
+                app = recording.snapshot()?;
             }
             Some(Request::Save(path)) => {
-                if session.is_recording {
-                    app = session.snapshot()?;
+                if recording.is_recording {
+                    app = recording.snapshot()?;
                 }
                 app.message = Some(save(&app, &path));
             }
@@ -74,7 +74,7 @@ pub fn record(settings: Settings, filter: Filter) -> Result<()> {
     }
 }
 
-impl Session {
+impl LiveRecording {
     fn snapshot(&self) -> Result<App> {
         let profile = self.collector.snapshot().context("nothing was recorded")?;
         let mut app = App::new(profile, self.filter.clone())?;
@@ -83,7 +83,7 @@ impl Session {
     }
 
     /// Returns the status text to show instead of a profile, if any.
-    fn notice(&self, app: &App) -> Vec<String> {
+    fn status_lines(&self, app: &App) -> Vec<String> {
         if !self.is_recording {
             let idle = "No samples. Press r to record.".to_string();
             return Vec::from_iter(app.profile.samples.is_empty().then_some(idle));
@@ -96,7 +96,7 @@ impl Session {
             ),
             format!(
                 "{}, {} lost.",
-                counted(collector.sample_count(), "sample"),
+                pluralize(collector.sample_count(), "sample"),
                 collector.lost()
             ),
             String::new(),

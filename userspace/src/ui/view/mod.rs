@@ -1,19 +1,19 @@
 //! Implements `view`, a terminal UI with the panes of sysprof 1.x, a flame graph and a timeline.
 
 mod app;
+mod drawing;
 mod flame;
 mod keys;
 mod list;
 mod live;
-mod outline;
 mod pager;
-mod paint;
 mod panes;
 mod search;
 mod strip;
 mod terminal;
 #[cfg(test)]
 mod tests;
+mod tree_pane;
 mod window;
 
 use std::path::Path;
@@ -21,9 +21,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use app::{App, Request};
-pub use keys::edit;
+pub use drawing::{coloured, name_style};
+pub use keys::edit_line;
 pub use live::record;
-pub use paint::{coloured, name_style};
 pub use terminal::Screen;
 use window::UiState;
 

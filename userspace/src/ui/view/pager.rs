@@ -6,9 +6,9 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{Modifier, Style};
 
+use super::drawing::{DrawContext, draw_text};
 use super::keys::Motion;
-use super::paint::{Paint, put};
-use crate::analysis::{By, Calls, Selection, SymbolId};
+use crate::analysis::{CallTree, GroupBy, Selection, SymbolId};
 use crate::code::symbols::SearchOptions;
 use crate::ui::report::{self, Format, HOTTEST_MARK, Options, Report};
 
@@ -16,15 +16,15 @@ const MAX_GROUPS: usize = 1000;
 const MAX_WAIT_SITES: usize = 100;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Subject {
-    Groups(By),
+pub enum PagerContent {
+    Groups(GroupBy),
     Instructions(SymbolId),
     Lines(SymbolId),
     Waits,
 }
 
 pub struct Pager {
-    pub subject: Subject,
+    pub subject: PagerContent,
     lines: Vec<String>,
     top: usize,
     /// The height at the last draw.
@@ -33,9 +33,9 @@ pub struct Pager {
 
 impl Pager {
     pub fn new(
-        subject: Subject,
+        subject: PagerContent,
         selection: &Selection,
-        calls: &Calls,
+        call_tree: &CallTree,
         search: &SearchOptions,
         area: Rect,
     ) -> Result<Self> {
@@ -47,20 +47,20 @@ impl Pager {
             ..Options::default()
         };
         match subject {
-            Subject::Groups(by) => {
+            PagerContent::Groups(by) => {
                 options.by = Some(by);
                 options.limit = Some(MAX_GROUPS);
             }
-            Subject::Instructions(_) => options.format = Format::Annotate,
-            Subject::Lines(_) => options.format = Format::Lines,
-            Subject::Waits => {
+            PagerContent::Instructions(_) => options.format = Format::Annotate,
+            PagerContent::Lines(_) => options.format = Format::Lines,
+            PagerContent::Waits => {
                 options.format = Format::Waits;
                 options.limit = Some(MAX_WAIT_SITES);
             }
         }
-        let mut report = Report::new(selection, calls, &options)?;
-        if let Subject::Instructions(symbol) | Subject::Lines(symbol) = subject {
-            report = report.only(symbol);
+        let mut report = Report::new(selection, call_tree, &options)?;
+        if let PagerContent::Instructions(symbol) | PagerContent::Lines(symbol) = subject {
+            report = report.for_symbol(symbol);
         }
         let mut text = Vec::new();
         report.write_body(&mut text)?;
@@ -82,23 +82,23 @@ impl Pager {
         self.top = motion.apply(self.top, last_top, self.height);
     }
 
-    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
+    pub fn draw(&mut self, area: Rect, context: &DrawContext, buffer: &mut Buffer) {
         self.height = area.height.into();
         // The column headings do not scroll.
         let headings = match self.subject {
-            Subject::Waits => 0,
-            Subject::Groups(_) => 1,
-            Subject::Instructions(_) | Subject::Lines(_) => 2,
+            PagerContent::Waits => 0,
+            PagerContent::Groups(_) => 1,
+            PagerContent::Instructions(_) | PagerContent::Lines(_) => 2,
         };
         let numbers = (0..headings).chain(self.top + headings..);
         let lines = numbers.map_while(|number| Some((number, self.lines.get(number)?)));
         for ((number, line), row) in lines.zip(area.rows()) {
             let style = match number {
                 0 => Style::new().add_modifier(Modifier::BOLD),
-                _ if line.contains(HOTTEST_MARK) => paint.warning(),
+                _ if line.contains(HOTTEST_MARK) => context.warning(),
                 _ => Style::new(),
             };
-            put(buffer, row, line, style);
+            draw_text(buffer, row, line, style);
         }
     }
 }

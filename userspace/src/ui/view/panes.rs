@@ -6,12 +6,12 @@ use std::cmp::Reverse;
 use ratatui::buffer::Buffer;
 use ratatui::layout::{Constraint, Layout, Rect};
 
+use super::drawing::DrawContext;
 use super::keys::Motion;
 use super::list::{Cursor, List, Row};
-use super::outline::Outline;
-use super::paint::Paint;
 use super::search::Search;
-use crate::analysis::{Calls, Cost, FunctionCost, SymbolId};
+use super::tree_pane::TreePane;
+use crate::analysis::{CallTree, Cost, FunctionCost, SymbolId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pane {
@@ -24,7 +24,7 @@ pub enum Pane {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum Order {
     #[default]
-    Own,
+    SelfWeight,
     Total,
     Name,
 }
@@ -46,35 +46,39 @@ pub struct Panes {
 struct Related {
     callers: Vec<Cost>,
     cursor: Cursor,
-    descendants: Outline,
+    descendants: TreePane,
 }
 
 impl Panes {
     /// Reloads the list from `call_tree`, keeping the selected function if it is still present.
-    pub fn load(&mut self, calls: &Calls, search: &Search) {
-        self.all = calls.costs();
+    pub fn load(&mut self, call_tree: &CallTree, search: &Search) {
+        self.all = call_tree.costs();
         self.related = None;
-        self.sort(calls, search);
+        self.sort(call_tree, search);
     }
 
-    pub fn next_order(&mut self, calls: &Calls, search: &Search) {
+    pub fn next_order(&mut self, call_tree: &CallTree, search: &Search) {
         self.order = match self.order {
-            Order::Own => Order::Total,
+            Order::SelfWeight => Order::Total,
             Order::Total => Order::Name,
-            Order::Name => Order::Own,
+            Order::Name => Order::SelfWeight,
         };
-        self.sort(calls, search);
+        self.sort(call_tree, search);
     }
 
-    fn sort(&mut self, calls: &Calls, search: &Search) {
+    fn sort(&mut self, call_tree: &CallTree, search: &Search) {
         self.all.sort_by_key(|cost| {
             let weights = match self.order {
-                Order::Own => (cost.own, cost.total),
-                Order::Total => (cost.total, cost.own),
+                Order::SelfWeight => (cost.self_weight, cost.total),
+                Order::Total => (cost.total, cost.self_weight),
                 Order::Name => (0, 0),
             };
-            let name = &calls.symbol(cost.symbol).name;
-            (cost.symbol != calls.everything(), Reverse(weights), name)
+            let name = &call_tree.symbol(cost.symbol).name;
+            (
+                cost.symbol != call_tree.root_symbol(),
+                Reverse(weights),
+                name,
+            )
         });
         self.apply_search(search);
     }
@@ -96,36 +100,36 @@ impl Panes {
         self.cursor.index = row.unwrap_or(0);
     }
 
-    fn related(&mut self, calls: &Calls) -> Option<&mut Related> {
+    fn related(&mut self, call_tree: &CallTree) -> Option<&mut Related> {
         let selected = self.selected()?;
         (self.related).take_if(|related| related.descendants.root() != selected);
         Some(self.related.get_or_insert_with(|| Related {
-            callers: calls.callers(selected),
+            callers: call_tree.callers(selected),
             cursor: Cursor::default(),
-            descendants: Outline::new(
-                calls,
+            descendants: TreePane::new(
+                call_tree,
                 if self.is_inverted {
-                    calls.ancestors(selected, usize::MAX)
+                    call_tree.ancestors(selected, usize::MAX)
                 } else {
-                    calls.descendants(selected)
+                    call_tree.descendants(selected)
                 },
             ),
         }))
     }
 
     /// Returns the symbol under the focused pane's cursor, with the self and total of that row.
-    pub fn under_cursor(&mut self, calls: &Calls) -> Option<(SymbolId, u64, u64)> {
+    pub fn under_cursor(&mut self, call_tree: &CallTree) -> Option<(SymbolId, u64, u64)> {
         match self.focus {
             Pane::Functions => {
                 let cost = self.listed.get(self.cursor.index)?;
-                Some((cost.symbol, cost.own, cost.total))
+                Some((cost.symbol, cost.self_weight, cost.total))
             }
             Pane::Callers => {
-                let related = self.related(calls)?;
+                let related = self.related(call_tree)?;
                 let cost = related.callers.get(related.cursor.index)?;
-                Some((cost.symbol, cost.own, cost.total))
+                Some((cost.symbol, cost.self_weight, cost.total))
             }
-            Pane::Descendants => self.related(calls)?.descendants.under_cursor(),
+            Pane::Descendants => self.related(call_tree)?.descendants.under_cursor(),
         }
     }
 
@@ -146,13 +150,13 @@ impl Panes {
         };
     }
 
-    pub fn step(&mut self, motion: Motion, calls: &Calls) {
+    pub fn step(&mut self, motion: Motion, call_tree: &CallTree) {
         match (self.focus, motion) {
             (Pane::Functions | Pane::Callers, Motion::Right) => self.focus = Pane::Descendants,
             (Pane::Functions, _) => self.cursor.step(motion, self.listed.len()),
-            (pane, _) => match self.related(calls) {
+            (pane, _) => match self.related(call_tree) {
                 Some(related) if pane == Pane::Descendants => {
-                    related.descendants.step(motion, calls);
+                    related.descendants.step(motion, call_tree);
                 }
                 Some(related) => related.cursor.step(motion, related.callers.len()),
                 None => {}
@@ -160,15 +164,15 @@ impl Panes {
         }
     }
 
-    pub fn toggle(&mut self, calls: &Calls) {
+    pub fn toggle(&mut self, call_tree: &CallTree) {
         if self.focus == Pane::Descendants
-            && let Some(related) = self.related(calls)
+            && let Some(related) = self.related(call_tree)
         {
-            related.descendants.toggle(calls);
+            related.descendants.toggle(call_tree);
         }
     }
 
-    pub fn draw(&mut self, area: Rect, paint: &Paint, buffer: &mut Buffer) {
+    pub fn draw(&mut self, area: Rect, context: &DrawContext, buffer: &mut Buffer) {
         let split = |share| [Constraint::Percentage(share), Constraint::Fill(1)];
         let [left, right] = Layout::horizontal(split(45)).areas(area);
         let [upper, lower] = Layout::vertical(split(65)).areas(left);
@@ -181,7 +185,7 @@ impl Panes {
         };
         let plain = ["Self", "Total"];
         let (title, headings) = match self.order {
-            Order::Own => ("Functions", ["↓Self", "Total"]),
+            Order::SelfWeight => ("Functions", ["↓Self", "Total"]),
             Order::Total => ("Functions", ["Self", "↓Total"]),
             Order::Name => ("↓Functions", plain),
         };
@@ -194,25 +198,35 @@ impl Panes {
         };
 
         let count = self.listed.len();
-        let window = self.cursor.window(count, functions.height());
+        let visible = self.cursor.scroll_into_view(count, functions.height());
         let function = |index: usize| {
             let cost = &self.listed[index];
-            Row::new(cost.symbol, cost.own, cost.total)
+            Row::new(cost.symbol, cost.self_weight, cost.total)
         };
-        functions.draw((window, count, self.cursor.index), function, paint, buffer);
-        let Some(related) = self.related(paint.calls) else {
+        functions.draw(
+            (visible, count, self.cursor.index),
+            function,
+            context,
+            buffer,
+        );
+        let Some(related) = self.related(context.call_tree) else {
             for empty in [callers, descendants] {
-                empty.draw((0..0, 0, 0), |_| Row::default(), paint, buffer);
+                empty.draw((0..0, 0, 0), |_| Row::default(), context, buffer);
             }
             return;
         };
         let count = related.callers.len();
-        let window = related.cursor.window(count, callers.height());
+        let visible = related.cursor.scroll_into_view(count, callers.height());
         let caller = |index: usize| {
             let cost = &related.callers[index];
-            Row::new(cost.symbol, cost.own, cost.total)
+            Row::new(cost.symbol, cost.self_weight, cost.total)
         };
-        callers.draw((window, count, related.cursor.index), caller, paint, buffer);
-        related.descendants.draw(&descendants, paint, buffer);
+        callers.draw(
+            (visible, count, related.cursor.index),
+            caller,
+            context,
+            buffer,
+        );
+        related.descendants.draw(&descendants, context, buffer);
     }
 }

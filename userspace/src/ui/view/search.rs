@@ -1,6 +1,6 @@
 //! Case-insensitive substring search over symbol names, for `view`.
 
-use crate::analysis::{Calls, Kind, SymbolId};
+use crate::analysis::{CallTree, Kind, SymbolId};
 
 #[derive(Default)]
 pub struct Search {
@@ -12,24 +12,24 @@ pub struct Search {
 }
 
 impl Search {
-    pub fn new(text: &str, calls: &Calls) -> Self {
+    pub fn new(text: &str, call_tree: &CallTree) -> Self {
         if text.is_empty() {
             return Self::default();
         }
         let wanted = text.to_lowercase();
-        let found: Vec<bool> = (calls.symbols.iter())
+        let found: Vec<bool> = (call_tree.symbols.iter())
             .map(|symbol| {
                 let names = [symbol.full_name(), symbol.label(usize::MAX)];
                 let contains_it = |name: &String| name.to_lowercase().contains(&wanted);
                 symbol.kind != Kind::Everything && names.iter().any(contains_it)
             })
             .collect();
-        let (mut inside, mut weight) = (Vec::new(), 0);
-        for node in calls.tree.ids().map(|id| &calls.tree[id]) {
-            let under_match = inside.get(node.parent as usize) == Some(&true);
+        let (mut has_match_on_path, mut weight) = (Vec::new(), 0);
+        for node in call_tree.tree.ids().map(|id| &call_tree.tree[id]) {
+            let under_match = has_match_on_path.get(node.parent as usize) == Some(&true);
             let has_match = under_match || found[node.call.symbol() as usize];
-            weight += if has_match { node.own } else { 0 };
-            inside.push(has_match);
+            weight += if has_match { node.self_weight } else { 0 };
+            has_match_on_path.push(has_match);
         }
         Self {
             text: text.into(),

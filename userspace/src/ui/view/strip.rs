@@ -6,8 +6,8 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::style::{Modifier, Style};
 
+use super::drawing::{DrawContext, draw_text};
 use super::keys::Motion;
-use super::paint::{Paint, put};
 use crate::analysis::Selection;
 use crate::ui::report::numbers::duration;
 
@@ -19,7 +19,7 @@ const LABEL_COLUMNS: u16 = 10;
 const JUMP_COLUMNS: u64 = 10;
 
 #[derive(Default)]
-pub struct Strip {
+pub struct ActivityStrip {
     slices: Vec<f64>,
     /// In microseconds. 0 if the profile has no timestamps.
     duration: u64,
@@ -29,12 +29,12 @@ pub struct Strip {
 
 /// A time range being selected, in columns.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Picker {
+pub struct RangePicker {
     cursor: u64,
     anchor: Option<u64>,
 }
 
-impl Picker {
+impl RangePicker {
     pub fn toggle_anchor(&mut self) {
         self.anchor = self.anchor.xor(Some(self.cursor));
     }
@@ -50,10 +50,10 @@ fn rescale(value: u64, from: u64, to: u64) -> u64 {
     scaled.try_into().unwrap_or(u64::MAX)
 }
 
-impl Strip {
+impl ActivityStrip {
     pub fn new(selection: &Selection) -> Self {
         let duration = selection.profile.info.duration;
-        let mut steps = vec![0.0; SLICES + 1];
+        let mut differences = vec![0.0; SLICES + 1];
         for (sample, weight) in selection.samples() {
             let slice =
                 |time| rescale(time, duration, SLICES as u64).min(SLICES as u64 - 1) as usize;
@@ -62,12 +62,12 @@ impl Strip {
             let last = slice(sample.time.saturating_add(length.saturating_sub(1)));
             // Spread an off-CPU interval evenly over its slices, using a difference array.
             let level = weight as f64 / (last + 1 - first) as f64;
-            steps[first] += level;
-            steps[last + 1] -= level;
+            differences[first] += level;
+            differences[last + 1] -= level;
         }
         let mut level = 0.0;
-        let slices = steps[..SLICES].iter().map(|step| {
-            level += step;
+        let slices = differences[..SLICES].iter().map(|difference| {
+            level += difference;
             // Discard the rounding residue where the differences should cancel.
             if level > 1e-3 { level } else { 0.0 }
         });
@@ -84,16 +84,16 @@ impl Strip {
     }
 
     /// Returns a picker positioned at the start of the current time range.
-    pub fn picker(&self, time: Option<&Range<u64>>) -> Picker {
+    pub fn picker(&self, time: Option<&Range<u64>>) -> RangePicker {
         let start = time.map_or(0, |time| time.start);
         let column = rescale(start, self.duration, self.columns);
-        Picker {
+        RangePicker {
             cursor: column.min(self.columns - 1),
             anchor: None,
         }
     }
 
-    pub fn step(&self, picker: &mut Picker, motion: Motion) {
+    pub fn step(&self, picker: &mut RangePicker, motion: Motion) {
         let cursor = match motion {
             Motion::Left => picker.cursor.saturating_sub(1),
             Motion::Right => picker.cursor + 1,
@@ -106,7 +106,7 @@ impl Strip {
     }
 
     /// Returns the picker's time range in microseconds. The last column is open-ended.
-    pub fn time(&self, picker: Picker) -> Range<u64> {
+    pub fn time(&self, picker: RangePicker) -> Range<u64> {
         let Range { start, end } = picker.columns();
         let time = |column| rescale(column, self.columns, self.duration);
         time(start)..if end < self.columns {
@@ -124,12 +124,12 @@ impl Strip {
     pub fn draw(
         &mut self,
         line: Rect,
-        (time, picker): (Option<&Range<u64>>, Option<Picker>),
-        paint: &Paint,
+        (time, picker): (Option<&Range<u64>>, Option<RangePicker>),
+        context: &DrawContext,
         buffer: &mut Buffer,
     ) {
         let dim = Style::new().add_modifier(Modifier::DIM);
-        let mut rest = put(buffer, line, "0 ", dim);
+        let mut rest = draw_text(buffer, line, "0 ", dim);
         self.columns = u64::from(rest.width.saturating_sub(LABEL_COLUMNS).max(1));
         let edge = |column| rescale(column, self.columns, SLICES as u64) as usize;
         let weights: Vec<f64> = (0..self.columns)
@@ -141,16 +141,16 @@ impl Strip {
             let middle = rescale(2 * column + 1, 2 * self.columns, self.duration);
             let style = match picker {
                 Some(picker) if picker.columns().contains(&column) => {
-                    paint.warning().add_modifier(Modifier::UNDERLINED)
+                    context.warning().add_modifier(Modifier::UNDERLINED)
                 }
-                _ if time.is_none_or(|time| time.contains(&middle)) => paint.accent(),
+                _ if time.is_none_or(|time| time.contains(&middle)) => context.accent(),
                 _ => dim,
             };
             // Mark the ends of the range with a thin bar: a full block would hide the background
             // and underline.
             let is_end = picker.is_some_and(|p| column == p.cursor || Some(column) == p.anchor);
-            rest = put(buffer, rest, if is_end { "┃" } else { BARS[height] }, style);
+            rest = draw_text(buffer, rest, if is_end { "┃" } else { BARS[height] }, style);
         }
-        put(buffer, rest, &format!(" {}", duration(self.duration)), dim);
+        draw_text(buffer, rest, &format!(" {}", duration(self.duration)), dim);
     }
 }

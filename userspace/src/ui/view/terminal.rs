@@ -51,9 +51,9 @@ impl Screen {
         Ok(screen)
     }
 
-    pub fn draw(&mut self, paint: impl FnOnce(&mut Frame)) -> Result<()> {
+    pub fn draw(&mut self, render: impl FnOnce(&mut Frame)) -> Result<()> {
         let _whole_frame = io::stdout().lock();
-        self.0.draw(paint)?;
+        self.0.draw(render)?;
         Ok(())
     }
 

@@ -37,14 +37,14 @@ fn profile() -> Profile {
     profile
 }
 
-struct Session {
+struct TestUi {
     app: App,
     terminal: Terminal<TestBackend>,
     ui_state: UiState,
     request: Option<Request>,
 }
 
-impl Session {
+impl TestUi {
     fn new() -> Self {
         Self::of(profile(), 80, 24)
     }
@@ -87,78 +87,78 @@ fn assert_shows(screen: &str, text: &str) {
 
 #[test]
 fn the_first_screen() {
-    assert_snapshot!(Session::new().screen());
+    assert_snapshot!(TestUi::new().screen());
 }
 
 #[test]
 fn a_search_selects_a_function_and_shows_its_callers() {
-    assert_snapshot!(Session::new().press("/ALLO\n"));
+    assert_snapshot!(TestUi::new().press("/ALLO\n"));
 }
 
 #[test]
 fn the_flame_graph() {
-    assert_snapshot!(Session::new().press("f"));
+    assert_snapshot!(TestUi::new().press("f"));
 }
 
 #[test]
 fn the_flame_graph_zoomed() {
-    assert_snapshot!(Session::new().press("fjjjl\n"));
+    assert_snapshot!(TestUi::new().press("fjjjl\n"));
 }
 
 #[test]
 fn a_time_range() {
-    assert_snapshot!(Session::new().press("t jj\n"));
+    assert_snapshot!(TestUi::new().press("t jj\n"));
 }
 
 #[test]
 fn the_help() {
-    assert_snapshot!(Session::new().press("?"));
+    assert_snapshot!(TestUi::new().press("?"));
 }
 
 #[test]
 fn sorting_cycles_and_keeps_the_selection() {
-    let mut session = Session::new();
-    let by_self = session.press("j");
+    let mut ui = TestUi::new();
+    let by_self = ui.press("j");
     for heading in ["↓Total", "↓Functions"] {
-        let screen = session.press("s");
+        let screen = ui.press("s");
         assert_shows(&screen, heading);
         assert_shows(&screen, "self 39.8%: paint");
     }
-    session.press("sg");
-    assert_eq!(session.press("j"), by_self);
+    ui.press("sg");
+    assert_eq!(ui.press("j"), by_self);
 }
 
 #[test]
 fn back_retraces_every_step() {
-    let mut session = Session::new();
-    let mut screens = vec![session.screen()];
+    let mut ui = TestUi::new();
+    let mut screens = vec![ui.screen()];
     for keys in ["/lex\n", "t jj\n"] {
-        screens.push(session.press(keys));
+        screens.push(ui.press(keys));
     }
-    screens.push(session.press("\t\t"));
-    assert!(session.press("\n").contains("▾ parse"));
-    assert_eq!(session.press("b"), screens[3]);
-    assert_eq!(session.press("b"), screens[1]);
-    assert_eq!(session.press("b"), screens[0]);
+    screens.push(ui.press("\t\t"));
+    assert!(ui.press("\n").contains("▾ parse"));
+    assert_eq!(ui.press("b"), screens[3]);
+    assert_eq!(ui.press("b"), screens[1]);
+    assert_eq!(ui.press("b"), screens[0]);
 }
 
 #[test]
 fn a_box_too_narrow_to_see_is_zoomed_in_on() {
-    assert_shows(&Session::new().press("/exit\nf"), "▏exit  ");
+    assert_shows(&TestUi::new().press("/exit\nf"), "▏exit  ");
 }
 
 #[test]
 fn minor_callees_share_a_row_until_expanded() {
     let profile = folded::read(&b"main;hot 96\nmain;a 2\nmain;b 2\n"[..]).unwrap();
-    let mut session = Session::of(profile, 80, 24);
-    assert!(session.press("\tG").contains("4.0%    ▸ … 2 more"));
-    assert!(session.press("\nj").contains("self 2.0%: b"));
+    let mut ui = TestUi::of(profile, 80, 24);
+    assert!(ui.press("\tG").contains("4.0%    ▸ … 2 more"));
+    assert!(ui.press("\nj").contains("self 2.0%: b"));
 }
 
 #[test]
 fn pagers_open_and_close() {
-    let mut session = Session::new();
-    let panes = session.press("j");
+    let mut ui = TestUi::new();
+    let panes = ui.press("j");
     for (keys, text) in [
         ("p", "Process"),
         ("p", "Thread"),
@@ -166,21 +166,21 @@ fn pagers_open_and_close() {
         ("L", "holds no lines"),
         ("bW", "holds no waits"),
     ] {
-        assert_shows(&session.press(keys), text);
+        assert_shows(&ui.press(keys), text);
     }
-    assert_eq!(session.press("jk"), panes);
+    assert_eq!(ui.press("jk"), panes);
 }
 
 #[test]
 fn the_tree_of_all_callers() {
-    assert_snapshot!(Session::new().press("/alloc\nc"));
+    assert_snapshot!(TestUi::new().press("/alloc\nc"));
 }
 
 #[test]
 fn the_detail_line_shows_a_long_name_in_full() {
     let name = format!("app::Map<{}>::find(End)", "Key, ".repeat(30));
     let profile = folded::read(format!("main;{name} 1").as_bytes()).unwrap();
-    let screen = Session::of(profile, 80, 24).press("j");
+    let screen = TestUi::of(profile, 80, 24).press("j");
     assert_shows(&screen, " app::Map::find ");
     assert_shows(&screen, ">::find(End)");
 }
@@ -191,13 +191,13 @@ fn a_wait_fills_the_strip_for_as_long_as_it_lasts() {
     profile.info.events[0].unit = crate::profile::Unit::Microseconds;
     profile.samples.truncate(1);
     profile.samples[0].weight = 500_000;
-    let screen = Session::of(profile, 80, 24).screen();
+    let screen = TestUi::of(profile, 80, 24).screen();
     assert_shows(&screen, &format!("0 {}  ", "█".repeat(34)));
 }
 
 #[test]
 fn control_characters_in_names_are_escaped() {
-    let screen = Session::new().press("/<b>\n");
+    let screen = TestUi::new().press("/<b>\n");
     assert_shows(&screen, r"<b>\x1b[31m宽");
     assert!(!screen.contains('\x1b'), "{screen}");
 }
@@ -205,10 +205,10 @@ fn control_characters_in_names_are_escaped() {
 #[test]
 fn colour_is_used_only_when_allowed() {
     for (colour, keys) in [(false, ""), (false, "f"), (true, ""), (true, "f")] {
-        let mut session = Session::new();
-        session.ui_state.colour = colour;
-        session.press(keys);
-        let mut cells = session.terminal.backend().buffer().content.iter();
+        let mut ui = TestUi::new();
+        ui.ui_state.colour = colour;
+        ui.press(keys);
+        let mut cells = ui.terminal.backend().buffer().content.iter();
         assert_eq!(
             cells.any(|c| (c.fg, c.bg) != (Color::Reset, Color::Reset)),
             colour
@@ -220,12 +220,12 @@ fn colour_is_used_only_when_allowed() {
 fn saving_over_a_file_asks_first() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let keys = format!("w{}\n", file.path().display());
-    let mut session = Session::new();
-    assert!(session.press(&keys).contains("Replace"));
-    session.press("n");
-    assert_eq!(session.request, None);
-    session.press(&(keys + "y"));
-    assert_eq!(session.request, Some(Request::Save(file.path().into())));
+    let mut ui = TestUi::new();
+    assert!(ui.press(&keys).contains("Replace"));
+    ui.press("n");
+    assert_eq!(ui.request, None);
+    ui.press(&(keys + "y"));
+    assert_eq!(ui.request, Some(Request::Save(file.path().into())));
 }
 
 #[test]
@@ -239,12 +239,12 @@ fn no_keys_panic_at_any_size() {
         profile
             .samples
             .truncate([0, 1, 1000, 1000][seed as usize % 4]);
-        let mut session = Session::of(profile, 80, 24);
+        let mut ui = TestUi::of(profile, 80, 24);
         for _ in 0..10 {
             let typed: String = (0..12).map(|_| keys[random.usize(..keys.len())]).collect();
-            let screen = session.press(&typed);
+            let screen = ui.press(&typed);
             assert!(!screen.contains('\x1b'), "seed {seed}");
-            (session.terminal.backend_mut()).resize(random.u16(1..140), random.u16(1..40));
+            (ui.terminal.backend_mut()).resize(random.u16(1..140), random.u16(1..40));
         }
     }
 }

@@ -16,9 +16,9 @@ use ratatui::text::Span;
 use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget, Wrap};
 
 use super::app::{App, Mode};
-use super::pager::Subject;
-use super::paint::{Paint, put};
-use crate::ui::report::numbers::{counted, duration, percent, quantity, size};
+use super::drawing::{DrawContext, draw_text};
+use super::pager::PagerContent;
+use crate::ui::report::numbers::{duration, percent, pluralize, quantity, size};
 
 const MIN_COLUMNS: u16 = 40;
 const MIN_ROWS: u16 = 10;
@@ -31,7 +31,7 @@ pub struct UiState {
     /// Whether `view` is recording, as opposed to showing a file.
     pub live: bool,
     /// The recording status, shown while there is no profile to display.
-    pub notice: Vec<String>,
+    pub status_lines: Vec<String>,
 }
 
 impl UiState {
@@ -51,7 +51,7 @@ pub fn draw(app: &mut App, ui_state: &UiState, frame: &mut Frame) {
         return;
     }
     let heights = [1, u16::from(app.strip.has_timestamps())].map(Constraint::Length);
-    let (details, (prompt, is_typed)) = (details(app), prompt(app, ui_state.live));
+    let (details, (prompt, is_input_line)) = (details(app), prompt(app, ui_state.live));
     // Only the detail area shows a long C++ name in full, so it may take rows from the panes.
     let rows = rows_for(&details, area.width.into()).min(usize::from(area.height / 4));
     let detail = Constraint::Length(rows as u16);
@@ -60,57 +60,57 @@ pub fn draw(app: &mut App, ui_state: &UiState, frame: &mut Frame) {
         Layout::vertical([heights[0], heights[1], Constraint::Fill(1), detail, line]).areas(area);
     app.body = body;
     let buffer = frame.buffer_mut();
-    let paint = Paint {
-        calls: &app.calls,
+    let context = DrawContext {
+        call_tree: &app.call_tree,
         search: &app.search,
         colour: ui_state.colour,
     };
 
-    if ui_state.notice.is_empty() {
-        draw_headline(app, top, &paint, buffer);
+    if ui_state.status_lines.is_empty() {
+        draw_headline(app, top, &context, buffer);
         let picker = match app.mode {
             Mode::Picking(picker) => Some(picker),
             _ => None,
         };
         if app.strip.has_timestamps() {
-            (app.strip).draw(strip, (app.filter.time.as_ref(), picker), &paint, buffer);
+            (app.strip).draw(strip, (app.filter.time.as_ref(), picker), &context, buffer);
         }
-        if app.calls.weight() == 0 {
+        if app.call_tree.total_weight() == 0 {
             let lines = ["No samples here: widen the time range (a) or the filters.".into()];
             draw_popup("Nothing to show", &lines, body, buffer);
-        } else if let Mode::Pager(page) = &mut app.mode {
-            page.draw(body.union(detail), &paint, buffer);
-        } else if app.in_flame {
-            app.flame.draw(body, &paint, buffer);
+        } else if let Mode::Pager(pager) = &mut app.mode {
+            pager.draw(body.union(detail), &context, buffer);
+        } else if app.shows_flame_graph {
+            app.flame.draw(body, &context, buffer);
         } else {
-            app.panes.draw(body, &paint, buffer);
+            app.panes.draw(body, &context, buffer);
         }
         if !matches!(app.mode, Mode::Pager(_)) {
             let lines = Paragraph::new(details).wrap(Wrap { trim: false });
             lines.render(detail, buffer);
         }
     } else {
-        draw_popup("sysprof-rs", &ui_state.notice, body, buffer);
+        draw_popup("sysprof-rs", &ui_state.status_lines, body, buffer);
     }
     if let Mode::Popup(title, lines) = &app.mode {
         draw_popup(title, lines, area, buffer);
     }
-    let rest = put(buffer, bottom, &prompt, paint.accent());
-    if is_typed {
+    let rest = draw_text(buffer, bottom, &prompt, context.accent());
+    if is_input_line {
         frame.set_cursor_position(rest.as_position());
     }
 }
 
 /// Draws losses and the time range first, so that a long command line cannot hide them.
-fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) {
+fn draw_headline(app: &App, mut line: Rect, context: &DrawContext, buffer: &mut Buffer) {
     let lost = app.profile.info.losses.samples();
     if lost > 0 {
-        let text = format!("{} lost. ", counted(lost, "sample"));
-        line = put(buffer, line, &text, paint.warning());
+        let text = format!("{} lost. ", pluralize(lost, "sample"));
+        line = draw_text(buffer, line, &text, context.warning());
     }
     if let Some(time) = &app.filter.time {
         let text = format!("{}: ", app.strip.describe(time));
-        line = put(buffer, line, &text, paint.accent());
+        line = draw_text(buffer, line, &text, context.accent());
     }
     // If the headline does not fit, drop the recorded command, which the user already knows.
     let fits = Span::raw(&app.headline).width() <= usize::from(line.width);
@@ -120,23 +120,23 @@ fn draw_headline(app: &App, mut line: Rect, paint: &Paint, buffer: &mut Buffer) 
         None => app.headline.split_once("…: ").map(|(_, stats)| stats),
     };
     let text = stats.filter(|_| !fits).unwrap_or(&app.headline);
-    put(buffer, line, text, Style::new().bold());
+    draw_text(buffer, line, text, Style::new().bold());
 }
 
 /// Formats the full name and statistics of the symbol under the cursor.
 fn details(app: &mut App) -> String {
-    let Some((symbol, own, total)) = app.under_cursor() else {
+    let Some((symbol, self_weight, total)) = app.under_cursor() else {
         return String::new();
     };
-    let (calls, unit) = (&app.calls, app.calls.measure.unit);
-    let symbol = calls.symbol(symbol);
+    let (call_tree, unit) = (&app.call_tree, app.call_tree.measure.unit);
+    let symbol = call_tree.symbol(symbol);
     let mut parts = vec![format!(
         "{} ({}), self {}",
         quantity(total, unit),
-        percent(total, calls.weight()),
-        percent(own, calls.weight()),
+        percent(total, call_tree.total_weight()),
+        percent(self_weight, call_tree.total_weight()),
     )];
-    if let Some(cost) = app.panes.cursor_cost().filter(|_| !app.in_flame) {
+    if let Some(cost) = app.panes.cursor_cost().filter(|_| !app.shows_flame_graph) {
         let waits = [("asleep", cost.sleeping), ("preempted", cost.preempted)];
         let waits = waits.iter().filter(|(_, time)| *time > 0);
         parts.extend(waits.map(|(state, time)| format!("{} {state}", duration(*time))));
@@ -149,7 +149,7 @@ fn details(app: &mut App) -> String {
 /// Returns the bottom line, and whether it is an input line.
 fn prompt(app: &App, live: bool) -> (String, bool) {
     let found = || {
-        let share = percent(app.search.weight, app.calls.weight());
+        let share = percent(app.search.weight, app.call_tree.total_weight());
         format!(
             "`{}` is on {share} of the stacks. Esc ends the search.",
             app.search.text
@@ -160,11 +160,11 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
         (Mode::Saving(name), _) => return (format!("Save as: {name}"), true),
         (Mode::Confirming(question, _), _) => return (format!("{question} (y/n) "), true),
         (Mode::Popup(..), _) => "Any key closes this.".into(),
-        (Mode::Pager(page), _) => match page.subject {
-            Subject::Groups(_) => "↑↓ scroll  p next breakdown  b back".into(),
-            Subject::Instructions(_) => "↑↓ scroll  L source lines  b back".into(),
-            Subject::Lines(_) => "↑↓ scroll  d instructions  b back".into(),
-            Subject::Waits => "↑↓ scroll  b back".into(),
+        (Mode::Pager(pager), _) => match pager.subject {
+            PagerContent::Groups(_) => "↑↓ scroll  p next breakdown  b back".into(),
+            PagerContent::Instructions(_) => "↑↓ scroll  L source lines  b back".into(),
+            PagerContent::Lines(_) => "↑↓ scroll  d instructions  b back".into(),
+            PagerContent::Waits => "↑↓ scroll  b back".into(),
         },
         (Mode::Picking(picker), _) => format!(
             "{}  ←→ move  Space mark an end  Enter show  Esc cancel",
@@ -175,7 +175,7 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
         _ if live => {
             "r start/stop  x reset  w save  Tab pane  / search  f flame  ? help  q quit".into()
         }
-        _ if app.in_flame => {
+        _ if app.shows_flame_graph => {
             "←↓↑→ move  Enter zoom  b back  / search  f panes  t time  ? help  q quit".into()
         }
         _ => "Tab pane  Enter go  b back  / search  f flame  d code  t time  ? help  q quit".into(),

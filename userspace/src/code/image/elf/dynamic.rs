@@ -64,13 +64,14 @@ fn read_u32s(file: &Elf, bytes: &[u8]) -> impl Iterator<Item = u64> {
 /// symbol, and one word per symbol from `first_symbol` on, whose low bit marks the end of a bucket.
 fn count_by_gnu_hash(file: &Elf, table: u64) -> Option<u64> {
     let header: Vec<u64> = read_u32s(file, &file.read_at(table, 12)?).collect();
-    let &[bucket_count, first, filter_words] = &header[..] else {
+    let &[bucket_count, first_symbol, filter_words] = &header[..] else {
         return None;
     };
-    let buckets = table.checked_add(16 + filter_words * u64::from(file.word()))?;
-    let last_bucket = read_u32s(file, &file.read_at(buckets, 4 * bucket_count)?).max()?;
-    let chain = buckets.checked_add(4 * (bucket_count + last_bucket.checked_sub(first)?))?;
+    let buckets = table.checked_add(16 + filter_words * u64::from(file.word_size()))?;
+    let last_chain_start = read_u32s(file, &file.read_at(buckets, 4 * bucket_count)?).max()?;
+    let chain =
+        buckets.checked_add(4 * (bucket_count + last_chain_start.checked_sub(first_symbol)?))?;
     let chain = file.read_at(chain, MAX_CHAIN_BYTES)?;
     let length = read_u32s(file, &chain).position(|word| word & 1 == 1)?;
-    Some(last_bucket + length as u64 + 1)
+    Some(last_chain_start + length as u64 + 1)
 }

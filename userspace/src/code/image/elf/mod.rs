@@ -66,13 +66,13 @@ pub struct ElfSymbol<'a> {
     /// `STT_GNU_IFUNC`: the dynamic linker calls it to select the implementation.
     pub is_ifunc: bool,
     /// The containing section, if the symbol is a function or a label in code.
-    pub code: Option<&'a Section>,
+    pub code_section: Option<&'a Section>,
 }
 
 /// A dynamic relocation. The word at `address` receives the address of the `.dynsym` symbol with
 /// index `symbol` or, if that is 0, a value derived from `addend`, such as an IFUNC's result.
 pub struct Relocation {
-    pub slot: u64,
+    pub address: u64,
     pub symbol: u32,
     pub addend: u64,
 }
@@ -111,14 +111,14 @@ impl Elf {
                 address: program.p_vaddr(endian).into(),
             })
         };
-        let small = |(offset, size)| contents.read(offset, u64::min(size, MAX_SMALL_BYTES));
+        let read_small = |(offset, size)| contents.read(offset, u64::min(size, MAX_SMALL_BYTES));
         let headers = (header.shnum(endian, data).ok())
             .filter(|&count| u64::from(count) <= MAX_HEADERS)
             .and_then(|_| header.section_headers(endian, data).ok());
         let has_bad_sections = headers.is_none();
         let headers = headers.unwrap_or_default();
         let names = (header.shstrndx(endian, data).ok())
-            .and_then(|index| small(headers.get(index as usize)?.file_range(endian)?))
+            .and_then(|index| read_small(headers.get(index as usize)?.file_range(endian)?))
             .unwrap_or_default();
         let section = |section: &H::SectionHeader| {
             let rest = names.get(section.sh_name(endian) as usize..);
@@ -144,7 +144,7 @@ impl Elf {
         let in_segments = (programs.iter().filter(|p| p.p_type(endian) == elf::PT_NOTE))
             .map(|p| (p.file_range(endian), p.p_align(endian)));
         let build_id = (in_sections.chain(in_segments).take(64))
-            .find_map(|(range, align)| find_build_id::<H>(endian, align, &small(range)?));
+            .find_map(|(range, align)| find_build_id::<H>(endian, align, &read_small(range)?));
         let is_code = |program: &&H::ProgramHeader| {
             program.p_type(endian) == elf::PT_LOAD && program.p_flags(endian).contains(elf::PF_X)
         };
@@ -174,7 +174,7 @@ impl Elf {
         Some(file)
     }
 
-    pub fn word(&self) -> u8 {
+    pub fn word_size(&self) -> u8 {
         if self.is_64_bit { 8 } else { 4 }
     }
 
@@ -190,7 +190,7 @@ impl Elf {
     /// Returns whether the code at `address` is the `rt_sigreturn` system call.
     pub fn is_sigreturn_at(&self, address: u64) -> bool {
         let code = self.read_at(address, 16).unwrap_or_default();
-        (self.machine).is_some_and(|it| it.instructions().is_sigreturn(&code))
+        (self.machine).is_some_and(|it| it.instruction_set().is_sigreturn(&code))
     }
 
     pub fn code_at(&self, address: u64) -> Option<&Range<u64>> {
@@ -322,7 +322,8 @@ impl Elf {
                 code.find(|it| it.contains(address))
             };
             // Arm mapping symbols mark the starts of code and data.
-            let is_mapping = matches!(name, [b'$', b'x' | b'd'] | [b'$', b'x' | b'd', b'.', ..]);
+            let is_mapping_symbol =
+                matches!(name, [b'$', b'x' | b'd'] | [b'$', b'x' | b'd', b'.', ..]);
             visit(ElfSymbol {
                 name,
                 address,
@@ -330,8 +331,8 @@ impl Elf {
                 size: symbol.st_size(self.endian).into(),
                 is_local: symbol.is_local(),
                 is_weak: symbol.is_weak(),
-                code: section.filter(|s| {
-                    s.is_code && may_be_code.contains(&symbol.st_type()) && !is_mapping
+                code_section: section.filter(|s| {
+                    s.is_code && may_be_code.contains(&symbol.st_type()) && !is_mapping_symbol
                 }),
             });
         }
@@ -352,7 +353,7 @@ impl Elf {
         for name in [".rela.plt", ".rela.dyn"] {
             let bytes = self.read_named(name).unwrap_or_default();
             all.extend(entries::<H::Rela>(&bytes).iter().map(|entry| Relocation {
-                slot: entry.r_offset(endian).into(),
+                address: entry.r_offset(endian).into(),
                 symbol: entry.r_sym(endian, false),
                 addend: Into::<i64>::into(entry.r_addend(endian)) as u64,
             }));
@@ -360,7 +361,7 @@ impl Elf {
         for name in [".rel.plt", ".rel.dyn"] {
             let bytes = self.read_named(name).unwrap_or_default();
             all.extend(entries::<H::Rel>(&bytes).iter().map(|entry| Relocation {
-                slot: entry.r_offset(endian).into(),
+                address: entry.r_offset(endian).into(),
                 symbol: entry.r_sym(endian),
                 addend: 0,
             }));

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use crate::profile::Name;
-use crate::profile::name::any_of;
+use crate::profile::name::join_candidates;
 
 /// Limit on the loads kept for all addresses together. Each address keeps its newest.
 const MAX_LOADS: usize = 1 << 20;
@@ -46,7 +46,7 @@ impl History {
         loads.last()?.name.as_ref()?;
         let evicted = Name::new("..");
         let names = loads.iter().map(|it| it.name.as_ref().unwrap_or(&evicted));
-        any_of(names.rev())
+        join_candidates(names.rev())
     }
 }
 

@@ -66,14 +66,14 @@ fn read_records(
     input: &mut BufReader<impl Read + Seek>,
     mut visit: impl FnMut(CodeRecord) -> bool,
 ) -> Option<()> {
-    let number = |bytes: &[u8], index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
-    let word = |bytes: &[u8], index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
+    let u32_at = |bytes: &[u8], index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
+    let u64_at = |bytes: &[u8], index: usize| u64::from_ne_bytes(bytes.as_chunks().0[index]);
     input.rewind().ok()?;
     // Magic, version, header size, ELF machine, padding, PID, timestamp, flags.
-    let header = read::<40>(input).filter(|header| number(header, 0) == MAGIC)?;
-    let is_monotonic = word(&header, 4) & ARCH_TIMESTAMP == 0;
+    let header = read::<40>(input).filter(|header| u32_at(header, 0) == MAGIC)?;
+    let is_monotonic = u64_at(&header, 4) & ARCH_TIMESTAMP == 0;
     let mut position = header.len() as u64;
-    let mut record_at = u64::from(number(&header, 2));
+    let mut record_at = u64::from(u32_at(&header, 2));
     // A move record has no name, only the index of the original load.
     let mut loads = rustc_hash::FxHashMap::default();
     loop {
@@ -83,35 +83,35 @@ fn read_records(
             .ok()?;
         let header = read::<RECORD_HEADER_BYTES>(input)?;
         position = record_at + RECORD_HEADER_BYTES as u64;
-        let placed = match number(&header, 0) {
+        let range_and_name = match u32_at(&header, 0) {
             // PID and TID, virtual address, code address, size, index; then the name and code.
             CODE_LOAD => {
                 let body = read::<40>(input)?;
                 position += body.len() as u64;
-                loads.insert(word(&body, 4), position);
-                Some((word(&body, 2), word(&body, 3), position))
+                loads.insert(u64_at(&body, 4), position);
+                Some((u64_at(&body, 2), u64_at(&body, 3), position))
             }
             // PID and TID, virtual address, old and new code address, size, index.
             CODE_MOVE => {
                 let body = read::<48>(input)?;
                 position += body.len() as u64;
-                let name_at = loads.get(&word(&body, 5));
-                name_at.map(|&name_at| (word(&body, 3), word(&body, 4), name_at))
+                let name_at = loads.get(&u64_at(&body, 5));
+                name_at.map(|&name_at| (u64_at(&body, 3), u64_at(&body, 4), name_at))
             }
             _ => None,
         };
-        if let Some((start, size, name_at)) = placed
+        if let Some((start, size, name_at)) = range_and_name
             && !visit(CodeRecord {
                 start,
                 size,
                 name_at,
-                timestamp: Some(word(&header, 1))
+                timestamp: Some(u64_at(&header, 1))
                     .filter(|time| is_monotonic && (1..MAX_UPTIME_NS).contains(time)),
             })
         {
             return None;
         }
-        record_at += u64::from(number(&header, 1));
+        record_at += u64::from(u32_at(&header, 1));
     }
 }
 

@@ -21,17 +21,20 @@ pub fn look_up(map: Option<&JitMap>, addresses: &[u64]) -> (SymbolStatus, Vec<Hi
     let Some(map) = map else {
         return (status, histories);
     };
-    if let Some(file) = map.hold().filter(|file| (&**file).rewind().is_ok()) {
+    if let Some(file) = map
+        .open_and_keep()
+        .filter(|file| (&**file).rewind().is_ok())
+    {
         status = SymbolStatus::Found;
-        histories = perf_map::look_up(&*file, &map.growth(), addresses);
+        histories = perf_map::look_up(&*file, &map.checkpoints(), addresses);
     }
-    if let Some((dump, clock_offset)) = map.dump() {
+    if let Some((jitdump_file, clock_offset)) = map.jitdump() {
         status = SymbolStatus::Found;
         // The jitdump has exact timestamps, so it overrides the perf map.
-        let in_dump = jitdump::look_up(dump, clock_offset, addresses);
-        for (history, in_dump) in histories.iter_mut().zip(in_dump) {
-            if !in_dump.is_empty() {
-                *history = in_dump;
+        let in_jitdump = jitdump::look_up(jitdump_file, clock_offset, addresses);
+        for (history, in_jitdump) in histories.iter_mut().zip(in_jitdump) {
+            if !in_jitdump.is_empty() {
+                *history = in_jitdump;
             }
         }
     }

@@ -14,7 +14,7 @@ const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 8 << 10;
 
 /// Returns each address's history. `checkpoints` holds the map's size over time, oldest first.
-pub fn look_up(map: impl Read, growth: &[Checkpoint], addresses: &[u64]) -> Vec<History> {
+pub fn look_up(map: impl Read, checkpoints: &[Checkpoint], addresses: &[u64]) -> Vec<History> {
     let mut histories = HistoryBuilder::new(addresses);
     let mut input = BufReader::with_capacity(1 << 16, map.take(MAX_FILE_BYTES));
     let mut line = Vec::new();
@@ -31,7 +31,7 @@ pub fn look_up(map: impl Read, growth: &[Checkpoint], addresses: &[u64]) -> Vec<
             continue;
         };
         let end = MAX_FILE_BYTES - input.get_ref().limit() - input.buffer().len() as u64;
-        let seen = growth.get(growth.partition_point(|it| it.size < end));
+        let seen = checkpoints.get(checkpoints.partition_point(|it| it.size < end));
         let loaded = 0..=seen.map_or(u64::MAX, |it| it.time);
         if !histories.add((start, size), loaded, || Name::new(name)) {
             break;
@@ -71,8 +71,8 @@ mod tests {
 
     #[test]
     fn a_line_is_superseded_only_by_one_seen_before_the_sample() {
-        let growth = [(7, 100), (14, 200)].map(|(size, time)| Checkpoint { size, time });
-        let history = &look_up(&b"10 8 a\n10 8 b\n10 8 c\n"[..], &growth, &[0x10])[0];
+        let checkpoints = [(7, 100), (14, 200)].map(|(size, time)| Checkpoint { size, time });
+        let history = &look_up(&b"10 8 a\n10 8 b\n10 8 c\n"[..], &checkpoints, &[0x10])[0];
         let names = [50, 199, 200].map(|time| history.name_at(time..=time));
         assert_eq!(names, ["c or b or a", "c or b or a", "c or b"]);
     }

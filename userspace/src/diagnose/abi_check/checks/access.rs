@@ -87,10 +87,10 @@ fn user_namespace(cx: &Context) -> Result<()> {
 }
 
 fn pid_namespace(cx: &Context) -> Result<()> {
-    let outsider = Workload::new(DEFAULT)?;
+    let outsider = Workload::new(BUSY_LOOP)?;
     unshare(CloneFlags::CLONE_NEWPID).map_err(|_| skip("cannot make a pid namespace"))?;
     cx.in_child(|| {
-        let insider = Workload::new(DEFAULT)?;
+        let insider = Workload::new(BUSY_LOOP)?;
         let mut reader = cx.classic()?;
         let mut session = cx.started(&timer())?;
         let mut traces = cx.collect(40, || reader.drain())?;
@@ -129,7 +129,7 @@ fn idle(cx: &Context) -> Result<()> {
 
 /// Requests kernel frames with these capabilities, and returns whether they were granted.
 fn sees_kernel(cx: &Context, capabilities: u64) -> Result<bool> {
-    let workload = Workload::new(DEFAULT.kind(Loop::Kernel))?;
+    let workload = Workload::new(BUSY_LOOP.kind(Loop::Kernel))?;
     let device = cx.open()?;
     set_effective_caps(capabilities)?;
     let setup = timer().flags(abi::CONFIG_KERNEL);

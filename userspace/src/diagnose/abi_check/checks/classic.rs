@@ -62,7 +62,7 @@ fn expect_trace(cx: &Context, spec: Spec, prefix: &[u64]) -> Result<()> {
 }
 
 fn layout(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let area = map(cx.open()?, 0, AREA_BYTES)?;
     // Skip slot 0, whose offset does not depend on the slot size.
     let start = cx.wait_for("a trace with the instruction pointer at offset 16", || {
@@ -79,7 +79,7 @@ fn layout(cx: &Context) -> Result<()> {
 }
 
 fn starts_at_open(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let device = cx.open()?;
     cx.wait_for_samples(&workload)?;
     cx.wait_until("a trace before any mapping", || Ok(produced(&device)? > 0))?;
@@ -93,7 +93,7 @@ fn starts_at_open(cx: &Context) -> Result<()> {
 fn every_cpu(cx: &Context) -> Result<()> {
     let mut reader = cx.classic()?;
     for cpu in cpus()? {
-        let workload = Workload::new(DEFAULT.cpu(cpu))?;
+        let workload = Workload::new(BUSY_LOOP.cpu(cpu))?;
         cx.trace_of(&mut reader, &workload)
             .with_context(|| format!("on CPU {cpu}"))?;
     }
@@ -107,7 +107,7 @@ fn rate(cx: &Context) -> Result<()> {
         skip(format!("a rate of {rate} is not measured"))
     );
     let cpu = cpus()?[0];
-    let workload = Workload::new(DEFAULT.cpu(cpu))?;
+    let workload = Workload::new(BUSY_LOOP.cpu(cpu))?;
     // A busy machine or an emulator misses timers, so use perf's sample count as the baseline.
     let mut attr = Attr {
         type_: perf::abi::PERF_TYPE_SOFTWARE,
@@ -147,7 +147,7 @@ fn rate(cx: &Context) -> Result<()> {
 }
 
 fn pid(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT.in_thread())?;
+    let workload = Workload::new(BUSY_LOOP.in_thread())?;
     equal(
         "`pid`",
         cx.trace_of(&mut cx.classic()?, &workload)?.pid,
@@ -156,17 +156,17 @@ fn pid(cx: &Context) -> Result<()> {
 }
 
 fn addresses(cx: &Context) -> Result<()> {
-    expect_trace(cx, DEFAULT.frames(300), &[])
+    expect_trace(cx, BUSY_LOOP.frames(300), &[])
 }
 
 fn addresses_32(cx: &Context) -> Result<()> {
     super::ioctl::needs_32_bit(cx)?;
-    expect_trace(cx, DEFAULT.kind(Loop::User32).frames(300), &[])
+    expect_trace(cx, BUSY_LOOP.kind(Loop::User32).frames(300), &[])
 }
 
 /// sysprof 1.x puts the marker address 0x1 in place of a sample's kernel frames.
 fn marker(cx: &Context) -> Result<()> {
-    expect_trace(cx, DEFAULT.kind(Loop::Kernel), &[1])
+    expect_trace(cx, BUSY_LOOP.kind(Loop::Kernel), &[1])
 }
 
 fn marker_alone(cx: &Context) -> Result<()> {
@@ -186,14 +186,14 @@ fn marker_alone(cx: &Context) -> Result<()> {
 
 fn truncated(cx: &Context) -> Result<()> {
     for total in [511, 512, 513] {
-        expect_trace(cx, DEFAULT.frames(total - 1), &[])?;
-        expect_trace(cx, DEFAULT.kind(Loop::Kernel).frames(total - 2), &[1])?;
+        expect_trace(cx, BUSY_LOOP.frames(total - 1), &[])?;
+        expect_trace(cx, BUSY_LOOP.kind(Loop::Kernel).frames(total - 2), &[1])?;
     }
     Ok(())
 }
 
 fn head_wraps(cx: &Context) -> Result<()> {
-    let _busy = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
+    let _busy = (Workload::new(BUSY_LOOP)?, Workload::new(BUSY_LOOP)?);
     let device = cx.open()?;
     let reader = ClassicReader::new(&device)?;
     cx.wait_until("300 traces", || {
@@ -211,7 +211,7 @@ fn head_wraps(cx: &Context) -> Result<()> {
 }
 
 fn head_follows_slot(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT.frames(500))?;
+    let workload = Workload::new(BUSY_LOOP.frames(500))?;
     let reader = cx.classic()?;
     let (began, mut current, mut seen) = (Instant::now(), 0, 0);
     // Busy-wait, to read each slot as soon as `head` has passed it.
@@ -234,7 +234,7 @@ fn head_follows_slot(cx: &Context) -> Result<()> {
 }
 
 fn poll_ready(cx: &Context) -> Result<()> {
-    let _busy = Workload::new(DEFAULT)?;
+    let _busy = Workload::new(BUSY_LOOP)?;
     let device = cx.open()?;
     // Each CPU may have one trace that is counted but has not yet made `poll` ready.
     let in_flight = cpus()?.len() as u64;
@@ -248,7 +248,7 @@ fn poll_ready(cx: &Context) -> Result<()> {
 }
 
 fn poll_wakes(cx: &Context) -> Result<()> {
-    let _busy = Workload::new(DEFAULT)?;
+    let _busy = Workload::new(BUSY_LOOP)?;
     let device = cx.open()?;
     for _ in 0..5 {
         device.mark_seen()?;
@@ -263,7 +263,7 @@ fn poll_wakes(cx: &Context) -> Result<()> {
 }
 
 fn read_copies_nothing(cx: &Context) -> Result<()> {
-    let _busy = Workload::new(DEFAULT)?;
+    let _busy = Workload::new(BUSY_LOOP)?;
     let mut device = File::open(&cx.device)?;
     cx.wait_until("a trace", || Ok(produced(&device)? > 0))?;
     let mut buffer = [0xaa; 2 * TRACE_BYTES];
@@ -276,7 +276,7 @@ fn read_copies_nothing(cx: &Context) -> Result<()> {
 }
 
 fn read_marks_seen(cx: &Context) -> Result<()> {
-    let _busy = Workload::new(DEFAULT)?;
+    let _busy = Workload::new(BUSY_LOOP)?;
     let device = cx.open()?;
     cx.wait_until("a trace", || is_ready(&device))?;
     // A new trace can arrive between the two calls, but not every time.

@@ -200,12 +200,12 @@ fn stack_bytes(cx: &Context) -> Result<()> {
 }
 
 fn thread_list(cx: &Context) -> Result<()> {
-    let own = std::process::id();
+    let pid = std::process::id();
     let with = |threads: Vec<u32>| Setup { threads, ..timer() };
-    invalid(cx, "descending ids", &with(vec![own + 1, own]))?;
-    invalid(cx, "an id twice", &with(vec![own, own]))?;
-    valid(cx, "32,768 ids", &with((own..own + 32_768).collect()))?;
-    invalid(cx, "32,769 ids", &with((own..own + 32_769).collect()))
+    invalid(cx, "descending ids", &with(vec![pid + 1, pid]))?;
+    invalid(cx, "an id twice", &with(vec![pid, pid]))?;
+    valid(cx, "32,768 ids", &with((pid..pid + 32_768).collect()))?;
+    invalid(cx, "32,769 ids", &with((pid..pid + 32_769).collect()))
 }
 
 fn mask_size(cx: &Context) -> Result<()> {
@@ -299,6 +299,9 @@ fn failure_changes_nothing(cx: &Context) -> Result<()> {
         timer().stack_bytes(1).apply(&device).is_err(),
         "CONFIGURE succeeded"
     );
-    cx.trace_of(&mut ClassicReader::new(&device)?, &Workload::new(DEFAULT)?)
-        .map(drop)
+    cx.trace_of(
+        &mut ClassicReader::new(&device)?,
+        &Workload::new(BUSY_LOOP)?,
+    )
+    .map(drop)
 }

@@ -90,7 +90,7 @@ fn hardware(cx: &Context) -> Result<()> {
     let mut session = cx.configured(&at_rate(abi::KIND_HARDWARE, 0, RATE))?;
     match session.device.start() {
         Ok(()) => {
-            let workload = Workload::new(DEFAULT)?;
+            let workload = Workload::new(BUSY_LOOP)?;
             let record = cx.next_record(&mut session, &workload)?;
             same_words("addresses", &record.trace.addresses, &workload.addresses)
         }
@@ -144,7 +144,7 @@ fn clock_is_random(cx: &Context) -> Result<()> {
     // Not a multiple of a common tick: a busy host delivers a VM's timers on its own ticks.
     const PERIOD: u64 = 6_000_000;
     let cpu = cpus()?[0];
-    let _busy = Workload::new(DEFAULT.cpu(cpu))?;
+    let _busy = Workload::new(BUSY_LOOP.cpu(cpu))?;
     let mut session = cx.started(&software_event(CLOCKS[0], PERIOD).cpu(cpu))?;
     let records = cx.collect(200, || session.drain())?;
     let gap = |pair: &[Record]| pair[1].sample.time.abs_diff(pair[0].sample.time);

@@ -32,7 +32,7 @@ const START: u32 = 0xd502;
 const STOP: u32 = 0xd503;
 
 fn configure(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let device = cx.open()?;
     cx.wait_until("a classic trace", || Ok(produced(&device)? > 0))?;
     let session = RingReader::new(device, &timer())?;
@@ -63,14 +63,14 @@ fn expect_stop(cx: &Context, mut session: RingReader, workload: &Workload) -> Re
 }
 
 fn stop(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     expect_stop(cx, cx.started(&timer())?, &workload)?;
     expect_stop(cx, cx.started(&timer().thread(workload.pid()))?, &workload)
 }
 
 fn stop_descendants(cx: &Context) -> Result<()> {
     let session = cx.started(&timer().main_thread().flags(abi::CONFIG_INHERIT))?;
-    expect_stop(cx, session, &Workload::new(DEFAULT)?)
+    expect_stop(cx, session, &Workload::new(BUSY_LOOP)?)
 }
 
 fn repeated(cx: &Context) -> Result<()> {
@@ -125,7 +125,7 @@ pub fn needs_32_bit(cx: &Context) -> Result<()> {
 fn from_32_bit(cx: &Context) -> Result<()> {
     needs_32_bit(cx)?;
     let (device, argument) = (cx.open()?, Memory::low(page_size())?);
-    let _busy = Workload::new(DEFAULT)?;
+    let _busy = Workload::new(BUSY_LOOP)?;
     argument.store_config(0, super::config::default_config());
     argument.ioctl_32(&device, CONFIGURE).context("CONFIGURE")?;
     ensure!(argument.load(240) != 0, "`ring_bytes` was not set");

@@ -86,7 +86,7 @@ fn stretching(cx: &Context) -> Result<()> {
     let sleeper = fork_stopped(|| ())?;
     let extra_rate =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;
-    let workload = Workload::new(DEFAULT.frames(511))?;
+    let workload = Workload::new(BUSY_LOOP.frames(511))?;
     let setup = Setup::new(&[clock(5000)]).thread(workload.pid());
     let session = cx.started(&setup.stack_bytes(32 << 10))?;
     extra_rate.start()?;

@@ -4,7 +4,7 @@
 use sysprof_abi::table::Rule;
 
 use super::prelude::*;
-use super::unwind::{expect_complete, expect_dump, expect_end, record};
+use super::unwind::{expect_complete, expect_copy, expect_end, record};
 use crate::diagnose::abi_check::fixture::{Fixture, function, new_memfd, table_page};
 
 pub const CHECKS: &[Check] = &[
@@ -57,7 +57,7 @@ fn register(cx: &Context) -> Result<()> {
     let (fixture, record) = run(lr_rule(2, 0))?;
     expect_end(&record, abi::UNWIND_BROKEN, 1)?;
     equal("the caller's `bx`", record.sample.bx, 0)?;
-    equal("its `sp`", record.sample.sp, fixture.word(0))
+    equal("its `sp`", record.sample.sp, fixture.stack_at(0))
 }
 
 fn saved(cx: &Context) -> Result<()> {
@@ -66,13 +66,13 @@ fn saved(cx: &Context) -> Result<()> {
     let large = LARGE as u32;
     let callers = [lr_rule(large, 1), FRAMED, Rule::Stop];
     fixture.put(1, fixture.caller(0));
-    fixture.put(2 * LARGE - 2, fixture.word(2 * LARGE + 4));
+    fixture.put(2 * LARGE - 2, fixture.stack_at(2 * LARGE + 4));
     fixture.put(2 * LARGE - 1, fixture.caller(1));
     fixture.put(2 * LARGE + 5, fixture.caller(2));
     let rows = table_page(lr_rule(large, large - 1), &callers);
     let record = record(cx, &mut fixture, &rows)?;
     same_words("addresses", &record.trace.addresses, &fixture.frames(3))?;
-    expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 3, 2 * LARGE + 6)
+    expect_copy(&fixture, &record, abi::UNWIND_NO_RULE, 3, 2 * LARGE + 6)
 }
 
 fn signal(cx: &Context) -> Result<()> {
@@ -80,12 +80,12 @@ fn signal(cx: &Context) -> Result<()> {
     // `x0` follows the `siginfo_t`, the start of the `ucontext_t` and `fault_address`.
     const X0: usize = TRAMPOLINE + 16 + 22 + 1;
     let mut fixture = Fixture::new()?;
-    fixture.registers.sp = fixture.word(TRAMPOLINE);
+    fixture.registers.sp = fixture.stack_at(TRAMPOLINE);
     fixture.registers.bx = fixture.caller(0);
     let interrupted = fixture.code(function(2));
-    fixture.put(X0 + 29, fixture.word(4));
+    fixture.put(X0 + 29, fixture.stack_at(4));
     fixture.put(X0 + 30, fixture.caller(3));
-    fixture.put(X0 + 31, fixture.word(2));
+    fixture.put(X0 + 31, fixture.stack_at(2));
     fixture.put(X0 + 32, interrupted);
     fixture.put(5, fixture.caller(4));
     let callers = [
@@ -117,14 +117,14 @@ fn goroutine(cx: &Context) -> Result<()> {
     {
         let mut fixture = Fixture::new()?;
         if has_switched {
-            fixture.registers.sp = fixture.word(ON_TOP);
-            fixture.put(ON_TOP, fixture.word(GOROUTINE));
+            fixture.registers.sp = fixture.stack_at(ON_TOP);
+            fixture.put(ON_TOP, fixture.stack_at(GOROUTINE));
             fixture.put(ON_TOP + 1, 8 * 30);
-            fixture.put(GOROUTINE + 1, fixture.word(FRAME + 30));
+            fixture.put(GOROUTINE + 1, fixture.stack_at(FRAME + 30));
         } else {
-            fixture.registers.sp = fixture.word(FRAME - 2);
+            fixture.registers.sp = fixture.stack_at(FRAME - 2);
             fixture.put(FRAME - 2, 0);
-            fixture.put(FRAME - 1, fixture.word(FRAME));
+            fixture.put(FRAME - 1, fixture.stack_at(FRAME));
         }
         fixture.put(FRAME, fixture.caller(0));
         fixture.put(FRAME + 2, fixture.caller(1));
@@ -143,7 +143,7 @@ fn signed(cx: &Context) -> Result<()> {
     };
     let mut fixture = Fixture::new()?;
     fixture.registers.bx = fixture.caller(0) | signature;
-    fixture.put(0, fixture.word(6));
+    fixture.put(0, fixture.stack_at(6));
     fixture.put(1, fixture.caller(1) | signature);
     // Table unwinding stops at function 1, and the frame-pointer walk continues.
     fixture.put(7, fixture.caller(2) | signature);

@@ -31,21 +31,21 @@ pub fn map(device: impl AsFd, offset: u64, bytes: usize) -> nix::Result<Memory> 
     Memory::of_file(device, offset, bytes, READ, MapFlags::MAP_SHARED)
 }
 
-pub fn refuses_writable(device: impl AsFd) -> Result<()> {
+pub fn rejects_writable(device: impl AsFd) -> Result<()> {
     let writable = |sharing| Memory::of_file(&device, 0, page_size(), WRITE, sharing);
     let [shared, private] = SHARINGS.map(writable);
     fails_with("a private writable mapping", private, Errno::EPERM)?;
     fails_with("a shared writable mapping", shared, Errno::EACCES)
 }
 
-pub fn refuses_executable(device: impl AsFd) -> Result<()> {
+pub fn rejects_executable(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
         let mapping = Memory::of_file(&device, 0, page_size(), EXECUTE, sharing);
         fails_with("an executable mapping", mapping, Errno::EPERM)
     })
 }
 
-pub fn refuses_mprotect(device: impl AsFd) -> Result<()> {
+pub fn rejects_mprotect(device: impl AsFd) -> Result<()> {
     SHARINGS.into_iter().try_for_each(|sharing| {
         let mapping = Memory::of_file(&device, 0, page_size(), READ, sharing)?;
         let rejects = |what, flags| fails_with(what, mapping.protect(0, flags), Errno::EACCES);
@@ -67,7 +67,7 @@ fn offset(cx: &Context) -> Result<()> {
 }
 
 fn writable(cx: &Context) -> Result<()> {
-    refuses_writable(cx.open()?)?;
+    rejects_writable(cx.open()?)?;
     // With an O_RDWR file the kernel allows the mapping, so the module must reject it.
     let device = File::options().read(true).write(true).open(&cx.device)?;
     let mapping = Memory::of_file(&device, 0, page_size(), WRITE, MapFlags::MAP_SHARED);
@@ -76,15 +76,15 @@ fn writable(cx: &Context) -> Result<()> {
         mapping,
         Errno::EPERM,
     )?;
-    refuses_mprotect(device)
+    rejects_mprotect(device)
 }
 
 fn executable(cx: &Context) -> Result<()> {
-    refuses_executable(cx.open()?)
+    rejects_executable(cx.open()?)
 }
 
 fn mprotect(cx: &Context) -> Result<()> {
-    refuses_mprotect(cx.open()?)
+    rejects_mprotect(cx.open()?)
 }
 
 fn past_the_end(cx: &Context) -> Result<()> {

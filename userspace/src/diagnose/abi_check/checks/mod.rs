@@ -47,7 +47,7 @@ mod prelude {
         READY, equal, expect_fdinfo, fails_with, fatal_signal, is_ready, poll_now, same_words, skip,
     };
     pub use crate::diagnose::abi_check::workload::{
-        DEFAULT, Faults, Spec, Workload, cpus, data_addresses, fork_stopped, resume,
+        BUSY_LOOP, Faults, Spec, Workload, cpus, data_addresses, fork_stopped, resume,
     };
     pub use crate::diagnose::raw::{
         ClassicReader, Record, RingReader, Setup, clock, fdinfo, produced,

@@ -35,12 +35,12 @@ pub const CHECKS: &[Check] = &[
 ];
 
 /// Returns a `stack_bytes` larger than any stack copy that a check expects.
-fn dump_bytes() -> u32 {
+fn copy_bytes() -> u32 {
     4 * page_size() as u32
 }
 
 fn stack(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT.frames(300))?;
+    let workload = Workload::new(BUSY_LOOP.frames(300))?;
     for bytes in [0, 8, 5000] {
         let record = cx.record_of(&workload, bytes)?;
         let all = workload.stack_up_to(STACK_PAGES * page_size());
@@ -53,7 +53,7 @@ fn stack(cx: &Context) -> Result<()> {
 fn never_wraps(cx: &Context) -> Result<()> {
     const BYTES: usize = 1000;
     let cpu = cpus()?[0];
-    let workload = Workload::new(DEFAULT.cpu(cpu))?;
+    let workload = Workload::new(BUSY_LOOP.cpu(cpu))?;
     let setup = Setup::new(&[clock(2000)]).cpu(cpu);
     let mut session = cx.started(&setup.stack_bytes(BYTES as u32))?;
     let size = session.rings[0].view().capacity();
@@ -85,30 +85,30 @@ fn expect_stack(cx: &Context, spec: Spec, end: usize) -> Result<()> {
     let workload = Workload::new(spec.in_thread())?;
     same_words(
         "the stack",
-        &cx.record_of(&workload, dump_bytes())?.stack,
+        &cx.record_of(&workload, copy_bytes())?.stack,
         &workload.stack_up_to(end),
     )
 }
 
 fn thread_stack_end(cx: &Context) -> Result<()> {
     let end = 2 * page_size() + 64;
-    expect_stack(cx, DEFAULT.thread_pointer(end), end)
+    expect_stack(cx, BUSY_LOOP.thread_pointer(end), end)
 }
 
 fn absent_as_zeros(cx: &Context) -> Result<()> {
     let end = 3 * page_size() + 64;
-    expect_stack(cx, DEFAULT.thread_pointer(end).hole(2), end)
+    expect_stack(cx, BUSY_LOOP.thread_pointer(end).hole(2), end)
 }
 
 fn absent_as_end(cx: &Context) -> Result<()> {
-    expect_stack(cx, DEFAULT.hole(2), 2 * page_size())
+    expect_stack(cx, BUSY_LOOP.hole(2), 2 * page_size())
 }
 
 fn registers(cx: &Context) -> Result<()> {
     // The non-present page makes the copy shorter than the space reserved for it.
-    let workload = Workload::new(DEFAULT.in_thread().hole(2))?;
+    let workload = Workload::new(BUSY_LOOP.in_thread().hole(2))?;
     let setup = timer()
-        .stack_bytes(dump_bytes())
+        .stack_bytes(copy_bytes())
         .flags(abi::CONFIG_REGISTERS);
     let record = cx.next_record(&mut cx.started(&setup)?, &workload)?;
     same_words(

@@ -76,7 +76,7 @@ fn trace_of(cx: &Context, file: &File, workload: &Workload) -> Result<(Trace, Ve
 
 /// Runs a workload until a second session has `count` traces of it, and returns its PID.
 fn run_for(cx: &Context, count: usize) -> Result<i32> {
-    let (workload, mut control) = (Workload::new(DEFAULT)?, cx.classic()?);
+    let (workload, mut control) = (Workload::new(BUSY_LOOP)?, cx.classic()?);
     cx.collect(count, || {
         let traces = control.drain()?.into_iter();
         Ok(traces.filter(|it| workload.matches(it)).collect())
@@ -85,7 +85,7 @@ fn run_for(cx: &Context, count: usize) -> Result<i32> {
 }
 
 fn one_trace(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT.in_thread())?;
+    let workload = Workload::new(BUSY_LOOP.in_thread())?;
     let (trace, _) = trace_of(cx, &cx.open_proc()?, &workload)?;
     equal("`pid`", trace.pid, workload.pid())?;
     same_words("addresses", &trace.addresses, &workload.addresses)
@@ -93,8 +93,8 @@ fn one_trace(cx: &Context) -> Result<()> {
 
 fn unused_are_zero(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
-    trace_of(cx, &file, &Workload::new(DEFAULT.frames(500))?)?;
-    let workload = Workload::new(DEFAULT)?;
+    trace_of(cx, &file, &Workload::new(BUSY_LOOP.frames(500))?)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let mut expected = workload.addresses.clone();
     expected.resize(512, 0);
     same_words("addresses", &trace_of(cx, &file, &workload)?.1, &expected)
@@ -119,7 +119,7 @@ fn oldest_first(cx: &Context) -> Result<()> {
 fn last_256(cx: &Context) -> Result<()> {
     let file = cx.open_proc()?;
     let early = run_for(cx, 10)?;
-    let busy = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
+    let busy = (Workload::new(BUSY_LOOP)?, Workload::new(BUSY_LOOP)?);
     let control = cx.open()?;
     cx.wait_until("400 traces", || Ok(produced(&control)? >= 400))?;
     drop(busy);
@@ -141,7 +141,7 @@ fn would_block(cx: &Context) -> Result<()> {
 }
 
 fn short_buffer(cx: &Context) -> Result<()> {
-    let _busy = Workload::new(DEFAULT)?;
+    let _busy = Workload::new(BUSY_LOOP)?;
     let mut file = cx.open_proc()?;
     cx.wait_until("a trace", || is_ready(&file))?;
     for bytes in [1, TRACE_BYTES - 1] {

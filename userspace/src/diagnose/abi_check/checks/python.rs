@@ -68,7 +68,7 @@ fn interpreter() -> Result<(Workload, SysprofPython)> {
     let thread_offset = 2 * page_size();
     let heap = Memory::low(page_size())?;
     let at = |object: u64| heap.address() + 64 * object;
-    let workload = Workload::new(DEFAULT.thread_pointer(thread_offset))?;
+    let workload = Workload::new(BUSY_LOOP.thread_pointer(thread_offset))?;
     let objects: [&[u64]; 7] = [
         &[at(1)],
         &[0, at(2)],

@@ -80,7 +80,7 @@ fn payloads_lost(cx: &Context) -> Result<()> {
 
 fn never_torn(cx: &Context) -> Result<()> {
     let cpu = cpus()?[0];
-    let on_cpu = |frames| Workload::new(DEFAULT.cpu(cpu).frames(frames));
+    let on_cpu = |frames| Workload::new(BUSY_LOOP.cpu(cpu).frames(frames));
     let workloads = [on_cpu(500)?, on_cpu(400)?];
     for stack_bytes in [0, 2048] {
         let mut session =

@@ -67,9 +67,9 @@ fn places(cx: &Context) -> Result<()> {
 
 fn read_only(cx: &Context) -> Result<()> {
     let session = cx.configured(&timer())?;
-    mmap::refuses_writable(&session.device)?;
-    mmap::refuses_executable(&session.device)?;
-    mmap::refuses_mprotect(&session.device)
+    mmap::rejects_writable(&session.device)?;
+    mmap::rejects_executable(&session.device)?;
+    mmap::rejects_mprotect(&session.device)
 }
 
 /// Uses the C header's raw offsets, whereas the other checks use the Rust crate's accessors.
@@ -77,7 +77,7 @@ fn layout(cx: &Context) -> Result<()> {
     // A low rate, so that the ring does not wrap if this process is delayed.
     const SLOW: u64 = 10;
     let cpu = cpus()?[0];
-    let workload = Workload::new(DEFAULT.cpu(cpu))?;
+    let workload = Workload::new(BUSY_LOOP.cpu(cpu))?;
     let setup = Setup::new(&[Faults::EVENT, clock(SLOW)])
         .thread(workload.pid())
         .cpu(cpu);
@@ -161,7 +161,7 @@ fn kernel_frames(cx: &Context) -> Result<()> {
         skip("KERNEL was not granted")
     );
     for (kind, counts) in [(Loop::User, 0..=0), (Loop::Kernel, 1..=128)] {
-        let workload = Workload::new(DEFAULT.kind(kind))?;
+        let workload = Workload::new(BUSY_LOOP.kind(kind))?;
         let records = cx.records_of(&mut session, &workload, 10)?;
         for record in &records {
             let count = record.sample.n_kernel.into();
@@ -189,7 +189,7 @@ fn kernel_frames(cx: &Context) -> Result<()> {
 
 /// The marker is the address 0x1, which sysprof 1.x's interface puts in place of kernel frames.
 fn no_marker(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT.kind(Loop::Kernel))?;
+    let workload = Workload::new(BUSY_LOOP.kind(Loop::Kernel))?;
     let record = cx.record_of(&workload, 0)?;
     equal("`n_kernel`", record.sample.n_kernel, 0)?;
     same_words("addresses", &record.trace.addresses, &workload.addresses)

@@ -55,14 +55,14 @@ fn time(cx: &Context) -> Result<()> {
 }
 
 fn tid(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT.in_thread())?;
+    let workload = Workload::new(BUSY_LOOP.in_thread())?;
     let record = cx.record_of(&workload, 0)?;
     equal("`pid`", record.trace.pid, workload.pid())?;
     equal("`tid`", Some(record.sample.tid as i32), workload.thread()?)
 }
 
 fn event(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let rates = [100, 200, 250];
     let (mut session, mut seen) = (cx.started(&Setup::new(&rates.map(clock)))?, [false; 3]);
     cx.wait_until("a trace of each event", || {
@@ -84,7 +84,7 @@ fn event(cx: &Context) -> Result<()> {
 
 fn weight(cx: &Context) -> Result<()> {
     const PERIOD: u64 = 1_234_567;
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     for config in CLOCKS {
         let setup = software_event(config, PERIOD).thread(workload.pid());
         let mut session = cx.started(&setup)?;
@@ -105,7 +105,7 @@ fn end(cx: &Context) -> Result<()> {
         let workload = Workload::new(Spec {
             chain_end,
             frames,
-            ..DEFAULT
+            ..BUSY_LOOP
         })?;
         let record = cx.record_of(&workload, 0)?;
         equal(&format!("`end` for {name}"), record.sample.end, end)?;
@@ -136,7 +136,7 @@ fn no_user_stack(cx: &Context) -> Result<()> {
 
 fn flags(cx: &Context) -> Result<()> {
     let flags_for = |kind| {
-        let workload = Workload::new(DEFAULT.kind(kind))?;
+        let workload = Workload::new(BUSY_LOOP.kind(kind))?;
         anyhow::Ok(cx.record_of(&workload, 0)?.sample.flags)
     };
     equal("`flags` in user code", flags_for(Loop::User)?, 0)?;
@@ -155,7 +155,7 @@ fn flags(cx: &Context) -> Result<()> {
 
 fn registers(cx: &Context) -> Result<()> {
     [Loop::User, Loop::Kernel].into_iter().try_for_each(|kind| {
-        let workload = Workload::new(DEFAULT.kind(kind))?;
+        let workload = Workload::new(BUSY_LOOP.kind(kind))?;
         let (found, set) = (cx.record_of(&workload, 0)?.sample, workload.registers);
         same_words(
             "(sp, bp, bx)",
@@ -174,7 +174,7 @@ fn data_address(cx: &Context) -> Result<()> {
 fn switch_stacks(cx: &Context) -> Result<()> {
     let workload = Workload::new(Spec {
         chain_end: ChainEnd::Lower,
-        ..DEFAULT
+        ..BUSY_LOOP
     })?;
     let one_stack = cx.record_of(&workload, 0)?;
     same_words("addresses", &one_stack.trace.addresses, &workload.addresses)?;

@@ -30,7 +30,7 @@ pub const CHECKS: &[Check] = &[
 ];
 
 fn independent(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let (first, second) = (cx.open()?, cx.open()?);
     let mut reader = ClassicReader::new(&first)?;
     cx.wait_until("a trace", || is_ready(&first))?;
@@ -45,7 +45,7 @@ fn independent(cx: &Context) -> Result<()> {
 }
 
 fn fresh(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let mut old = cx.classic()?;
     cx.trace_of(&mut old, &workload)?;
     let pid = workload.pid();
@@ -68,7 +68,8 @@ fn mapping_counts(cx: &Context) -> Result<()> {
     let device = cx.open()?;
     let mut reader = ClassicReader::new(&device)?;
     drop(device);
-    cx.trace_of(&mut reader, &Workload::new(DEFAULT)?).map(drop)
+    cx.trace_of(&mut reader, &Workload::new(BUSY_LOOP)?)
+        .map(drop)
 }
 
 /// Counts perf's armed hrtimers.
@@ -92,7 +93,7 @@ fn ends(cx: &Context) -> Result<()> {
 }
 
 fn idle(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let device = Device::open_idle(&cx.device)?;
     // Wait long enough for a classic session to produce a trace.
     cx.trace_of(&mut cx.classic()?, &workload)?;
@@ -120,7 +121,7 @@ fn fdinfo_state(cx: &Context) -> Result<()> {
 }
 
 fn fdinfo_counts(cx: &Context) -> Result<()> {
-    let workload = Workload::new(DEFAULT)?;
+    let workload = Workload::new(BUSY_LOOP)?;
     let mut session = cx.started(&timer().stack_bytes(64))?;
     cx.records_of(&mut session, &workload, 20)?;
     session.stop()?;

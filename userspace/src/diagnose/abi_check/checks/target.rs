@@ -62,7 +62,7 @@ pub const CHECKS: &[Check] = &[
 fn system(cx: &Context) -> Result<()> {
     let mut session = cx.started(&timer())?;
     for cpu in cpus()? {
-        let workload = Workload::new(DEFAULT.cpu(cpu))?;
+        let workload = Workload::new(BUSY_LOOP.cpu(cpu))?;
         let records = cx.records_of(&mut session, &workload, 1);
         equal(
             "the ring",
@@ -74,8 +74,8 @@ fn system(cx: &Context) -> Result<()> {
 }
 
 fn threads(cx: &Context) -> Result<()> {
-    let (first, _other) = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
-    let second = Workload::new(DEFAULT.in_thread())?;
+    let (first, _other) = (Workload::new(BUSY_LOOP)?, Workload::new(BUSY_LOOP)?);
+    let second = Workload::new(BUSY_LOOP.in_thread())?;
     let setup = timer()
         .thread(first.pid())
         .thread(cx.wait_for("a thread", || second.thread())?);
@@ -91,7 +91,7 @@ fn threads(cx: &Context) -> Result<()> {
 }
 
 fn ended(cx: &Context) -> Result<()> {
-    let (workload, exiting) = (Workload::new(DEFAULT)?, fork_stopped(|| ())?);
+    let (workload, exiting) = (Workload::new(BUSY_LOOP)?, fork_stopped(|| ())?);
     let alone = timer().thread(exiting.pid());
     let both = alone.clone().thread(workload.pid());
     let (early_alone, mut early_both) = (cx.configured(&alone)?, cx.configured(&both)?);
@@ -161,9 +161,9 @@ pub fn own_cgroup() -> Result<PathBuf> {
         .ok_or_else(|| skip("there is no cgroup v2 at /sys/fs/cgroup"))
 }
 
-struct Undo<F: FnMut()>(F);
+struct OnDrop<F: FnMut()>(F);
 
-impl<F: FnMut()> Drop for Undo<F> {
+impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
         self.0();
     }
@@ -172,10 +172,10 @@ impl<F: FnMut()> Drop for Undo<F> {
 fn cgroup(cx: &Context) -> Result<()> {
     let upper = own_cgroup()?.join(format!("sysprof-abi-check-{}", std::process::id()));
     let lower = upper.join("below");
-    let _undo = Undo(|| _ = (fs::remove_dir(&lower), fs::remove_dir(&upper)));
+    let _undo = OnDrop(|| _ = (fs::remove_dir(&lower), fs::remove_dir(&upper)));
     fs::create_dir_all(&lower).map_err(|_| skip("cannot make a cgroup"))?;
-    let (inside, below) = (Workload::new(DEFAULT)?, Workload::new(DEFAULT)?);
-    let _outside = Workload::new(DEFAULT)?;
+    let (inside, below) = (Workload::new(BUSY_LOOP)?, Workload::new(BUSY_LOOP)?);
+    let _outside = Workload::new(BUSY_LOOP)?;
     fs::write(upper.join("cgroup.procs"), inside.pid().to_string())?;
     fs::write(lower.join("cgroup.procs"), below.pid().to_string())?;
 
@@ -197,7 +197,7 @@ fn cpu_mask(cx: &Context) -> Result<()> {
     let [other, .., chosen] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
-    let on = |cpu| Workload::new(DEFAULT.cpu(cpu));
+    let on = |cpu| Workload::new(BUSY_LOOP.cpu(cpu));
     let (inside, outside) = (on(chosen)?, on(other)?);
     let both = timer().thread(inside.pid()).thread(outside.pid());
     for setup in [timer(), both] {
@@ -216,19 +216,19 @@ fn set_online(cpu: usize, state: &str) -> std::io::Result<()> {
 }
 
 /// Picks a CPU to take offline. The guard brings it back online.
-fn hotplug_cpu(cx: &Context) -> Result<(usize, Undo<impl FnMut()>)> {
+fn hotplug_cpu(cx: &Context) -> Result<(usize, OnDrop<impl FnMut()>)> {
     cx.may_disrupt("takes a CPU offline")?;
     let [_, .., cpu] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
-    Ok((cpu, Undo(move || _ = set_online(cpu, "1"))))
+    Ok((cpu, OnDrop(move || _ = set_online(cpu, "1"))))
 }
 
 /// Brings a CPU online and starts a workload on it.
 fn start_on_offline_cpu(cx: &Context, cpu: usize) -> Result<Workload> {
     set_online(cpu, "1")?;
     // A cpuset takes a moment to get the CPU back.
-    cx.wait_for("the CPU", || Ok(Workload::new(DEFAULT.cpu(cpu)).ok()))
+    cx.wait_for("the CPU", || Ok(Workload::new(BUSY_LOOP.cpu(cpu)).ok()))
 }
 
 fn hotplug(cx: &Context) -> Result<()> {
@@ -266,7 +266,7 @@ fn late_rings(cx: &Context) -> Result<()> {
 
 fn cpu_clocks(cx: &Context) -> Result<()> {
     const BOTH: u32 = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
-    let outsider = Workload::new(DEFAULT)?;
+    let outsider = Workload::new(BUSY_LOOP)?;
     // The shell leaves a busy orphan, which exits when this process closes the pipe.
     let mut shell = Command::new("sh")
         .args(["-c", "read -r go; (while echo; do i=0; while [ $((i += 1)) -lt 2000 ]; do :; done; done) & echo $!"])
@@ -322,7 +322,7 @@ fn work_for(time: Duration) {
 fn short_threads(cx: &Context) -> Result<()> {
     // At this rate, a per-thread clock would first fire after 54 ms.
     const SLOW: u64 = 10;
-    let own = std::process::id();
+    let pid = std::process::id();
     let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
     let mut session = cx.started(&Setup::new(&[clock(SLOW)]).main_thread().flags(flags))?;
     let thread_records = || {
@@ -330,7 +330,7 @@ fn short_threads(cx: &Context) -> Result<()> {
             std::thread::scope(|scope| _ = scope.spawn(|| work_for(Duration::from_millis(4))));
         }
         let records = session.drain()?.into_iter();
-        Ok(records.filter(|record| record.sample.tid != own).collect())
+        Ok(records.filter(|record| record.sample.tid != pid).collect())
     };
     cx.collect(5, thread_records).map(drop)
 }

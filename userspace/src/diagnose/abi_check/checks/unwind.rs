@@ -8,7 +8,7 @@ use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
 use super::access::{DAC_OVERRIDE, PERFMON};
 use super::prelude::*;
 use crate::diagnose::abi_check::fixture::{
-    DUMP_BYTES, FAR_OFFSET, Fixture, STACK_BYTES, cfa_rule, function, new_memfd, sp_rule,
+    COPY_BYTES, FAR_OFFSET, Fixture, STACK_BYTES, cfa_rule, function, new_memfd, sp_rule,
     table_page, unwind_session, upload,
 };
 use crate::sys::abi_check::fork::set_effective_caps;
@@ -87,7 +87,7 @@ pub fn expect_complete(record: &Record, frames: &[u64]) -> Result<()> {
 }
 
 /// Checks that table unwinding stopped with `end`, and that the stack copy starts at word `first`.
-pub fn expect_dump(
+pub fn expect_copy(
     fixture: &Fixture,
     record: &Record,
     end: u8,
@@ -96,11 +96,11 @@ pub fn expect_dump(
 ) -> Result<()> {
     equal("`unwind.end`", record.unwind.end, end)?;
     equal("`n_unwound`", record.unwind.n_unwound, n_unwound)?;
-    equal("`sp`", record.sample.sp, fixture.word(first))?;
+    equal("`sp`", record.sample.sp, fixture.stack_at(first))?;
     equal("`stack_gap`", record.unwind.stack_gap, 0)?;
     let rest = fixture.stack.words()[first..]
         .iter()
-        .take(DUMP_BYTES as usize / 8);
+        .take(COPY_BYTES as usize / 8);
     let rest: Vec<_> = rest.map(Word::get).collect();
     same_words("the stack", &record.stack, &rest)?;
     equal(
@@ -145,7 +145,7 @@ fn not_traceable(cx: &Context) -> Result<()> {
     prctl::set_dumpable(false)?;
     let rows = two_callers(&undumpable, Rule::Outermost);
     let record = record(cx, &mut undumpable, &rows)?;
-    expect_dump(&undumpable, &record, abi::UNWIND_NONE, 0, 0)
+    expect_copy(&undumpable, &record, abi::UNWIND_NONE, 0, 0)
 }
 
 fn saved_registers(cx: &Context) -> Result<()> {
@@ -159,8 +159,8 @@ fn saved_registers(cx: &Context) -> Result<()> {
     // The leaf's saved `bx` is below `sp`, as in an epilogue.
     let rows = table_page(cfa_rule(Base::Sp, 1, 0, 2), &callers);
     fixture.put(0, fixture.caller(0));
-    fixture.put(1, fixture.word(10));
-    fixture.put(2, fixture.word(20));
+    fixture.put(1, fixture.stack_at(10));
+    fixture.put(2, fixture.stack_at(20));
     fixture.put(3, fixture.caller(1));
     fixture.put(11, fixture.caller(2));
     fixture.put(20, fixture.caller(3));
@@ -194,13 +194,13 @@ fn signal(cx: &Context) -> Result<()> {
     // The offset of `uc_mcontext` in x86-64's `ucontext_t`.
     const MCONTEXT_WORDS: usize = 5;
     let mut fixture = Fixture::new()?;
-    fixture.registers.sp = fixture.word(HANDLER);
+    fixture.registers.sp = fixture.stack_at(HANDLER);
     fixture.put(HANDLER, fixture.caller(0));
     // Function 2's first instruction. Looked up as a return address, it would be in function 1.
     let interrupted = fixture.code(function(2));
     let registers = HANDLER + 1 + MCONTEXT_WORDS;
-    fixture.put(registers + 10, fixture.word(4));
-    fixture.put(registers + 15, fixture.word(2));
+    fixture.put(registers + 10, fixture.stack_at(4));
+    fixture.put(registers + 15, fixture.stack_at(2));
     fixture.put(registers + 16, interrupted);
     fixture.put(5, fixture.caller(3));
     let framed = cfa_rule(Base::Bp, 2, 2, 0);
@@ -215,8 +215,8 @@ fn signal(cx: &Context) -> Result<()> {
 
 fn frame_pointer(cx: &Context) -> Result<()> {
     let mut fixture = Fixture::new()?;
-    fixture.registers.sp = fixture.word(100);
-    fixture.registers.bp = fixture.word(2);
+    fixture.registers.sp = fixture.stack_at(100);
+    fixture.registers.bp = fixture.stack_at(2);
     fixture.put(3, fixture.caller(0));
     fixture.put(4, fixture.caller(1));
     let rows = table_page(Rule::FramePointer, &[sp_rule(1), Rule::Outermost]);
@@ -261,15 +261,15 @@ fn full(cx: &Context) -> Result<()> {
 fn stop(cx: &Context) -> Result<()> {
     let mut fixture = Fixture::new()?;
     fixture.put(0, 0xb0b0);
-    fixture.put(1, fixture.word(8));
+    fixture.put(1, fixture.stack_at(8));
     fixture.put(2, fixture.caller(0));
     fixture.put(9, 0xc4a1);
     let rows = table_page(cfa_rule(Base::Sp, 3, 2, 3), &[Rule::Stop]);
     let record = record(cx, &mut fixture, &rows)?;
-    expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 1, 3)?;
+    expect_copy(&fixture, &record, abi::UNWIND_NO_RULE, 1, 3)?;
     equal("`address`", record.unwind.address, fixture.caller(0) - 1)?;
     let registers = [record.sample.bp, record.sample.bx];
-    same_words("`bp` and `bx`", &registers, &[fixture.word(8), 0xb0b0])?;
+    same_words("`bp` and `bx`", &registers, &[fixture.stack_at(8), 0xb0b0])?;
     let addresses = [fixture.ip(), fixture.caller(0), 0xc4a1];
     same_words("addresses", &record.trace.addresses, &addresses)
 }
@@ -278,7 +278,7 @@ fn restart(cx: &Context) -> Result<()> {
     let mut fixture = Fixture::new()?;
     let rows = two_callers(&fixture, Rule::Restart);
     let record = record(cx, &mut fixture, &rows)?;
-    expect_dump(&fixture, &record, abi::UNWIND_NO_RULE, 0, 0)
+    expect_copy(&fixture, &record, abi::UNWIND_NO_RULE, 0, 0)
 }
 
 /// Sets up a loop whose caller is in a table page that has not been uploaded.
@@ -292,7 +292,7 @@ fn no_table(cx: &Context) -> Result<()> {
     let (mut fixture, rows) = called_from_far(STACK_BYTES)?;
     let mut session = fixture.run(cx, timer(), &rows)?;
     let record = fixture.record(cx, &mut session)?;
-    expect_dump(&fixture, &record, abi::UNWIND_NO_TABLE, 0, 0)?;
+    expect_copy(&fixture, &record, abi::UNWIND_NO_TABLE, 0, 0)?;
     equal(
         "`address`",
         record.unwind.address,
@@ -307,15 +307,15 @@ fn no_table(cx: &Context) -> Result<()> {
 }
 
 fn no_table_large(cx: &Context) -> Result<()> {
-    let (mut fixture, rows) = called_from_far(2 * DUMP_BYTES as usize)?;
+    let (mut fixture, rows) = called_from_far(2 * COPY_BYTES as usize)?;
     for index in 2..fixture.stack.words().len() {
         fixture.put(index, index as u64);
     }
     let record = record(cx, &mut fixture, &rows)?;
     expect_end(&record, abi::UNWIND_NO_TABLE, 1)?;
-    equal("`sp`", record.sample.sp, fixture.word(2))?;
-    equal("`stack_gap`", record.unwind.stack_gap, DUMP_BYTES - 16)?;
-    let half = u64::from(DUMP_BYTES) / 16;
+    equal("`sp`", record.sample.sp, fixture.stack_at(2))?;
+    equal("`stack_gap`", record.unwind.stack_gap, COPY_BYTES - 16)?;
+    let half = u64::from(COPY_BYTES) / 16;
     let end = fixture.stack.words().len() as u64;
     let halves: Vec<_> = (2..2 + half).chain(end - half..end).collect();
     same_words("the stack", &record.stack, &halves)
@@ -323,7 +323,7 @@ fn no_table_large(cx: &Context) -> Result<()> {
 
 /// Samples a loop that is in no file. Checks that its frames and stack copy are as without tables.
 fn record_without_tables(cx: &Context, kind: Loop) -> Result<Record> {
-    let workload = Workload::new(DEFAULT.kind(kind).cpu(cpus()?[0]))?;
+    let workload = Workload::new(BUSY_LOOP.kind(kind).cpu(cpus()?[0]))?;
     let mut session = unwind_session(cx, timer().stack_bytes(64))?;
     session.start()?;
     let record = cx.next_record(&mut session, &workload)?;
@@ -343,7 +343,7 @@ fn broken(cx: &Context) -> Result<()> {
     fixture.registers.bp = u64::MAX - 23;
     let rows = two_callers(&fixture, cfa_rule(Base::Bp, 2, 2, 0));
     let record = record(cx, &mut fixture, &rows)?;
-    expect_dump(&fixture, &record, abi::UNWIND_BROKEN, 2, 5)
+    expect_copy(&fixture, &record, abi::UNWIND_BROKEN, 2, 5)
 }
 
 fn vdso(cx: &Context) -> Result<()> {
@@ -374,7 +374,7 @@ fn other_events(cx: &Context) -> Result<()> {
         config: 3,
         ..Faults::EVENT
     };
-    let _busy = Workload::new(DEFAULT.cpu(cpus()?[0]))?;
+    let _busy = Workload::new(BUSY_LOOP.cpu(cpus()?[0]))?;
     let mut fixture = Fixture::new()?;
     let rows = two_callers(&fixture, Rule::Outermost);
     let mut session = fixture.run(cx, Setup::new(&[switches]), &rows)?;
@@ -386,7 +386,7 @@ fn compare(cx: &Context) -> Result<()> {
     let rows = two_callers(&fixture, Rule::Outermost);
     let mut session = fixture.run(cx, timer().flags(abi::CONFIG_COMPARE), &rows)?;
     let record = fixture.record(cx, &mut session)?;
-    expect_dump(&fixture, &record, abi::UNWIND_OUTERMOST, 3, 0)?;
+    expect_copy(&fixture, &record, abi::UNWIND_OUTERMOST, 3, 0)?;
     let addresses = [fixture.frames(2), vec![fixture.ip()]].concat();
     same_words("addresses", &record.trace.addresses, &addresses)
 }

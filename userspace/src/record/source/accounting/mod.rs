@@ -32,7 +32,7 @@ enum CpuTimeSource {
 
 /// The event whose samples represent CPU time.
 #[derive(Clone, Copy)]
-struct Clock {
+struct ClockEvent {
     event: u8,
     period_ns: u64,
     is_only_event: bool,
@@ -50,7 +50,7 @@ struct Counts {
 #[derive(Default)]
 pub struct Accounting {
     /// `None` if no event is a clock, or the target's CPU time cannot be read.
-    source: Option<(Clock, CpuTimeSource)>,
+    source: Option<(ClockEvent, CpuTimeSource)>,
     counts: Counts,
     /// The highest totals so far. `None` if the next reading only sets the baseline.
     totals: Option<Usage>,
@@ -65,7 +65,7 @@ impl Accounting {
     pub fn open(settings: &Settings, scope: &TargetScope, info: &mut SourceInfo) -> Self {
         let mut events = (0..).zip(&settings.events).zip(&info.events);
         let clock = events.find_map(|((event, spec), kind)| {
-            Some(Clock {
+            Some(ClockEvent {
                 event,
                 period_ns: kind.period_ns.filter(|_| spec.in_user && spec.in_kernel)?,
                 is_only_event: settings.events.len() == 1,
@@ -161,7 +161,7 @@ impl Accounting {
             kernel_ns: reading.kernel_ns.saturating_sub(totals.kernel_ns),
             detached_ns: reading.detached_ns.saturating_sub(totals.detached_ns),
             children_ns: reading.children_ns.saturating_sub(totals.children_ns),
-            sampled_ns: counts.ticks(clock).saturating_mul(clock.period_ns),
+            sampled_ns: counts.clock_periods(clock).saturating_mul(clock.period_ns),
             threads_started: counts.threads_started,
         };
         totals.add(&increment);
@@ -172,7 +172,7 @@ impl Accounting {
 impl Counts {
     /// Returns the clock's samples, delivered or lost. A shared ring does not report losses per
     /// event, so they are split in proportion to the delivered samples.
-    fn ticks(&self, clock: Clock) -> u64 {
+    fn clock_periods(&self, clock: ClockEvent) -> u64 {
         if clock.is_only_event {
             return self.clock_samples + self.lost;
         }
@@ -219,7 +219,7 @@ mod tests {
 
     /// Returns accounting for a process with 500 ms at the first reading. The clock is event 0.
     fn accounting(is_only_event: bool) -> Accounting {
-        let clock = Clock {
+        let clock = ClockEvent {
             event: 0,
             period_ns: PERIOD,
             is_only_event,
@@ -337,11 +337,11 @@ mod tests {
     #[test]
     fn slow_readings_lengthen_the_interval() {
         let mut accounting = accounting(true);
-        let pauses = [0, 5, 30].map(|milliseconds| {
+        let intervals = [0, 5, 30].map(|milliseconds| {
             let end = SECOND + milliseconds * MS;
             accounting.schedule(SECOND, end);
             accounting.due - end
         });
-        assert_eq!(pauses, [SECOND, SECOND, 6 * SECOND]);
+        assert_eq!(intervals, [SECOND, SECOND, 6 * SECOND]);
     }
 }

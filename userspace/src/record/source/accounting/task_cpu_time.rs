@@ -50,7 +50,7 @@ impl TaskCpuTime {
         }
         // The counter counts nothing, but its `time_running` is the CPU time of its threads.
         let mut attr = dummy_attr();
-        scope.apply(&mut attr);
+        scope.configure_attr(&mut attr);
         attr.set_disabled(scope.awaits_exec.into());
         let mut counters = Vec::new();
         for &tid in &scope.threads {
@@ -108,8 +108,8 @@ impl TaskCpuTime {
     }
 
     fn combine(&mut self, counted: u64, scheduled: Times) -> Usage {
-        let lead = scheduled.cpu_ns.saturating_sub(counted);
-        self.detached_ns = self.detached_ns.max(lead);
+        let excess_ns = scheduled.cpu_ns.saturating_sub(counted);
+        self.detached_ns = self.detached_ns.max(excess_ns);
         Usage {
             cpu_ns: counted + self.detached_ns,
             kernel_ns: scheduled.kernel_ns,
@@ -137,7 +137,7 @@ impl ProcessTimes {
         // The process's CPU clock is exact, whereas `stat` has a resolution of 10 ms.
         let own_ns = ClockId::pid_cpu_clock_id(Pid::from_raw(pid as i32)).map_or(0, clock::read);
         let children_ns = match zombie_cpu_time(pid) {
-            Some(both) => (both.as_nanos() as u64).saturating_sub(own_ns),
+            Some(total) => (total.as_nanos() as u64).saturating_sub(own_ns),
             None => procfs::ticks_to_ns((stat.cutime + stat.cstime) as u64),
         };
         Some(Self {
@@ -204,8 +204,8 @@ impl ProcessSet {
             };
             sum.cpu_ns += own.cpu_ns;
             sum.kernel_ns += own.kernel_ns;
-            if let Some(floor) = member.child_baseline_ns {
-                sum.cpu_ns += children.cpu_ns.max(floor);
+            if let Some(baseline_ns) = member.child_baseline_ns {
+                sum.cpu_ns += children.cpu_ns.max(baseline_ns);
                 sum.kernel_ns += children.kernel_ns;
             }
             true
@@ -244,12 +244,12 @@ mod tests {
 
     #[test]
     fn a_childs_time_counts_once_before_and_after_it_is_reaped() {
-        let mut account = TaskCpuTime {
+        let mut task_time = TaskCpuTime {
             process_set: Some(ProcessSet::of(&[1], ChildTime::All, proc(&[(1, 3, 0)]))),
             ..TaskCpuTime::default()
         };
-        account.add_process(2);
-        let mut process_set = account.process_set.unwrap();
+        task_time.add_process(2);
+        let mut process_set = task_time.process_set.unwrap();
         for processes in [&[(1, 33, 0), (2, 60, 30)][..], &[(1, 33, 90)]] {
             let spent = process_set.cpu_time(proc(processes));
             assert_eq!((spent.cpu_ns, spent.kernel_ns), (120 * MS, 40 * MS));
@@ -272,9 +272,9 @@ mod tests {
 
     #[test]
     fn the_total_keeps_growing_after_an_orphan_is_lost() {
-        let mut account = TaskCpuTime::default();
+        let mut task_time = TaskCpuTime::default();
         let readings = [(100, 90), (700, 1000), (770, 0)].map(|(counted, scheduled)| {
-            let usage = account.combine(counted * MS, times(scheduled));
+            let usage = task_time.combine(counted * MS, times(scheduled));
             (usage.cpu_ns / MS, usage.detached_ns / MS)
         });
         assert_eq!(readings, [(100, 0), (1000, 300), (1070, 300)]);

@@ -19,7 +19,7 @@ use super::target_scope::TargetScope;
 use super::{SourceInfo, multiplexing};
 use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
-    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, ModuleUnwind, PythonSpan, RawSample,
+    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, InKernelUnwind, PythonSpan, RawSample,
     UnwindEnd,
 };
 use crate::profile::Name;
@@ -83,7 +83,7 @@ impl UnreadRecords for CpuRing {
 pub struct ModuleSampler {
     pub device: Device,
     /// Whether only one PMU of a hybrid CPU is used, which must not be reported as multiplexing.
-    pub misses_hybrid_pmus: bool,
+    pub counts_on_one_pmu: bool,
     config: SysprofConfig,
     /// A second fd of the session for uploading unwind tables. The first drain moves it to a batch.
     table_session: Option<Device>,
@@ -91,9 +91,9 @@ pub struct ModuleSampler {
     /// CPUs that have been offline since the session began, and so have no ring yet.
     unmapped_cpus: Vec<u16>,
     /// Per session event: its index in the profile, spec, and counter (`None` for file reads).
-    sources: Vec<(u8, EventSpec, Option<CounterSpec>)>,
+    session_events: Vec<(u8, EventSpec, Option<CounterSpec>)>,
     /// Per session event: its index in the profile, if it is a clock without `:u` or `:k`.
-    clocks: [Option<u8>; abi::MAX_EVENTS],
+    clock_events: [Option<u8>; abi::MAX_EVENTS],
     unwinds: bool,
     mounts: Mounts,
     /// The file name from the last payload.
@@ -109,7 +109,7 @@ impl ModuleSampler {
             !settings.grouped,
             "the module does not support event groups: use `-b perf`"
         );
-        let mut sources = Vec::new();
+        let mut session_events = Vec::new();
         for (index, event) in (0..).zip(&settings.events) {
             let counter = settings.counter(event, 1.0);
             ensure!(
@@ -122,21 +122,23 @@ impl ModuleSampler {
                 abi::MAX_RATE
             );
             info.events.push(event.describe(&counter));
-            sources.push((index, event.clone(), Some(counter)));
+            session_events.push((index, event.clone(), Some(counter)));
             if event.event_type == EventType::Disk {
-                sources.push((index, event.clone(), None));
+                session_events.push((index, event.clone(), None));
             }
         }
         ensure!(
-            sources.len() <= abi::MAX_EVENTS,
+            session_events.len() <= abi::MAX_EVENTS,
             "the module takes at most {} events, and disk counts as two",
             abi::MAX_EVENTS
         );
-        let counters = sources.iter().map(|(_, _, counter)| counter.as_ref());
+        let counters = session_events
+            .iter()
+            .map(|(_, _, counter)| counter.as_ref());
         let events: Vec<_> = counters.map(session_event).collect();
         let (device, config) = session::configure(device, settings, scope, &events, info)?;
-        let clocks = std::array::from_fn(|index| {
-            let (event, spec, counter) = sources.get(index)?;
+        let clock_events = std::array::from_fn(|index| {
+            let (event, spec, counter) = session_events.get(index)?;
             let is_clock = counter.is_some_and(|counter| counter.is_clock());
             (is_clock && spec.includes_mode(true) && spec.includes_mode(false)).then_some(*event)
         });
@@ -144,12 +146,12 @@ impl ModuleSampler {
         let mut sampler = Self {
             table_session: uses_tables.then(|| device.try_clone()).transpose()?,
             device,
-            misses_hybrid_pmus: false,
+            counts_on_one_pmu: false,
             config,
             rings: Vec::new(),
             unmapped_cpus: scope.cpus.clone(),
-            sources,
-            clocks,
+            session_events,
+            clock_events,
             unwinds: settings.unwind != Unwind::Fp,
             mounts: Mounts::default(),
             file_name: Vec::new(),
@@ -205,9 +207,13 @@ impl ModuleSampler {
     pub fn multiplexing_notes(&self) -> Vec<Name> {
         let note = |(index, (_, spec, _)): (usize, &(u8, EventSpec, _))| {
             let share = self.device.running_share(index)?;
-            multiplexing::note(spec, share).filter(|_| !self.misses_hybrid_pmus)
+            multiplexing::note(spec, share).filter(|_| !self.counts_on_one_pmu)
         };
-        self.sources.iter().enumerate().filter_map(note).collect()
+        self.session_events
+            .iter()
+            .enumerate()
+            .filter_map(note)
+            .collect()
     }
 
     pub fn unread(&self) -> impl Iterator<Item = &dyn UnreadRecords> {
@@ -216,7 +222,7 @@ impl ModuleSampler {
 
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         if self.table_session.is_some() {
-            batch.table_session = self.table_session.take();
+            batch.table_device = self.table_session.take();
         }
         if self.may_have_new_rings() {
             // The next drain retries a failed `mmap`, and the cursor then counts the missed traces.
@@ -235,10 +241,10 @@ impl ModuleSampler {
             let fast_path = FastPath {
                 ring,
                 cpu: *cpu,
-                clocks: self.clocks,
+                clock_events: self.clock_events,
                 unwinds: self.unwinds,
             };
-            while let Some(number) = fast_path.take(cursor, until, batch) {
+            while let Some(number) = fast_path.drain_common_traces(cursor, until, batch) {
                 let sample = ring.sample(number);
                 if is_later(sample.time, until) && sample.sequence == number + 1 {
                     break;
@@ -252,7 +258,7 @@ impl ModuleSampler {
                 device::append_words(&mut batch.words, addresses);
                 let summary = ring.unwind(number);
                 let has_payload = sample.has_payload();
-                let n_stack = if has_payload {
+                let n_stack_words = if has_payload {
                     copy_payload(&ring, number, &mut batch.words, &mut self.file_name)
                 } else {
                     0
@@ -272,7 +278,7 @@ impl ModuleSampler {
                         (span, is_intact)
                     }
                 };
-                let source = self.sources.get(usize::from(sample.event));
+                let source = self.session_events.get(usize::from(sample.event));
                 let Some((event, spec, counter)) =
                     source.filter(|(_, spec, _)| is_intact && spec.includes_mode(in_kernel))
                 else {
@@ -295,13 +301,13 @@ impl ModuleSampler {
                         }))
                     }
                 };
-                let n_kernel = sample.n_kernel.min(addresses.len() as u16);
-                let unwound = unwound(&summary, addresses.len() as u16 - n_kernel, python);
-                let n_before = n_kernel + unwound.n_frames;
-                let n_user = addresses.len() as u16 - n_before;
+                let n_kernel_frames = sample.n_kernel.min(addresses.len() as u16);
+                let unwound = unwound(&summary, addresses.len() as u16 - n_kernel_frames, python);
+                let n_before = n_kernel_frames + unwound.n_frames;
+                let n_chain_frames = addresses.len() as u16 - n_before;
                 let registers = if self.unwinds {
                     let rest = &batch.words[first_word + usize::from(n_before)..];
-                    registers(&sample, n_user, rest)
+                    registers(&sample, n_chain_frames, rest)
                 } else {
                     None
                 };
@@ -314,20 +320,20 @@ impl ModuleSampler {
                     cause,
                     in_kernel,
                     first_word,
-                    n_kernel,
+                    n_kernel_frames,
                     unwound,
-                    n_user,
-                    n_stack,
+                    n_chain_frames,
+                    n_stack_words,
                     chain_truncated: sample.end == abi::END_FULL,
-                    copy_is_short: 8 * n_stack < self.config.stack_bytes & !15,
+                    stack_copy_ended_early: 8 * n_stack_words < self.config.stack_bytes & !15,
                     registers,
                     stack_base: sample.sp & !7,
                 };
                 if sample.flags & abi::SAMPLE_IN_GUEST != 0 {
                     // The kernel frames are KVM's, and only show where the host took the IRQ.
-                    let kernel = first_word..first_word + usize::from(n_kernel);
+                    let kernel = first_word..first_word + usize::from(n_kernel_frames);
                     batch.words.splice(kernel, [GUEST_FRAME]);
-                    raw.n_kernel = 1;
+                    raw.n_kernel_frames = 1;
                 }
                 batch.push(sample.time, pid, sample.tid, EventData::Sample(raw));
             }
@@ -349,19 +355,24 @@ impl ModuleSampler {
 struct FastPath<'a> {
     ring: Ring<'a>,
     cpu: u16,
-    clocks: [Option<u8>; abi::MAX_EVENTS],
+    clock_events: [Option<u8>; abi::MAX_EVENTS],
     unwinds: bool,
 }
 
 impl FastPath<'_> {
     /// Drains up to a trace that is uncommon or later than `until`, and returns its number.
     #[inline(never)]
-    fn take(&self, cursor: &mut Cursor, until: u64, batch: &mut Batch) -> Option<u64> {
+    fn drain_common_traces(
+        &self,
+        cursor: &mut Cursor,
+        until: u64,
+        batch: &mut Batch,
+    ) -> Option<u64> {
         let ring = self.ring;
         loop {
             let number = cursor.peek(&ring)?;
             let sample = ring.sample(number);
-            let Some(&Some(event)) = self.clocks.get(usize::from(sample.event)) else {
+            let Some(&Some(event)) = self.clock_events.get(usize::from(sample.event)) else {
                 return Some(number);
             };
             let is_special = sample.flags & (abi::SAMPLE_PYTHON | abi::SAMPLE_IN_GUEST) != 0;
@@ -371,9 +382,9 @@ impl FastPath<'_> {
             let trace = ring.area.trace(number);
             let pid = trace.pid() as u32;
             let addresses = trace.addresses();
-            let n_kernel = sample.n_kernel.min(addresses.len() as u16);
-            let n_rest = addresses.len() as u16 - n_kernel;
-            let (end, n_frames, n_user) = if !self.unwinds {
+            let n_kernel_frames = sample.n_kernel.min(addresses.len() as u16);
+            let n_rest = addresses.len() as u16 - n_kernel_frames;
+            let (end, n_frames, n_chain_frames) = if !self.unwinds {
                 (UnwindEnd::NotTried, 0, n_rest)
             } else if ring.unwind(number).end == abi::UNWIND_OUTERMOST {
                 (UnwindEnd::Outermost, n_rest, 0)
@@ -392,16 +403,16 @@ impl FastPath<'_> {
                 cause: Cause::Count(1),
                 in_kernel: sample.flags & abi::SAMPLE_IN_KERNEL != 0,
                 first_word,
-                n_kernel,
-                unwound: ModuleUnwind {
+                n_kernel_frames,
+                unwound: InKernelUnwind {
                     n_frames,
                     end,
-                    ..ModuleUnwind::default()
+                    ..InKernelUnwind::default()
                 },
-                n_user,
-                n_stack: 0,
+                n_chain_frames,
+                n_stack_words: 0,
                 chain_truncated: sample.end == abi::END_FULL,
-                copy_is_short: false,
+                stack_copy_ended_early: false,
                 registers: None,
                 stack_base: 0,
             };
@@ -411,8 +422,8 @@ impl FastPath<'_> {
 }
 
 #[inline(always)]
-fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> ModuleUnwind {
-    ModuleUnwind {
+fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> InKernelUnwind {
+    InKernelUnwind {
         python,
         n_frames: summary.n_unwound.min(n_user),
         end: match summary.end {

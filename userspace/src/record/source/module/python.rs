@@ -166,7 +166,7 @@ impl Worker {
             } => {
                 let interpreter = detection.get_or_init(|| Interpreter::of(&image).ok());
                 let layout =
-                    (interpreter.as_ref()).and_then(|it| it.in_process(pid, &range, offset));
+                    (interpreter.as_ref()).and_then(|it| it.layout_in_process(pid, &range, offset));
                 // Keep a process's first interpreter. An extension may also load a libpython, but
                 // the executable's symbols override that library's.
                 if let Some(layout) = layout.filter(|_| !self.layouts.contains_key(&pid)) {
@@ -221,10 +221,10 @@ pub fn copy_frames(
     let part = ring.python(number);
     let payload = ring.payload(part.payload, part.bytes());
     let frame_words = 2 * usize::from(part.n_frames);
-    let (frames, described) = payload.split_at_checked(frame_words).unwrap_or_default();
+    let (frames, code_words) = payload.split_at_checked(frame_words).unwrap_or_default();
     device::append_words(words, frames);
     descriptions.clear();
-    device::append_words(descriptions, described);
+    device::append_words(descriptions, code_words);
     let span = PythonSpan {
         n_frames: (frames.len() / 2) as u16,
         is_truncated: part.end == PYTHON_END_FULL,

@@ -18,10 +18,10 @@ use crate::sys::device::{self, Device};
 /// Only the used part of the stack is copied, so a large limit costs little.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 /// Capacity of a payload ring in maximum-size stack copies, when every sample has one.
-const DUMPS_PER_RING: u32 = 64;
+const STACK_COPIES_PER_RING: u32 = 64;
 /// That capacity when only the samples that the module cannot unwind have a stack copy.
-const FALLBACK_DUMPS_PER_RING: u32 = 16;
-const NAME_BYTES: u32 = 4096;
+const FALLBACK_COPIES_PER_RING: u32 = 16;
+const FILE_NAME_BYTES: u32 = 4096;
 /// The module's per-CPU memory in addition to the ring.
 const SCRATCH_BYTES: usize = 100 << 10;
 
@@ -66,9 +66,9 @@ impl KernelUnwinding {
     fn payload_bytes(self, stack_bytes: u32, name_bytes: u32) -> u32 {
         let bytes = match self {
             // Few samples have a file name, so names need no extra space.
-            Self::On => (stack_bytes * FALLBACK_DUMPS_PER_RING)
-                .max((4 * name_bytes).max(NAME_BYTES) * FALLBACK_DUMPS_PER_RING),
-            _ => (stack_bytes + name_bytes) * DUMPS_PER_RING,
+            Self::On => (stack_bytes * FALLBACK_COPIES_PER_RING)
+                .max((4 * name_bytes).max(FILE_NAME_BYTES) * FALLBACK_COPIES_PER_RING),
+            _ => (stack_bytes + name_bytes) * STACK_COPIES_PER_RING,
         };
         if bytes == 0 {
             0
@@ -84,8 +84,8 @@ impl KernelUnwinding {
         events: &[SysprofEvent],
         info: &mut SourceInfo,
     ) -> Result<SysprofExtendedConfig> {
-        let has_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
-        let name_bytes = if has_names { NAME_BYTES } else { 0 };
+        let has_file_names = events.iter().any(|event| event.kind == abi::KIND_FILE_READ);
+        let name_bytes = if has_file_names { FILE_NAME_BYTES } else { 0 };
         let walks_python = settings.runtimes == Runtimes::Auto;
         let (min_payload, workspace_bytes) = if walks_python {
             (MIN_PYTHON_PAYLOAD_BYTES, WORKSPACE_WORDS * 8)
@@ -96,11 +96,11 @@ impl KernelUnwinding {
             |stack_bytes| self.payload_bytes(stack_bytes, name_bytes).max(min_payload);
         let fixed_bytes = abi::PAYLOAD_OFFSET + SCRATCH_BYTES + workspace_bytes;
         let ring_bytes = |stack_bytes| fixed_bytes + payload_bytes(stack_bytes) as usize;
-        let wanted = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
+        let wanted = settings.stack_copy_bytes(DEFAULT_STACK_BYTES);
         // An offline CPU gets its ring only when it comes online.
         let online = procfs::online_cpus();
         let n_rings = scope.cpus.iter().filter(|cpu| online.contains(cpu)).count();
-        let stack_bytes = memory_budget::fit_stack(wanted, n_rings, ring_bytes, info)?;
+        let stack_bytes = memory_budget::fit_stack_copy(wanted, n_rings, ring_bytes, info)?;
         let mut config = SysprofExtendedConfig::default();
         config.base = SysprofConfig {
             stack_bytes,
@@ -130,7 +130,7 @@ pub fn configure(
     for &cpu in &scope.cpus {
         mask[usize::from(cpu) / 8] |= 1 << (cpu % 8);
     }
-    let mut request = match settings.unwind {
+    let mut unwinding = match settings.unwind {
         Unwind::Auto => KernelUnwinding::On,
         Unwind::Copy | Unwind::Fp => KernelUnwinding::Off,
         Unwind::Both => KernelUnwinding::Compare,
@@ -138,7 +138,7 @@ pub fn configure(
     loop {
         // Keep an attempt's notes only if it succeeds.
         let mut attempt_info = info.clone();
-        let mut config = request.config(settings, scope, events, &mut attempt_info)?;
+        let mut config = unwinding.config(settings, scope, events, &mut attempt_info)?;
         let requested = config.base.flags;
         let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
         let denied = requested & !config.base.flags;
@@ -161,7 +161,7 @@ pub fn configure(
             Ok(()) if denied & abi::CONFIG_UNWIND != 0 => {
                 drop(device);
                 device = open_device()?;
-                request = KernelUnwinding::Off;
+                unwinding = KernelUnwinding::Off;
             }
             Ok(()) => {
                 *info = attempt_info;
@@ -183,7 +183,7 @@ fn is_einval(error: &io::Error) -> bool {
 pub fn open_device() -> Result<Device> {
     Device::load_and(|| Device::open_idle(device::PATH)).map_err(|error| {
         match device::explain_open_error(device::PATH.as_ref(), &error) {
-            Some(refusal) => anyhow!("{refusal}, or use `-b perf`"),
+            Some(reason) => anyhow!("{reason}, or use `-b perf`"),
             None => explain(error, None),
         }
     })
@@ -191,10 +191,10 @@ pub fn open_device() -> Result<Device> {
 
 pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Error {
     let version = config.map_or(0, |config| config.version);
-    let ours = abi::ABI_VERSION;
+    let our_version = abi::ABI_VERSION;
     match error.raw_os_error().unwrap_or(0) {
-        libc::EPROTO if version > ours => anyhow!(
-            "the module's ABI is too new: it has version {version}, and sysprof-rs has {ours}. Update sysprof-rs"
+        libc::EPROTO if version > our_version => anyhow!(
+            "the module's ABI is too new: it has version {version}, and sysprof-rs has {our_version}. Update sysprof-rs"
         ),
         libc::EPROTO | libc::ENOTTY | libc::E2BIG => anyhow!(TOO_OLD),
         libc::EBUSY => anyhow!(

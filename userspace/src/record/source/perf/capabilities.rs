@@ -14,7 +14,7 @@ pub const MAX_RATE: u32 = 100_000;
 
 pub struct PerfCapabilities {
     /// Whether perf may sample kernel mode.
-    pub kernel: Result<(), Errno>,
+    pub kernel_access: Result<(), Errno>,
     /// Empty unless the CPU is hybrid.
     pub hybrid_pmus: Vec<CorePmu>,
 }
@@ -34,7 +34,7 @@ impl PerfCapabilities {
         let mut attr = dummy_attr();
         attr.set_exclude_kernel(0);
         Self {
-            kernel: try_counter(attr),
+            kernel_access: try_counter(attr),
             hybrid_pmus: hybrid_pmus(),
         }
     }
@@ -51,7 +51,7 @@ fn try_counter(mut attr: Attr) -> Result<(), Errno> {
 /// Lists a hybrid CPU's core PMUs, which are the only PMUs with a `cpus` file in sysfs.
 fn hybrid_pmus() -> Vec<CorePmu> {
     let devices = fs::read_dir("/sys/bus/event_source/devices").into_iter();
-    let kind = |device: fs::DirEntry| {
+    let parse_pmu = |device: fs::DirEntry| {
         let text = |name| fs::read_to_string(device.path().join(name)).ok();
         Some(CorePmu {
             name: device.file_name().to_string_lossy().into(),
@@ -59,7 +59,7 @@ fn hybrid_pmus() -> Vec<CorePmu> {
             pmu_type: text("type")?.trim().parse().ok()?,
         })
     };
-    let pmus: Vec<_> = devices.flatten().flatten().filter_map(kind).collect();
+    let pmus: Vec<_> = devices.flatten().flatten().filter_map(parse_pmu).collect();
     if pmus.len() > 1 { pmus } else { Vec::new() }
 }
 

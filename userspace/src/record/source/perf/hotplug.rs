@@ -28,15 +28,15 @@ impl HotplugWatcher {
         // Only an optimisation: it avoids failing syscalls, which are many with SMT disabled.
         let offline = LazyCell::new(procfs::offline_cpus);
         let mut changed = Vec::new();
-        for (cpu, slot) in &mut self.probes {
-            if slot.as_ref().is_some_and(HotplugProbe::is_attached) {
+        for (cpu, probe) in &mut self.probes {
+            if probe.as_ref().is_some_and(HotplugProbe::is_attached) {
                 continue;
             }
-            let was_online = slot.take().is_some();
+            let was_online = probe.take().is_some();
             if !offline.contains(cpu) {
-                *slot = HotplugProbe::open(*cpu);
+                *probe = HotplugProbe::open(*cpu);
             }
-            if was_online || slot.is_some() {
+            if was_online || probe.is_some() {
                 changed.push(*cpu);
             }
         }

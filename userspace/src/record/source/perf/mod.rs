@@ -15,7 +15,7 @@ use rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 use super::target_scope::TargetScope;
 use super::{SourceInfo, memory_budget, multiplexing};
 use crate::pipeline::event::Batch;
-use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
+use crate::pipeline::perf_record::{RecordLayout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
 use crate::record::host::clock::is_later;
 use crate::record::host::kallsyms::IrqEntryCode;
@@ -29,7 +29,7 @@ const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
 struct SampledEvent {
     spec: EventSpec,
     counter: CounterSpec,
-    layout: Layout,
+    layout: RecordLayout,
 }
 
 pub struct PerfSampler {
@@ -48,13 +48,13 @@ impl PerfSampler {
         info: &mut SourceInfo,
     ) -> Result<Self> {
         let counters = counters(settings, perf_caps)?;
-        let wanted_stack = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
+        let wanted_stack = settings.stack_copy_bytes(DEFAULT_STACK_BYTES);
         ensure!(
             wanted_stack <= 1 << 16,
             "perf copies at most 64 kB of stack: lower --stack-size, or use the module"
         );
         let wanted_stack = wanted_stack.min(MAX_STACK_BYTES);
-        let samples_kernel = perf_caps.kernel.is_ok();
+        let samples_kernel = perf_caps.kernel_access.is_ok();
         // In a pid namespace, tasks outside it also have pid 0, like the idle task.
         let samples_idle = settings.target == Target::System && procfs::is_in_init_pid_ns();
         let irq_code = (samples_idle && samples_kernel)
@@ -70,7 +70,7 @@ impl PerfSampler {
             // Some PMU drivers reject `exclude_idle`, so set it only for software clocks.
             attr.set_exclude_idle((counter.is_clock() && irq_code.is_none()).into());
             attr.set_exclude_guest((excludes_guests && event.is_hardware()).into());
-            scope.apply(&mut attr);
+            scope.configure_attr(&mut attr);
             attr
         };
 
@@ -122,7 +122,7 @@ impl PerfSampler {
         perf_caps: &PerfCapabilities,
         info: &mut SourceInfo,
     ) {
-        if let Err(errno) = perf_caps.kernel {
+        if let Err(errno) = perf_caps.kernel_access {
             let advice = errors::kernel_advice(errno);
             info.note(format!("Time in the kernel is left out: {advice}."));
         } else if settings.target == Target::System
@@ -145,13 +145,13 @@ impl PerfSampler {
                  readahead, need the module.",
             );
         }
-        for kind in &perf_caps.hybrid_pmus {
+        for pmu in &perf_caps.hybrid_pmus {
             for (index, event) in self.events.iter().enumerate() {
-                if self.rings.is_missing_on(index, &kind.cpus) {
+                if self.rings.is_missing_on(index, &pmu.cpus) {
                     info.note(format!(
                         "The {} cores of this processor cannot count {}, so what ran on them is \
                          missing from it.",
-                        kind.name, event.spec.name
+                        pmu.name, event.spec.name
                     ));
                 }
             }
@@ -208,9 +208,9 @@ impl PerfSampler {
 /// Counts a lost or throttle record, and returns the number of lost samples that it reports.
 #[cold]
 fn count_loss_record(record: &[u64], batch: &mut Batch) -> u64 {
-    let trailer = Layout {
+    let trailer = RecordLayout {
         sample_type: SAMPLE_ID_FIELDS.into(),
-        ..Layout::default()
+        ..RecordLayout::default()
     };
     match trailer.side_band(record) {
         Some(TimedRecord {
@@ -244,7 +244,7 @@ fn counters(settings: &Settings, perf_caps: &PerfCapabilities) -> Result<Vec<Cou
                 "lower -F"
             }
         );
-        if let Err(errno) = perf_caps.kernel
+        if let Err(errno) = perf_caps.kernel_access
             && event.needs_kernel()
         {
             bail!(

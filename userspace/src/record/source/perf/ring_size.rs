@@ -21,7 +21,7 @@ const MAX_TOTAL_BYTES: usize = 512 << 20;
 const MIN_RING_BYTES: usize = 32 << 10;
 const MAX_RECORD_BYTES: usize = 1 << 16;
 /// Allowance for a sample without its stack copy. A callchain has at most 127 frames, usually few.
-const HEADER_BYTES: usize = 1 << 10;
+const SAMPLE_OVERHEAD_BYTES: usize = 1 << 10;
 /// Scheduling latency of the drain thread that a ring must be able to absorb.
 const LATENCY_MILLISECONDS: u64 = 32;
 /// Cap on the samples reserved for that latency. At high rates, it is better to lose some samples
@@ -64,7 +64,7 @@ impl RingSize {
 
     /// Shrinks `n_rings` rings to fit available memory and the memlock limit less `locked_bytes`.
     pub fn fit(&mut self, n_rings: usize, locked_bytes: usize) -> Result<()> {
-        let lockable = memory_budget::lockable().saturating_sub(locked_bytes);
+        let lockable = memory_budget::lockable_bytes().saturating_sub(locked_bytes);
         let fits = self.fit_into(n_rings, memory_budget::ring_budget(), lockable);
         ensure!(fits, memory_budget::low_memory_error(n_rings));
         Ok(())
@@ -73,9 +73,9 @@ impl RingSize {
     fn fit_into(&mut self, n_rings: usize, budget: usize, lockable: usize) -> bool {
         // Each ring has a control page.
         let share = |total: usize| (total / n_rings.max(1)).saturating_sub(page_size());
-        let of_total = MAX_TOTAL_BYTES / n_rings.max(1);
+        let per_ring_limit = MAX_TOTAL_BYTES / n_rings.max(1);
         let for_full_stacks = MAX_RESERVED_SAMPLES as usize * MAX_RECORD_BYTES;
-        self.limit(of_total.max(for_full_stacks), None);
+        self.limit(per_ring_limit.max(for_full_stacks), None);
         self.limit(share(budget), Some(Shortage::Memory));
         // If even the smallest ring exceeds the memlock limit, `mmap` fails harmlessly.
         self.limit(share(lockable), Some(Shortage::LockedMemory));
@@ -124,7 +124,7 @@ impl RingSize {
 }
 
 fn record_bytes(stack_bytes: u32) -> usize {
-    (stack_bytes as usize + HEADER_BYTES).min(MAX_RECORD_BYTES)
+    (stack_bytes as usize + SAMPLE_OVERHEAD_BYTES).min(MAX_RECORD_BYTES)
 }
 
 #[cfg(test)]
@@ -141,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn many_cpus_do_not_shrink_the_stack_dump() {
+    fn many_cpus_do_not_shrink_the_stack_copy() {
         assert_eq!(sizes(2, UNLIMITED, UNLIMITED), Some((16 << 10, 64)));
         assert_eq!(sizes(1024, UNLIMITED, UNLIMITED), Some((2 << 10, 64)));
     }

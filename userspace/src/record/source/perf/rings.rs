@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::capabilities::CorePmu;
 use crate::arch;
 use crate::pipeline::event::Event;
-use crate::pipeline::perf_record::{Layout, TimedRecord};
+use crate::pipeline::perf_record::{RecordLayout, TimedRecord};
 use crate::record::host::procfs;
 use crate::record::settings::is_hardware;
 use crate::record::source::drain_limit::UnreadRecords;
@@ -57,7 +57,7 @@ pub struct CpuRing {
     /// Whether the counters were disabled after a hotplug. The ring is kept until it is drained.
     pub is_retired: bool,
     /// Only used to locate a record's timestamp, which is at the same offset for all counters.
-    layout: Layout,
+    layout: RecordLayout,
     counters: Vec<Counter>,
     /// Index of the counter to poll. Earlier ones have hung up because their threads exited.
     poll_index: usize,
@@ -93,12 +93,12 @@ impl PerfRings {
     }
 
     /// Returns the layout of the samples of the attr at `index`.
-    pub fn sample_layout(&self, index: usize) -> Layout {
-        Layout {
+    pub fn sample_layout(&self, index: usize) -> RecordLayout {
+        RecordLayout {
             sample_type: self.config.attrs[index].sample_type,
             user_registers: self.config.attrs[index].sample_regs_user,
             max_frames: procfs::max_callchain_frames(),
-            ..Layout::default()
+            ..RecordLayout::default()
         }
     }
 
@@ -197,7 +197,7 @@ impl PerfRings {
     /// Returns, for each attr, the share of the targets' run time that it was on the PMU.
     pub fn running_shares(&self) -> Vec<f64> {
         let mut running = vec![0; self.config.attrs.len()];
-        let mut possible = running.clone();
+        let mut run_time = running.clone();
         for ring in self.rings.iter().filter(|ring| !ring.references.is_empty()) {
             for reading in ring.counters.iter().filter_map(|it| it.read().ok()) {
                 if let Some(&index) = ring.ids.get(&reading.id) {
@@ -207,15 +207,15 @@ impl PerfRings {
             // A counter's own `time_enabled` would include its thread's time on other CPUs.
             let references = ring.references.iter().filter_map(|it| it.read().ok());
             let time: u64 = references.map(|reading| reading.time_running).sum();
-            for index in (0..possible.len()).filter(|&index| ring.has_counter(index)) {
-                possible[index] += time;
+            for index in (0..run_time.len()).filter(|&index| ring.has_counter(index)) {
+                run_time[index] += time;
             }
         }
-        let share = |(running, possible): (u64, u64)| match possible {
+        let share = |(running, run_time): (u64, u64)| match run_time {
             0 => 1.0,
-            _ => running as f64 / possible as f64,
+            _ => running as f64 / run_time as f64,
         };
-        running.into_iter().zip(possible).map(share).collect()
+        running.into_iter().zip(run_time).map(share).collect()
     }
 }
 
@@ -307,12 +307,12 @@ impl RingConfig {
         // Without an explicit PMU type, the kernel may try only the first core PMU.
         if self.is_hybrid(index)
             && errno(&outcome) == Some(ENOENT)
-            && let Some(kind) = self.hybrid_pmus.iter().find(|it| it.cpus.contains(&cpu))
+            && let Some(pmu) = self.hybrid_pmus.iter().find(|it| it.cpus.contains(&cpu))
         {
             if attr.type_ == abi::PERF_TYPE_RAW {
-                attr.type_ = kind.pmu_type;
+                attr.type_ = pmu.pmu_type;
             } else {
-                attr.config |= u64::from(kind.pmu_type) << abi::PERF_PMU_TYPE_SHIFT;
+                attr.config |= u64::from(pmu.pmu_type) << abi::PERF_PMU_TYPE_SHIFT;
             }
             outcome = Counter::open(attr, target, cpu, group);
         }
@@ -329,7 +329,7 @@ impl RingConfig {
         let mut references = Vec::new();
         let mut ids = FxHashMap::default();
         let mut ring = None;
-        for target in self.targets.each() {
+        for target in self.targets.to_vec() {
             let leader = counters.len();
             for index in 0..self.attrs.len() {
                 let failed = |error| OpenError::Open(index, error);
@@ -367,9 +367,9 @@ impl RingConfig {
             has_backlog: false,
             unchecked_samples: 0,
             is_retired: false,
-            layout: Layout {
+            layout: RecordLayout {
                 sample_type: self.attrs[0].sample_type,
-                ..Layout::default()
+                ..RecordLayout::default()
             },
         }))
     }

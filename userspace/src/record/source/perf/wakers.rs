@@ -12,7 +12,7 @@ use super::errors;
 use super::ring_size::{MAX_STACK_BYTES, RingSize};
 use super::rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 use crate::pipeline::event::{Batch, Cause};
-use crate::pipeline::perf_record::{Layout, SideBandRecord};
+use crate::pipeline::perf_record::{RecordLayout, SideBandRecord};
 use crate::record::host::clock::is_later;
 use crate::record::host::privileges::Privileges;
 use crate::record::host::{procfs, tracefs};
@@ -32,7 +32,7 @@ const IN_INTERRUPT: u8 = 0x08 | 0x10 | 0x40;
 
 pub struct Wakers {
     pub rings: PerfRings,
-    layout: Layout,
+    layout: RecordLayout,
     /// Index of the `off-cpu` event.
     event: u8,
     wakee_offset: usize,
@@ -52,12 +52,12 @@ impl Wakers {
         let id = procfs::keyed_number(&format, "ID:");
         let (id, wakee_offset) = (id.zip(tracefs::field_offset(&format, "pid")))
             .context("this kernel's sched_waking has an unknown format")?;
-        let wanted_stack = settings.stack_dump_bytes(DEFAULT_STACK_BYTES);
+        let wanted_stack = settings.stack_copy_bytes(DEFAULT_STACK_BYTES);
         let mut size = RingSize::new(ASSUMED_RATE, wanted_stack.min(MAX_STACK_BYTES), false);
         size.fit(scope.all_cpus.len(), 0)?;
         let rings = loop {
             let mut attr = attr(id, size.stack_bytes());
-            scope.apply(&mut attr);
+            scope.configure_attr(&mut attr);
             // Include unsampled threads: a thread is usually woken by another in its process.
             let targets = if scope.is_per_cpu() {
                 scope.sampled_targets()?
@@ -83,10 +83,10 @@ impl Wakers {
         for ring in &mut self.rings.rings {
             ring.ring.drain(|record| {
                 if Header::of(record[0]).kind != abi::PERF_RECORD_SAMPLE {
-                    let notice = Layout::default()
+                    let side_band = RecordLayout::default()
                         .side_band(record)
-                        .map(|dated| dated.side_band);
-                    if let Some(SideBandRecord::Lost(count)) = notice {
+                        .map(|timed| timed.side_band);
+                    if let Some(SideBandRecord::Lost(count)) = side_band {
                         ring.reported_losses += count;
                         batch.losses.wakes += count;
                     }

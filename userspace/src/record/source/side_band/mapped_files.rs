@@ -51,26 +51,26 @@ pub struct FileOpener {
 
 impl FileOpener {
     /// Resolves a mapping to an image, JIT code or data. `time` is its timestamp, if known.
-    pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, line: &MapEntry) -> Mapping {
-        let path = line.file_path();
-        let mut offset = line.offset;
+    pub fn mapping(&mut self, pid: u32, tid: u32, time: Option<u64>, entry: &MapEntry) -> Mapping {
+        let path = entry.file_path();
+        let mut offset = entry.offset;
         let backing = match path {
-            Some(path) if !line.is_code && !is_memfd(line) => Backing::Data(path.into()),
-            _ if !line.is_code || line.path == b"[vsyscall]" => Backing::Anonymous,
-            None if line.path == VDSO.as_bytes() => Backing::Image(self.vdso(tid, line)),
+            Some(path) if !entry.is_code && !is_memfd(entry) => Backing::Data(path.into()),
+            _ if !entry.is_code || entry.path == b"[vsyscall]" => Backing::Anonymous,
+            None if entry.path == VDSO.as_bytes() => Backing::Image(self.vdso(tid, entry)),
             Some(path) if is_jitdump(path) => {
-                if let Ok(dump) = open(tid, time, line, path) {
+                if let Ok(dump) = open(tid, time, entry, path) {
                     let offset = clock::namespace_offset(&tid.to_string());
-                    self.jit_map(pid, tid).add_dump(dump, Some(offset));
+                    self.jit_map(pid, tid).add_jitdump(dump, Some(offset));
                 }
                 Backing::Data(path.into())
             }
             _ => {
-                let in_file = self.image(tid, time, line);
+                let in_file = self.image(tid, time, entry);
                 if in_file.is_some() {
                     self.file_mappings.remove(&pid);
                 }
-                match in_file.or_else(|| self.remapped_text(pid, tid, line)) {
+                match in_file.or_else(|| self.remapped_text(pid, tid, entry)) {
                     Some((image, in_image)) => {
                         offset = in_image;
                         Backing::Image(image)
@@ -80,7 +80,7 @@ impl FileOpener {
             }
         };
         Mapping {
-            range: line.start..line.end,
+            range: entry.start..entry.end,
             offset,
             backing,
         }
@@ -90,34 +90,39 @@ impl FileOpener {
     pub fn remove_process(&mut self, pid: u32) {
         self.file_mappings.remove(&pid);
         if let Some(map) = self.jit_maps.remove(&pid) {
-            map.hold();
+            map.open_and_keep();
         }
     }
 
     /// Returns the mapped image and the mapping's offset in it, or `None` for plain memory, even if
     /// that is backed by a memfd or a hugetlbfs file.
-    fn image(&mut self, tid: u32, time: Option<u64>, line: &MapEntry) -> Option<(Arc<Image>, u64)> {
-        let path = line.file_path().filter(|_| !is_huge_page_file(line))?;
-        let mapped = InodeKey::File(line.device, line.inode);
-        let alias = InodeKey::Alias(line.device, line.inode);
-        if let Some(lookup) = self.lookup(mapped, line.offset) {
+    fn image(
+        &mut self,
+        tid: u32,
+        time: Option<u64>,
+        entry: &MapEntry,
+    ) -> Option<(Arc<Image>, u64)> {
+        let path = entry.file_path().filter(|_| !is_huge_page_file(entry))?;
+        let mapped = InodeKey::File(entry.device, entry.inode);
+        let alias = InodeKey::Alias(entry.device, entry.inode);
+        if let Some(lookup) = self.lookup(mapped, entry.offset) {
             return Some(lookup);
         }
-        let file = open(tid, time, line, path).map(Arc::new);
+        let file = open(tid, time, entry, path).map(Arc::new);
         let metadata = file.as_ref().ok().and_then(|file| file.metadata().ok());
         let key = metadata.map_or(alias, |it| {
             InodeKey::File((libc::major(it.dev()), libc::minor(it.dev())), it.ino())
         });
         let whole = file.clone().map(|file| Contents::File(file, 0));
         // A JIT maps its memfd thousands of times, and searching it for embedded ELF files is slow.
-        let searched_from = if is_memfd(line) { 0 } else { line.offset };
+        let searched_from = if is_memfd(entry) { 0 } else { entry.offset };
         let contents = whole.as_ref().ok();
         let elf = contents.and_then(|it| elf_around(it, searched_from));
-        if file.is_ok() && elf.is_none() && is_memfd(line) {
+        if file.is_ok() && elf.is_none() && is_memfd(entry) {
             return None;
         }
         let offsets = elf.unwrap_or(0..u64::MAX);
-        let (image, offset) = self.lookup(key, line.offset).unwrap_or_else(|| {
+        let (image, offset) = self.lookup(key, entry.offset).unwrap_or_else(|| {
             let image = match offsets.start {
                 0 => Image::opened(path.into(), whole),
                 start => Image::opened(
@@ -125,7 +130,7 @@ impl FileOpener {
                     file.map(|file| Contents::File(file, start)),
                 ),
             };
-            (image.into(), line.offset - offsets.start)
+            (image.into(), entry.offset - offsets.start)
         });
         let cached = CachedImage {
             offsets,
@@ -160,28 +165,28 @@ impl FileOpener {
     }
 
     /// Like [`Self::image`], for a file's text that was remapped onto anonymous or huge pages.
-    fn remapped_text(&mut self, pid: u32, tid: u32, line: &MapEntry) -> Option<(Arc<Image>, u64)> {
+    fn remapped_text(&mut self, pid: u32, tid: u32, entry: &MapEntry) -> Option<(Arc<Image>, u64)> {
         // A JIT maps code very often, so `/proc` is reread only if the cached mappings suggest
         // remapped text. That needs confirming, as the library may have been unloaded since.
         let is_fresh = !self.file_mappings.contains_key(&pid);
         let cached = self.file_mappings.entry(pid);
         let mappings = cached.or_insert_with(|| FileMappings::read(tid));
-        let neighbours: Vec<MapEntry> = mappings.around(line).cloned().collect();
+        let neighbours: Vec<MapEntry> = mappings.around(entry).cloned().collect();
         for neighbour in &neighbours {
             let image = self.loaded_image(tid, neighbour);
             let Some(elf) = image.as_ref().and_then(|image| image.elf().ok()) else {
                 self.file_mappings.get_mut(&pid)?.remove(neighbour);
                 continue;
             };
-            let Some(offset) = offset_in_file(elf, neighbour, line) else {
+            let Some(offset) = offset_in_file(elf, neighbour, entry) else {
                 continue;
             };
             if !is_fresh {
                 self.file_mappings.remove(&pid);
-                return self.remapped_text(pid, tid, line);
+                return self.remapped_text(pid, tid, entry);
             }
             // If the file overlaps the range now, it was mapped after this memory was unmapped.
-            let overlaps = |it: &MapEntry| line.start < it.end && it.start < line.end;
+            let overlaps = |it: &MapEntry| entry.start < it.end && it.start < entry.end;
             let is_hole = !neighbours.iter().any(overlaps);
             return image.filter(|_| is_hole).map(|image| (image, offset));
         }
@@ -189,27 +194,27 @@ impl FileOpener {
     }
 
     /// Returns the image behind any mapping, executable or not, if it is an ordinary ELF file.
-    fn loaded_image(&mut self, tid: u32, line: &MapEntry) -> Option<Arc<Image>> {
-        let key = InodeKey::File(line.device, line.inode);
-        if let Some((image, offset)) = self.lookup(key, line.offset) {
-            return (offset == line.offset).then_some(image);
+    fn loaded_image(&mut self, tid: u32, entry: &MapEntry) -> Option<Arc<Image>> {
+        let key = InodeKey::File(entry.device, entry.inode);
+        if let Some((image, offset)) = self.lookup(key, entry.offset) {
+            return (offset == entry.offset).then_some(image);
         }
         let start = MapEntry {
             offset: 0,
-            ..line.clone()
+            ..entry.clone()
         };
         Some(self.image(tid, None, &start)?.0)
     }
 
-    fn vdso(&mut self, tid: u32, line: &MapEntry) -> Arc<Image> {
-        let is_32_bit = line.end <= 1 << 32;
+    fn vdso(&mut self, tid: u32, entry: &MapEntry) -> Arc<Image> {
+        let is_32_bit = entry.end <= 1 << 32;
         let slot = &mut self.vdso[usize::from(is_32_bit)];
         slot.take_if(|image| !image.is_intact());
         let read = || {
             if is_32_bit == cfg!(target_pointer_width = "32") {
-                Contents::own_vdso()
+                Contents::local_vdso()
             } else {
-                Contents::of_memory(&tid.to_string(), line.start, line.end)
+                Contents::of_memory(&tid.to_string(), entry.start, entry.end)
             }
         };
         let open = || Image::opened(VDSO.into(), read().ok_or(SymbolStatus::Missing)).into();
@@ -225,29 +230,29 @@ impl FileOpener {
             let (ns_pid, owner) = procfs::ns_pid_and_euid(tid).unzip();
             let dir = PathBuf::from(format!("/proc/{tid}"));
             let map = JitMap::of_process(&dir, ns_pid.unwrap_or(pid), owner, started, clock::now);
-            map.hold();
+            map.open_and_keep();
             Arc::new(map)
         });
         map.clone()
     }
 }
 
-fn is_memfd(line: &MapEntry) -> bool {
-    line.path.starts_with(b"/memfd:")
+fn is_memfd(entry: &MapEntry) -> bool {
+    entry.path.starts_with(b"/memfd:")
 }
 
 /// Tries each path that may lead to the mapped file, and returns the first that is the same file.
-fn open(tid: u32, time: Option<u64>, line: &MapEntry, path: &Path) -> Result<File, SymbolStatus> {
+fn open(tid: u32, time: Option<u64>, entry: &MapEntry, path: &Path) -> Result<File, SymbolStatus> {
     let process = PathBuf::from(format!("/proc/{tid}"));
     // `map_files` requires root, and `exe` matches only the main executable.
-    let map_file = process.join(format!("map_files/{:x}-{:x}", line.start, line.end));
+    let map_file = process.join(format!("map_files/{:x}-{:x}", entry.start, entry.end));
     let mut candidates = vec![(map_file, false), (process.join("exe"), false)];
-    if !line.path.ends_with(b" (deleted)") {
+    if !entry.path.ends_with(b" (deleted)") {
         let relative = path.strip_prefix("/").unwrap_or(path);
         candidates.push((process.join("root").join(relative), true));
         candidates.push((path.into(), true));
     }
-    let fd_dir = is_memfd(line).then(|| process.join("fd").read_dir());
+    let fd_dir = is_memfd(entry).then(|| process.join("fd").read_dir());
     let fds = fd_dir.and_then(Result::ok).into_iter().flatten().flatten();
     let fds = fds.take(1024).map(|fd| (fd.path(), false));
     let mut status = SymbolStatus::Missing;
@@ -261,7 +266,7 @@ fn open(tid: u32, time: Option<u64>, line: &MapEntry, path: &Path) -> Result<Fil
         // report the underlying inode, which is not visible through the overlay.
         let is_overlay =
             || fstatfs(&file).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
-        let is_same = metadata.ino() == line.inode || is_by_path && is_overlay();
+        let is_same = metadata.ino() == entry.inode || is_by_path && is_overlay();
         // A replacement file often reuses the inode number, so check the mtime as well.
         let mtime = FileIdentity::modified(&metadata);
         let is_newer = time.is_some_and(|time| {

@@ -15,7 +15,7 @@ use crate::record::source::target_scope::TargetScope;
 use crate::sys::page_size;
 use crate::sys::perf::dummy_attr;
 
-const BUSY_POLL: Duration = Duration::from_millis(2);
+const BURST_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// Free space left in the ring: one record with a long path, or ten for anonymous memory.
 const FREE_BYTES: usize = 768;
 /// More counters would use too many fds, and slow down the target's `fork` too much.
@@ -38,7 +38,7 @@ impl MmapNotifier {
     /// Returns `None` if the counters cannot be opened, or would use too many fds.
     pub fn open(scope: &TargetScope) -> Option<Self> {
         let targets = scope.side_band_targets();
-        if targets.each().len() * scope.all_cpus.len() > MAX_COUNTERS {
+        if targets.to_vec().len() * scope.all_cpus.len() > MAX_COUNTERS {
             return None;
         }
         let mut attr = dummy_attr();
@@ -65,13 +65,13 @@ impl MmapNotifier {
     /// Prepares for a `poll`. Returns a timeout if the notifier may fail to wake it.
     pub fn arm(&mut self) -> Option<Duration> {
         if self.is_busy {
-            return Some(BUSY_POLL);
+            return Some(BURST_POLL_INTERVAL);
         }
         let mut may_have_dropped = false;
         for cpu_ring in &mut self.rings.rings {
             // A record written since the last drain may have been dropped without a wake-up.
             may_have_dropped |= cpu_ring.ring.set_free_bytes(FREE_BYTES);
         }
-        may_have_dropped.then_some(BUSY_POLL)
+        may_have_dropped.then_some(BURST_POLL_INTERVAL)
     }
 }

@@ -25,7 +25,7 @@ use super::perf::errors;
 use super::perf::rings::{OpenError, PerfRings, RingConfig};
 use super::target_scope::TargetScope;
 use crate::pipeline::event::{Batch, EventData};
-use crate::pipeline::perf_record::{Layout, SideBandRecord, TimedRecord};
+use crate::pipeline::perf_record::{RecordLayout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
 use crate::record::host::clock::{SECOND, is_later, now};
 use crate::record::host::{fd_limit, procfs};
@@ -33,7 +33,7 @@ use crate::record::settings::{EventType, Settings, Target};
 use crate::sys::page_size;
 use crate::sys::perf::{abi, dummy_attr};
 
-const FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
+const SAMPLE_ID_FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
 const RING_BYTES: usize = 512 << 10;
 const SWITCH_RING_BYTES: usize = 2 << 20;
 /// Ring size under a low memlock limit, provided that it is at most a quarter of that limit.
@@ -94,7 +94,7 @@ impl SideBand {
         self.process_info.with_command_lines = settings.with_command_lines;
         let with_switches = settings.has_event(EventType::OffCpu);
         let mut attr = dummy_attr();
-        attr.sample_type = FIELDS;
+        attr.sample_type = SAMPLE_ID_FIELDS;
         attr.set_sample_id_all(1);
         attr.set_mmap(1);
         attr.set_mmap2(1);
@@ -103,7 +103,7 @@ impl SideBand {
         attr.set_comm_exec(1);
         attr.set_task(1);
         attr.set_context_switch(with_switches.into());
-        scope.apply(&mut attr);
+        scope.configure_attr(&mut attr);
         attr.set_inherit((!scope.is_per_cpu()).into());
         let mut ring_bytes = ring_bytes(with_switches, scope.all_cpus.len());
         loop {
@@ -263,9 +263,9 @@ impl SideBand {
         for timed in records {
             let TimedRecord { time, pid, tid, .. } = timed;
             let data = match timed.side_band {
-                SideBandRecord::Map(line) => {
-                    has_mapped |= line.file_path().is_some() && line.is_code;
-                    EventData::Map(self.opener.mapping(pid, tid, Some(time), &line))
+                SideBandRecord::Map(entry) => {
+                    has_mapped |= entry.file_path().is_some() && entry.is_code;
+                    EventData::Map(self.opener.mapping(pid, tid, Some(time), &entry))
                 }
                 SideBandRecord::Change(data) => data,
                 SideBandRecord::Lost(_) | SideBandRecord::Throttled => continue,
@@ -291,10 +291,10 @@ impl SideBand {
         let Some(rings) = &mut self.rings else {
             return (Vec::new(), true);
         };
-        let layout = Layout {
-            sample_type: FIELDS,
+        let layout = RecordLayout {
+            sample_type: SAMPLE_ID_FIELDS,
             no_build_ids: true,
-            ..Layout::default()
+            ..RecordLayout::default()
         };
         let mut records = Vec::new();
         let mut may_have_lost = false;
@@ -385,12 +385,12 @@ impl SideBand {
         }
         // A main thread that has exited shows no mappings, so try a few threads.
         let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));
-        let Some((tid, mut lines)) = maps.find(|(_, lines)| !lines.is_empty()) else {
+        let Some((tid, mut entries)) = maps.find(|(_, entries)| !entries.is_empty()) else {
             return;
         };
-        lines.retain(|line| line.is_code || self.with_data_maps);
-        for line in &lines {
-            let mapping = self.opener.mapping(pid, tid, None, line);
+        entries.retain(|entry| entry.is_code || self.with_data_maps);
+        for entry in &entries {
+            let mapping = self.opener.mapping(pid, tid, None, entry);
             batch.push(time, pid, tid, EventData::Map(mapping));
         }
     }
@@ -408,12 +408,12 @@ impl SideBand {
             let pid = batch.events[index].pid;
             let time = batch.events[index].time;
             let last = self.last_snapshot.get(&pid);
-            if last.is_none_or(|&then| time > then + SNAPSHOT_TTL) {
+            if last.is_none_or(|&taken_at| time > taken_at + SNAPSHOT_TTL) {
                 self.last_snapshot.insert(pid, time);
                 self.snapshot(&[pid], time - 1, batch);
             }
         }
-        (self.last_snapshot).retain(|_, then| *then + SNAPSHOT_TTL >= now);
+        (self.last_snapshot).retain(|_, taken_at| *taken_at + SNAPSHOT_TTL >= now);
     }
 }
 
@@ -424,9 +424,9 @@ fn ring_bytes(with_switches: bool, n_rings: usize) -> usize {
     } else {
         RING_BYTES
     };
-    let lockable = memory_budget::lockable() / n_rings;
-    let of_lockable = (lockable / 10).max(SMALL_RING_BYTES.min(lockable / 4));
-    let of_memory = memory_budget::ring_budget() / n_rings / 8;
-    let bytes = wanted.min(of_lockable).min(of_memory);
+    let lockable = memory_budget::lockable_bytes() / n_rings;
+    let memlock_share = (lockable / 10).max(SMALL_RING_BYTES.min(lockable / 4));
+    let memory_share = memory_budget::ring_budget() / n_rings / 8;
+    let bytes = wanted.min(memlock_share).min(memory_share);
     1 << bytes.max(MIN_RING_BYTES).max(page_size()).ilog2()
 }

@@ -53,13 +53,13 @@ impl ProcessInfoReader {
                 return true;
             }
             let cmdline = arguments.filter(|_| self.with_command_lines);
-            if let Some(description) = describe(pid, cmdline) {
-                self.pending.push((now(), pid, description));
+            if let Some(info) = describe(pid, cmdline) {
+                self.pending.push((now(), pid, info));
             }
             false
         });
-        for (time, pid, description) in self.pending.extract_if(.., |pending| pending.0 <= until) {
-            batch.push(time, pid, pid, EventData::Info(description));
+        for (time, pid, info) in self.pending.extract_if(.., |pending| pending.0 <= until) {
+            batch.push(time, pid, pid, EventData::Info(info));
         }
     }
 
@@ -97,14 +97,18 @@ pub fn cgroup_of(pid: u32) -> Option<Name> {
 
 /// Parses `ID:CONTROLLERS:NAME` lines. Returns the v2 cgroup, or else systemd's v1 cgroup.
 fn cgroup(lines: &[u8]) -> Name {
-    let of = |wanted: &[u8]| {
+    let with_controllers = |wanted: &[u8]| {
         lines.split(|&byte| byte == b'\n').find_map(|line| {
             let mut parts = line.splitn(3, |&byte| byte == b':').skip(1);
             parts.next().filter(|&controllers| controllers == wanted)?;
             parts.next()
         })
     };
-    Name::new(of(b"").or_else(|| of(b"name=systemd")).unwrap_or_default())
+    Name::new(
+        with_controllers(b"")
+            .or_else(|| with_controllers(b"name=systemd"))
+            .unwrap_or_default(),
+    )
 }
 
 #[cfg(test)]

@@ -87,18 +87,18 @@ mod tests {
 
     #[test]
     fn exited_threads_are_found_only_after_a_loss() {
-        let own = std::process::id();
-        let ended = std::thread::spawn(nix::unistd::gettid).join().unwrap();
-        let ended = ended.as_raw() as u32;
-        while !procfs::has_exited(own, ended) {
+        let pid = std::process::id();
+        let exited_tid = std::thread::spawn(nix::unistd::gettid).join().unwrap();
+        let exited_tid = exited_tid.as_raw() as u32;
+        while !procfs::has_exited(pid, exited_tid) {
             std::thread::yield_now();
         }
         let mut set = ThreadSet::default();
-        set.add(own, own);
-        set.add(own, ended);
+        set.add(pid, pid);
+        set.add(pid, exited_tid);
         assert_eq!(set.find_exited(5 * SECOND), []);
         set.schedule_rescan(5 * SECOND);
-        assert_eq!(set.find_exited(6 * SECOND), [(own, ended)]);
+        assert_eq!(set.find_exited(6 * SECOND), [(pid, exited_tid)]);
         assert!(!set.is_rescan_scheduled());
     }
 

@@ -17,7 +17,7 @@ pub enum Grouping {
 
 /// The call tree of a selection. It borrows nothing, so it can outlive the profile.
 #[derive(Clone, Debug)]
-pub struct Calls {
+pub struct CallTree {
     pub symbols: Vec<Symbol>,
     pub tree: Tree,
     pub measure: Measure,
@@ -28,17 +28,17 @@ pub struct Calls {
     recursive: Vec<bool>,
 }
 
-impl Calls {
+impl CallTree {
     pub fn new(selection: &Selection, grouping: Grouping) -> Self {
         let profile = selection.profile;
         let mut symbols = Symbol::of_functions(profile);
         let canonical = canonical_ids(&symbols, grouping);
-        let everything = symbols.len() as SymbolId;
+        let root_symbol = symbols.len() as SymbolId;
         symbols.push(Symbol::without_file(
             Kind::Everything,
             Name::new("[everything]"),
         ));
-        let mut tree = Tree::new(everything);
+        let mut tree = Tree::new(root_symbol);
 
         let mut processes = FxHashMap::default();
         let mut process_of = |name: &Name| {
@@ -47,9 +47,9 @@ impl Calls {
                 symbols.len() as SymbolId - 1
             })
         };
-        let owners: Vec<SymbolId> = (profile.threads.iter())
+        let process_symbols: Vec<SymbolId> = (profile.threads.iter())
             .map(|thread| match &*thread.process {
-                "" => everything,
+                "" => root_symbol,
                 _ => process_of(&thread.process),
             })
             .collect();
@@ -57,31 +57,31 @@ impl Calls {
         // A stack has a different tree node in each process. Handling one process at a time lets
         // one flat array cache those nodes.
         let mut selected: Vec<_> = selection.samples().collect();
-        selected.sort_unstable_by_key(|(sample, _)| owners[sample.thread.index()]);
+        selected.sort_unstable_by_key(|(sample, _)| process_symbols[sample.thread.index()]);
         let mut node_map = vec![(SymbolId::MAX, ROOT); profile.stacks.len()];
         let mut pending: Vec<StackId> = Vec::new();
         let mut bytes = FxHashMap::default();
         let mut samples = 0u64;
-        for (sample, weight) in selected {
-            let owner = owners[sample.thread.index()];
+        for (sample, sample_weight) in selected {
+            let process_symbol = process_symbols[sample.thread.index()];
             let mut stack = sample.stack;
-            while stack != EMPTY_STACK && node_map[stack.index()].0 != owner {
+            while stack != EMPTY_STACK && node_map[stack.index()].0 != process_symbol {
                 pending.push(stack);
                 stack = profile.stacks[stack].parent;
             }
             let mut node = match node_map.get(stack.index()) {
                 Some(&(_, node)) => node,
-                None if owner == everything => ROOT,
-                None => tree.child(ROOT, Call::new(owner, false)),
+                None if process_symbol == root_symbol => ROOT,
+                None => tree.child(ROOT, Call::new(process_symbol, false)),
             };
             while let Some(stack) = pending.pop() {
                 for frame in selection.frames(profile.stacks[stack].location) {
                     let symbol = canonical[frame.function.index()];
                     node = tree.child(node, Call::new(symbol, frame.inlined));
                 }
-                node_map[stack.index()] = (owner, node);
+                node_map[stack.index()] = (process_symbol, node);
             }
-            tree.add(node, weight);
+            tree.add(node, sample_weight);
             samples = samples.saturating_add(selection.count(sample));
             if sample.bytes > 0 {
                 let sum: &mut u64 = bytes.entry(node).or_default();
@@ -113,19 +113,19 @@ impl Calls {
         // parallel.
         std::thread::scope(|scope| {
             let helper = std::thread::Builder::new().spawn_scoped(scope, short_names);
-            let mut calls = Self::new(selection, grouping);
+            let mut call_tree = Self::new(selection, grouping);
             let symbols = helper.ok().and_then(|helper| helper.join().ok());
             let symbols = symbols.unwrap_or_else(short_names);
-            calls.symbols.splice(..symbols.len(), symbols);
-            calls
+            call_tree.symbols.splice(..symbols.len(), symbols);
+            call_tree
         })
     }
 
-    pub fn weight(&self) -> u64 {
+    pub fn total_weight(&self) -> u64 {
         self.tree[ROOT].total
     }
 
-    pub fn everything(&self) -> SymbolId {
+    pub fn root_symbol(&self) -> SymbolId {
         self.tree[ROOT].call.symbol()
     }
 
@@ -164,7 +164,7 @@ impl Calls {
                 _ => (callee == symbol).then_some(ROOT),
             };
             if let Some(target) = target {
-                merged.add(target, node.own);
+                merged.add(target, node.self_weight);
             }
             node_map.push(target);
         }
@@ -191,18 +191,18 @@ impl Calls {
 }
 
 #[cfg(test)]
-pub(super) fn of_folded(text: &str, grouping: Grouping) -> Calls {
+pub(super) fn of_folded(text: &str, grouping: Grouping) -> CallTree {
     let profile = crate::formats::folded::read(text.as_bytes()).unwrap();
     let selection = Selection::new(&profile, &Default::default()).unwrap();
-    Calls::new(&selection, grouping)
+    CallTree::new(&selection, grouping)
 }
 
 /// Maps each symbol to the first symbol that is equal to it under `grouping`.
 fn canonical_ids(symbols: &[Symbol], grouping: Grouping) -> Vec<SymbolId> {
-    let mut first = FxHashMap::default();
+    let mut first_ids = FxHashMap::default();
     let ids = (0..).zip(symbols).map(|(id, symbol)| match grouping {
         Grouping::Function => id,
-        Grouping::Name => *first.entry((&symbol.name, symbol.kind)).or_insert(id),
+        Grouping::Name => *first_ids.entry((&symbol.name, symbol.kind)).or_insert(id),
     });
     ids.collect()
 }

@@ -16,7 +16,7 @@ use crate::record::host::procfs;
 use crate::record::settings::Target;
 use crate::sys::child::Child;
 use crate::sys::stderr;
-use crate::ui::report::numbers::{counted, grouped};
+use crate::ui::report::numbers::{pluralize, with_commas};
 
 /// How long to wait for the command to exit before symbolizing. A JVM writes its perf map on exit,
 /// and V8 flushes its jitdump.
@@ -32,7 +32,7 @@ pub enum WakeReason {
     Snapshot,
 }
 
-pub struct Watch {
+pub struct Supervisor {
     pub child: Option<Child>,
     /// Ends the recording when set.
     pub stop: Arc<AtomicBool>,
@@ -45,7 +45,7 @@ pub struct Watch {
     status_width: Option<usize>,
 }
 
-impl Watch {
+impl Supervisor {
     /// Installs the signal handlers.
     pub fn new(child: Option<Child>, snapshots: bool, quiet: bool) -> Result<Self> {
         let ignores_hangup = procfs::ignores_signal(SIGHUP);
@@ -79,7 +79,7 @@ impl Watch {
         deadline: Option<Instant>,
     ) -> Result<WakeReason> {
         let reason = loop {
-            let left = deadline.map_or(Duration::MAX, |it| {
+            let remaining = deadline.map_or(Duration::MAX, |it| {
                 it.saturating_duration_since(Instant::now())
             });
             let has_ended = match &mut self.child {
@@ -89,18 +89,18 @@ impl Watch {
             if has_ended || collector.has_failed() || self.stop.load(Relaxed) {
                 break WakeReason::End;
             }
-            if left.is_zero() {
+            if remaining.is_zero() {
                 break WakeReason::TimeUp;
             }
             // With nothing to show or poll, wake up less often to avoid perturbing the workload.
             let is_idle = self.child.is_some() && self.status_width.is_none();
-            match self.signal(left.min(if is_idle { 4 * TICK } else { TICK })) {
+            match self.signal(remaining.min(if is_idle { 4 * TICK } else { TICK })) {
                 Some(reason) => break reason,
                 None => {
-                    let samples = counted(collector.sample_count(), "sample");
+                    let samples = pluralize(collector.sample_count(), "sample");
                     self.show_status(&format!(
                         "[sysprof-rs: {samples}, {} lost]",
-                        grouped(collector.lost())
+                        with_commas(collector.lost())
                     ));
                 }
             }

@@ -6,10 +6,10 @@ use itertools::Itertools;
 use ratatui::buffer::Buffer;
 use rustc_hash::FxHashSet;
 
+use super::drawing::DrawContext;
 use super::keys::Motion;
 use super::list::{Cursor, List, Row};
-use super::paint::Paint;
-use crate::analysis::{Calls, NodeId, ROOT, SymbolId, Tree};
+use crate::analysis::{CallTree, NodeId, ROOT, SymbolId, Tree};
 
 /// The heaviest branches start expanded, up to about this many rows.
 const INITIAL_ROWS: usize = 40;
@@ -19,7 +19,7 @@ const MINOR_RATIO: u64 = 20;
 /// The minimum width that indentation leaves for a name.
 const NAME_COLUMNS: usize = 20;
 
-pub struct Outline {
+pub struct TreePane {
     tree: Tree,
     open: FxHashSet<NodeId>,
     /// The expanded nodes whose minor callees are listed individually.
@@ -36,8 +36,8 @@ struct Line {
     minor: Option<(usize, u64)>,
 }
 
-impl Outline {
-    pub fn new(calls: &Calls, tree: Tree) -> Self {
+impl TreePane {
+    pub fn new(call_tree: &CallTree, tree: Tree) -> Self {
         let mut outline = Self {
             tree,
             open: FxHashSet::default(),
@@ -52,12 +52,12 @@ impl Outline {
             && total >= whole / MINOR_RATIO
         {
             outline.open.insert(node);
-            let lines = outline.lines_under(node, 0, calls);
+            let lines = outline.lines_under(node, 0, call_tree);
             rows += lines.len();
             let callees = lines.iter().filter(|line| line.minor.is_none());
             closed.extend(callees.map(|line| (outline.tree[line.node].total, line.node)));
         }
-        outline.list_rows(calls);
+        outline.list_rows(call_tree);
         outline
     }
 
@@ -69,14 +69,15 @@ impl Outline {
     pub fn under_cursor(&self) -> Option<(SymbolId, u64, u64)> {
         let line = self.rows[self.cursor.index];
         let node = &self.tree[line.node];
-        (line.minor.is_none()).then_some((node.call.symbol(), node.own, node.total))
+        (line.minor.is_none()).then_some((node.call.symbol(), node.self_weight, node.total))
     }
 
-    fn lines_under(&self, parent: NodeId, depth: usize, calls: &Calls) -> Vec<Line> {
+    fn lines_under(&self, parent: NodeId, depth: usize, call_tree: &CallTree) -> Vec<Line> {
         let total = |&node: &NodeId| self.tree[node].total;
-        let children = self.tree.heaviest_children(parent, 0, &calls.symbols);
-        let floor = children.first().map_or(0, total) / MINOR_RATIO;
-        let (heavy, minor) = children.split_at(children.partition_point(|id| total(id) >= floor));
+        let children = self.tree.heaviest_children(parent, 0, &call_tree.symbols);
+        let min_weight = children.first().map_or(0, total) / MINOR_RATIO;
+        let (heavy, minor) =
+            children.split_at(children.partition_point(|id| total(id) >= min_weight));
         let line = |node, minor| Line { node, depth, minor };
         if minor.len() < 2 || self.minor_expanded.contains(&parent) {
             return children.iter().map(|&child| line(child, None)).collect();
@@ -86,7 +87,7 @@ impl Outline {
         heavy.chain([rest]).collect()
     }
 
-    fn list_rows(&mut self, calls: &Calls) {
+    fn list_rows(&mut self, call_tree: &CallTree) {
         self.rows.clear();
         let mut pending = vec![Line {
             node: ROOT,
@@ -96,7 +97,7 @@ impl Outline {
         while let Some(line) = pending.pop() {
             self.rows.push(line);
             if self.is_open(line) == Some(true) {
-                let children = self.lines_under(line.node, line.depth + 1, calls);
+                let children = self.lines_under(line.node, line.depth + 1, call_tree);
                 pending.extend(children.iter().rev());
             }
         }
@@ -108,7 +109,7 @@ impl Outline {
         is_branch.then(|| line.minor.is_none() && self.open.contains(&line.node))
     }
 
-    pub fn toggle(&mut self, calls: &Calls) {
+    pub fn toggle(&mut self, call_tree: &CallTree) {
         let Line { node, minor, .. } = self.rows[self.cursor.index];
         if minor.is_some() {
             self.minor_expanded.insert(node);
@@ -119,13 +120,13 @@ impl Outline {
             let only_child = |&node: &NodeId| self.tree.children(node).exactly_one().ok();
             (self.open).extend(std::iter::successors(Some(node), only_child));
         }
-        self.list_rows(calls);
+        self.list_rows(call_tree);
     }
 
-    pub fn step(&mut self, motion: Motion, calls: &Calls) {
+    pub fn step(&mut self, motion: Motion, call_tree: &CallTree) {
         let line = self.rows[self.cursor.index];
         match (motion, self.is_open(line)) {
-            (Motion::Right, Some(false)) | (Motion::Left, Some(true)) => self.toggle(calls),
+            (Motion::Right, Some(false)) | (Motion::Left, Some(true)) => self.toggle(call_tree),
             (Motion::Right, Some(true)) => self.cursor.index += 1,
             (Motion::Left, _) => {
                 let mut above = self.rows[..self.cursor.index].iter();
@@ -135,11 +136,11 @@ impl Outline {
         }
     }
 
-    pub fn draw(&mut self, list: &List, paint: &Paint, buffer: &mut Buffer) {
-        let window = self.cursor.window(self.rows.len(), list.height());
+    pub fn draw(&mut self, list: &List, context: &DrawContext, buffer: &mut Buffer) {
+        let visible = self.cursor.scroll_into_view(self.rows.len(), list.height());
         // Scroll horizontally, so that the levels around the cursor remain distinguishable.
         let widest = usize::from(list.name_width()).saturating_sub(NAME_COLUMNS);
-        let depths = || self.rows[window.clone()].iter().map(|line| line.depth);
+        let depths = || self.rows[visible.clone()].iter().map(|line| line.depth);
         let needed = depths().max().unwrap_or(0).saturating_sub(widest);
         let around_cursor = self.rows[self.cursor.index]
             .depth
@@ -168,11 +169,11 @@ impl Outline {
                     } else {
                         ""
                     },
-                    ..Row::new(node.call.symbol(), node.own, node.total)
+                    ..Row::new(node.call.symbol(), node.self_weight, node.total)
                 },
             }
         };
-        let shown = (window.clone(), self.rows.len(), self.cursor.index);
-        list.draw(shown, row, paint, buffer);
+        let shown = (visible.clone(), self.rows.len(), self.cursor.index);
+        list.draw(shown, row, context, buffer);
     }
 }

@@ -13,8 +13,8 @@ pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
         diff.comparison.scale.is_some(),
         "--fail-slower cannot judge profiles of different events: pick one event with -e"
     );
-    let whole = diff.comparison.overall;
-    let rise = whole.percent(whole.change());
+    let overall = diff.comparison.overall;
+    let rise = overall.percent(overall.change());
     if rise <= limit {
         return Ok(());
     }
@@ -22,7 +22,7 @@ pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
         "{} rose by {rise:.1}%, more than the {limit}% allowed",
         diff.subject()
     );
-    ensure!(!whole.is_significant(0.0), verdict);
+    ensure!(!overall.is_significant(0.0), verdict);
     stderr::print(format!(
         "warning: {verdict}, but within noise: record longer, or more runs"
     ));
@@ -61,7 +61,7 @@ pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
 /// Fails if a function's share of the profile rose significantly, by more than `limit` points.
 pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
-        [("self", change.own), ("total", change.total)]
+        [("self", change.self_share), ("total", change.total_share)]
             .into_iter()
             .find(|(_, shift)| shift.is_significant(limit) && shift.change() > limit)
     };
@@ -80,7 +80,7 @@ pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::{Accounting, Basis, Coverage, Filter, Selection};
+    use crate::analysis::{Basis, Coverage, Filter, Selection, UnattributedTime};
     use crate::formats;
 
     /// Builds 1 s of samples, half of which pass the filter, plus unsampled CPU time.
@@ -93,12 +93,13 @@ mod tests {
             focus: regex_lite::Regex::new("parse").ok(),
             ..Default::default()
         };
-        let (calls, accounting) = Accounting::of(&Selection::new(&profile, &filter).unwrap());
+        let (call_tree, unattributed) =
+            UnattributedTime::of(&Selection::new(&profile, &filter).unwrap());
         let coverage = Coverage::of(&profile.info);
         Recording {
             name: String::new(),
-            calls,
-            accounting,
+            call_tree,
+            unattributed,
             lost: 0,
             coverage,
         }
@@ -110,7 +111,7 @@ mod tests {
             let [before, after] = unsampled.map(|it| [filtered(it)]);
             let diff = Diff {
                 sides: [&before, &after],
-                comparison: &Comparison::new(&before[0].calls, &after[0].calls),
+                comparison: &Comparison::new(&before[0].call_tree, &after[0].call_tree),
                 basis: Basis::Amount,
                 min_change: 1.0,
                 max_rows: 1,

@@ -6,11 +6,11 @@ use ratatui::style::{Color, Style};
 use ratatui::text::Span;
 
 use super::search::Search;
-use crate::analysis::{Calls, Kind, SymbolId};
+use crate::analysis::{CallTree, Kind, SymbolId};
 
 /// The data that every pane needs in order to draw symbols.
-pub struct Paint<'a> {
-    pub calls: &'a Calls,
+pub struct DrawContext<'a> {
+    pub call_tree: &'a CallTree,
     pub search: &'a Search,
     pub colour: bool,
 }
@@ -35,7 +35,7 @@ pub fn name_style(kind: Kind, has_colour: bool) -> Style {
     }
 }
 
-impl Paint<'_> {
+impl DrawContext<'_> {
     pub fn accent(&self) -> Style {
         coloured(Color::Cyan, self.colour)
     }
@@ -56,19 +56,19 @@ impl Paint<'_> {
         if self.search.is_match(symbol) {
             return coloured(Color::Magenta, self.colour).bold();
         }
-        name_style(self.calls.symbol(symbol).kind, self.colour)
+        name_style(self.call_tree.symbol(symbol).kind, self.colour)
     }
 
     /// Returns the style of a flame graph box: the SVG's hues, in the portable 256-colour palette.
     pub fn flame(&self, id: SymbolId) -> Style {
-        let symbol = self.calls.symbol(id);
-        let marked = self.search.is_match(id);
+        let symbol = self.call_tree.symbol(id);
+        let is_match = self.search.is_match(id);
         if !self.colour {
             let plain = Style::new().underlined();
-            return if marked { plain.bold() } else { plain };
+            return if is_match { plain.bold() } else { plain };
         }
         let shades: &[u8] = match symbol.kind {
-            _ if marked => &[207],
+            _ if is_match => &[207],
             Kind::User => &[208, 209, 214, 215, 216, 221, 222],
             Kind::Kernel => &[75, 111, 117, 153],
             Kind::Jit => &[114, 120, 150],
@@ -84,7 +84,7 @@ impl Paint<'_> {
 }
 
 /// Draws `text` at the start of `line`, truncated with `…` if needed. Returns the unused area.
-pub fn put(buffer: &mut Buffer, line: Rect, text: &str, style: Style) -> Rect {
+pub fn draw_text(buffer: &mut Buffer, line: Rect, text: &str, style: Style) -> Rect {
     let width = usize::from(line.width);
     if line.is_empty() {
         return line;
