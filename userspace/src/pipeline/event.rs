@@ -77,6 +77,20 @@ impl Batch {
         before - self.events.len()
     }
 
+    /// Moves the events with a timestamp after `time` to `later`. The samples must be perf's, which
+    /// have no frames that the kernel module unwound.
+    pub fn move_events_after(&mut self, time: u64, later: &mut Self) {
+        for mut event in self.events.extract_if(.., |event| event.time > time) {
+            if let EventData::Sample(sample) = &mut event.data {
+                let registers_at = self.words.len() - sample.other_registers(&self.words).len();
+                let end = registers_at + sample.registers.map_or(0, |it| it.others.count());
+                let start = std::mem::replace(&mut sample.first_word, later.words.len());
+                later.words.extend_from_slice(&self.words[start..end]);
+            }
+            later.events.push(event);
+        }
+    }
+
     /// Returns the size of the batch's buffers, which the limits on batches and their queue use.
     pub fn bytes(&self) -> usize {
         let words = self.words.len() + self.python_code.len();

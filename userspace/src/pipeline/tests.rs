@@ -9,6 +9,7 @@ use proptest::prelude::*;
 use super::event::{Backing, FileRead, Mapping};
 use super::testing::{CODE_END, map_code, pipeline, sample, weights};
 use super::*;
+use crate::arch::{RegisterSet, Registers};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Contents, Image, open_regular};
 use crate::code::symbols::SymbolizeMode;
@@ -92,6 +93,24 @@ fn python_code_counts_towards_a_batchs_size() {
     let mut batch = Batch::default();
     batch.python_code.extend([0; 4]);
     assert_eq!(batch.bytes(), 32);
+}
+
+#[test]
+fn a_sample_that_moves_to_a_later_batch_keeps_its_registers() {
+    let (mut batch, mut later) = (Batch::default(), Batch::default());
+    for time in [1, 3, 4] {
+        sample(&mut batch, time, 7, Cause::Count(1), &[time]).registers = Some(Registers {
+            others: RegisterSet(0b11),
+            ..Registers::default()
+        });
+        batch.words.extend([10 * time, 100 * time]);
+    }
+    batch.move_events_after(2, &mut later);
+    assert_eq!(later.words, [3, 30, 300, 4, 40, 400]);
+    let EventData::Sample(last) = &later.events[1].data else {
+        panic!("not a sample");
+    };
+    assert_eq!(last.other_registers(&later.words), [40, 400]);
 }
 
 fn entry_offset(image: &Image) -> u64 {

@@ -196,16 +196,7 @@ impl Replay {
     /// Feeds the pipeline events up to timestamp `until`, and keeps later ones queued.
     fn feed(&mut self, until: u64) -> Result<()> {
         let (due, later) = (&mut self.queued, &mut self.scratch);
-        for mut event in due.events.extract_if(.., |event| event.time > until) {
-            if let EventData::Sample(sample) = &mut event.data {
-                let (kernel, user, stack) = sample.parts(&due.words);
-                sample.first_word = later.words.len();
-                [kernel, user, stack]
-                    .iter()
-                    .for_each(|part| later.words.extend_from_slice(part));
-            }
-            later.events.push(event);
-        }
+        due.move_events_after(until, later);
         let pipeline = self.pipeline.get_or_insert_with(|| {
             let kernel = File::new(FileKind::Kernel, KERNEL);
             Pipeline::new(Info::default(), 0, kernel)
