@@ -30,15 +30,35 @@ fn record_falls_back_to_perf_or_stack_copies_if_the_module_is_older() {
         (scratch.stacks(&[])).assert_fault_samples("^app;_start;.*;main;spin;");
         assert_eq!(scratch.json()["backend"], backend);
     }
-    for backend in ["auto", "module"] {
-        let mut command = scratch.sysprof(&["record", "-b", backend, "true"]);
+    // The old module fails with E2BIG for the default unwinder, and with EINVAL for `fp`. A current
+    // module's EINVAL for an event must not be blamed on its version.
+    for (module, options, succeeds, message) in [
+        (
+            "released",
+            ["-bauto", "--unwind=auto"],
+            true,
+            "should be reloaded",
+        ),
+        (
+            "released",
+            ["-bmodule", "--unwind=fp"],
+            false,
+            "should be reloaded",
+        ),
+        (
+            "clocks-only",
+            ["-bmodule", "-epage-faults"],
+            false,
+            "Invalid argument",
+        ),
+    ] {
+        let mut command = scratch.sysprof(&["record", options[0], options[1], "true"]);
         command.env("LD_PRELOAD", scratch.path("older_module.so"));
-        let output = command.env("MODULE", "released").output().unwrap();
-        assert_eq!(output.status.success(), backend == "auto");
-        assert!(String::from_utf8_lossy(&output.stderr).contains("should be reloaded"));
+        let output = command.env("MODULE", module).output().unwrap();
+        let text = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success() == succeeds && text.contains(message),
+            "{text}"
+        );
     }
-    // If an up-to-date module rejects an event, the error is reported as such.
-    let period = (1u64 << 49).to_string();
-    let error = scratch.fail(&["record", "-bmodule", "-epage-faults", "-c", &period, "true"]);
-    assert!(error.contains("Invalid argument"), "{error}");
 }

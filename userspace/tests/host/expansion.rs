@@ -189,7 +189,7 @@ fn long_names_limit_the_flame_graph_and_fail_folded_output() {
 fn a_heavy_stack_is_scaled_down_and_not_repeated() {
     let scratch = with_input("f;".repeat(1000) + "g 1000000000\n");
     let warning = run_limited(&scratch, "export in -o out.syscap").unwrap();
-    let (_, scale) = warning.split_once("stands for ").unwrap();
+    let (_, scale) = warning.split_once("represents ").unwrap();
     let scale: u64 = scale.split(' ').next().unwrap().parse().unwrap();
     assert!((weight(&scratch, "out.syscap") * scale).abs_diff(1_000_000_000) <= scale);
     assert!(megabytes(&scratch, "out.syscap") < 100);
