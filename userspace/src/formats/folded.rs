@@ -314,6 +314,19 @@ mod tests {
     }
 
     #[test]
+    fn utf16_reads_like_utf8_and_a_lone_byte_order_mark_is_an_error() {
+        let load = |bytes: &[u8]| crate::formats::read_bytes(bytes, crate::profile::Detail::Totals);
+        for encode in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes: Vec<u8> = "\u{feff}main;计算 3\r\n"
+                .encode_utf16()
+                .flat_map(encode)
+                .collect();
+            assert_eq!(as_folded(&load(&bytes).unwrap()), "main;计算 3\n");
+            assert!(load(&bytes[..2]).is_err() && load(&bytes[..3]).is_err());
+        }
+    }
+
+    #[test]
     fn frameless_py_spy_samples_are_counted() {
         let text = "<module> (a.py:3);work (a.py:1) 9\n 2\n";
         assert_eq!(

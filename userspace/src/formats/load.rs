@@ -76,7 +76,8 @@ fn read<'a>(input: impl Read + 'a, file: Option<&File>, import: &ImportOptions) 
             continue;
         }
         // Windows PowerShell writes redirected output in UTF-16.
-        if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = head[..] {
+        // The decoder passes a lone byte order mark through, so require one more byte.
+        if let [0xff, 0xfe, _, ..] | [0xfe, 0xff, _, ..] = head[..] {
             layers.push("UTF-16");
             input = Box::new(encoding_rs_io::DecodeReaderBytes::new(stream));
             continue;
