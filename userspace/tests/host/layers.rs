@@ -34,8 +34,8 @@ fn imports(path: &Path, module: Module) -> Vec<(Module, Module)> {
         return Vec::new();
     }
     let text = fs::read_to_string(path).unwrap();
-    let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
-    let code = Regex::new("//.*").unwrap().replace_all(code, "");
+    let comments_and_tests = Regex::new(r"//.*|\n#\[cfg\(test\)\]\n.*\{\n(?s:.*?)\n\}").unwrap();
+    let code = comments_and_tests.replace_all(&text, "");
     let import = Regex::new(r"\b(crate|super)::((?:\w+::)*)(\w+|\{[^}]*)").unwrap();
     let mut pairs = Vec::new();
     for (_, [root, prefix, names]) in import.captures_iter(&code).map(|it| it.extract()) {
