@@ -1,9 +1,9 @@
 //! The inner loop of x86-64 unwinding, which takes nearly all steps and most of the time.
 //!
 //! It uses the same stepper as the general loop, but skips that loop's checks and its lookups in
-//! files. BENCH
+//! files. That makes a frame ten times cheaper: see "Fast paths" in `docs/benchmarks.md`.
 
-use sysprof_abi::table::{self as abi, Step};
+use sysprof_abi::table::{self as abi, Base, Step};
 
 use super::rule::Rule;
 use super::{CodeLookup, MAX_FRAMES, SiteId, StackCopy};
@@ -38,16 +38,18 @@ pub fn unwind_fast(
     let capacity = BATCH.min((MAX_FRAMES - 1).saturating_sub(callers.len()));
     while count < capacity
         && let &Rule::Compact(compact) = rule
+        // This test lets the compiler drop the stepper's other cases.
+        && let abi::Rule::Offset { base: Base::Sp | Base::Bp, .. } = compact.row.rule()
         && let Step::Caller(caller) = compact.row.step(&frame, read)
         && let Some(site) = known_site(Address::of_call(caller.ip))
     {
-        frame = caller;
+        (frame.sp, frame.bp, frame.bx) = (caller.sp, caller.bp, caller.bx);
+        registers.ip = caller.ip;
         rule = &site.rule;
         sites[count] = site.id;
         count += 1;
     }
     callers.extend_from_slice(&sites[..count]);
-    (registers.ip, registers.sp) = (frame.ip, frame.sp);
-    (registers.bp, registers.bx) = (frame.bp, frame.bx);
+    (registers.sp, registers.bp, registers.bx) = (frame.sp, frame.bp, frame.bx);
     *rule
 }

@@ -8,7 +8,7 @@
 use sysprof_abi::table as abi;
 
 use super::frame::{Frame, UnwindError};
-use super::rule::{CompactRule, Rule};
+use super::rule::{CalleeSavedSlots, CompactRule, Rule};
 use super::{CodeLocation, CodeLookup, UserStack};
 use crate::arch::{FrameLayout, Registers};
 use crate::code::address::{Address, ElfAddress};
@@ -116,7 +116,10 @@ impl UserStack<'_> {
             } else {
                 abi::Rule::Signal
             };
-            return frame.caller(CompactRule::new(signal), stack);
+            // The handler has preserved the callee-saved registers.
+            let mut rule = CompactRule::new(signal);
+            rule.callee_saved = CalleeSavedSlots::NONE;
+            return frame.caller(rule, stack);
         }
         if has_lr {
             return self.guess_by_layout(code, frame);

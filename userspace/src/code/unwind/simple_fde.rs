@@ -2,7 +2,7 @@
 //! module's unwind rules.
 //!
 //! This duplicates gimli for speed: a recording converts tens of thousands of rows for each large
-//! program. BENCH
+//! program, and this takes a tenth of the instructions. See "Fast paths" in `docs/benchmarks.md`.
 
 use gimli::{AArch64, Register, X86_64, constants as dw};
 use sysprof_abi::table as abi;
