@@ -52,8 +52,8 @@ fn kernel_addresses(flags: u32) -> (u32, usize) {
     (session.config.flags, found.count())
 }
 
-/// Fills free memory with ones, then checks that every unused word that the kernel module exposes
-/// is zero.
+/// Fills free memory with ones, then checks that the kernel module exposes only zeros in the unused
+/// words of its rings and traces (raw samples).
 pub fn uninitialised(_: &Run) -> String {
     Region::new(16 << 10).fill(std::iter::repeat(!0));
 

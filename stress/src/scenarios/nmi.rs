@@ -1,5 +1,5 @@
-//! Tests NMI samples that interrupt other samples. Needs a PMU: QEMU's on arm64, or `scripts/vm
-//! --pmu`.
+//! Tests NMI samples that interrupt other samples. Needs a PMU, which QEMU emulates on arm64 and
+//! `scripts/vm --pmu` provides otherwise.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -56,7 +56,7 @@ pub fn nested(run: &Run) -> String {
                 let kernel = &trace.addresses[..trace.sample.n_kernel.into()];
                 let is_in = |function: &Range<u64>| kernel.iter().any(|it| function.contains(it));
                 let is_cycles = trace.sample.event == 0;
-                // In the first session, such a sample would be nested and dropped.
+                // Only the second session can sample a VMA lookup: the first drops that as nested.
                 in_lookup += u64::from(index == 1 && is_in(&lookup));
                 in_mmap += u64::from(is_cycles && is_in(&mapping));
             });

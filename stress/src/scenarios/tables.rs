@@ -52,7 +52,7 @@ pub fn add_rule(session: &File, file: &File, rule: Rule) -> u64 {
     upload_table(session, file, || vec![Row::new(0, rule)])
 }
 
-/// Checks the invariants that hold for a trace whatever the tables contain.
+/// Checks the invariants that hold for a trace (a raw sample) whatever the tables contain.
 pub fn assert_invariants(trace: &Trace) {
     let SysprofUnwind { n_unwound, end, .. } = trace.unwind;
     let user = &trace.addresses[trace.sample.n_kernel.into()..];
@@ -157,6 +157,7 @@ pub fn random(run: &Run) -> String {
 
     // A signal frame that points to itself must stop at the frame limit.
     add_rule(&session.file, &program, Rule::Signal);
+    // Words 20 and 21 of x86-64's `ucontext_t` are the saved `sp` and `ip`.
     stack.words()[20].store(stack.address(), Relaxed);
     stack.words()[21].store(code.address(), Relaxed);
     let traces = session.fault_with(Registers::with_sp(stack.address()));

@@ -24,7 +24,7 @@ impl Child {
             // SAFETY: The call takes no pointers.
             unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
             let failed = catch_unwind(AssertUnwindSafe(body)).is_err();
-            // SAFETY: The parent's values must not be dropped here.
+            // SAFETY: This only ends the process, without dropping the values that the parent owns.
             unsafe { libc::_exit(failed.into()) };
         }
         Ok(Self { pid, status: None })

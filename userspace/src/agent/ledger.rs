@@ -1,7 +1,7 @@
 //! The agent's state file: which push requests are done, and whether the agent shut down cleanly.
 //!
 //! Each cut (the profile of one interval) has a sequence number, and is pushed in several requests,
-//! its parts. After the first line, each line is a half-open range `CUT PART CUT PART`.
+//! its parts. Each line after the first is a half-open range of done parts: `CUT PART CUT PART`.
 //!
 //! ```text
 //! running 00000000000000000041      every cut up to 41 is done
@@ -39,8 +39,8 @@ impl RequestId {
     }
 }
 
-/// The completed requests, as sorted disjoint ranges. The first range starts at cut 0, a number
-/// that no cut has, so the set is never empty.
+/// The completed requests, as sorted disjoint ranges. Cut numbers start at 1, and 0 always counts
+/// as done, so the set is never empty.
 #[derive(Clone)]
 pub struct DoneSet(Vec<Range<RequestId>>);
 

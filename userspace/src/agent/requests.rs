@@ -75,8 +75,8 @@ pub fn encode(path: &Path, protocol: Protocol) -> Result<Vec<Request>> {
     let mut profile = capture::read(BufReader::new(file), Detail::Totals)?;
     profile.redact_arguments();
     ensure!(profile.info.incomplete.is_empty(), "its file is damaged");
-    // Test the weights, not the sample count: a thread that has been blocked since the previous cut
-    // adds off-CPU time but no new sample.
+    // Test the weights, not the sample count: a thread that has been blocked since the previous
+    // interval adds off-CPU time but no new sample.
     if profile.samples.iter().all(|sample| sample.weight == 0) {
         return Ok(Vec::new());
     }

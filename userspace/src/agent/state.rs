@@ -1,5 +1,5 @@
-//! State shared by the agent's threads: one writes cuts (the profile of each interval) to disk, and
-//! the other pushes them to a server.
+//! State shared by the agent's threads: one writes a capture per interval (a cut) to disk, and the
+//! other pushes the captures to a server.
 
 use std::path::PathBuf;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -75,8 +75,8 @@ impl Shared {
         self.has_changed.notify_all();
     }
 
-    /// Waits for a queued cut, then runs `attempt`. Shutdown waits for the attempt, since a request
-    /// with an unrecorded response would be sent again after a restart.
+    /// Waits for a queued capture, then runs `attempt`. Shutdown waits for the attempt, since a
+    /// request with an unrecorded response would be sent again after a restart.
     pub fn when_queued<T>(&self, attempt: impl FnOnce() -> T) -> T {
         let is_idle = |state: &mut State| state.is_stopping || state.dir.queue().next().is_none();
         let waited = self.has_changed.wait_while(self.lock(), is_idle);

@@ -109,7 +109,7 @@ impl CallTree {
             shorten(&mut symbols);
             symbols
         };
-        // Shortening thousands of C++ names takes as long as building the tree, so do both in
+        // Shortening thousands of C++ names takes as long as building the tree: run them in
         // parallel.
         std::thread::scope(|scope| {
             let helper = std::thread::Builder::new().spawn_scoped(scope, short_names);

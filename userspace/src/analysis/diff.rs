@@ -95,7 +95,7 @@ pub struct Comparison {
     runs: Runs,
 }
 
-/// The runs of both sides. The first `before` entries are the "before" side.
+/// The runs of both sides, with the `n_before` runs of the "before" side first.
 #[derive(Clone)]
 struct Runs {
     before: usize,
@@ -185,8 +185,8 @@ impl Comparison {
                 .map(|(unsampled, sampled)| part(unsampled / sampled))
                 .collect()
         };
-        // The kernel's CPU accounting has no sampling error. Use that error anyway, as a lower
-        // bound on the variation between runs.
+        // The kernel's CPU accounting has no sampling error. Apply the samples' error to it anyway,
+        // as a lower bound on the variation between runs.
         self.overall = runs.amount(&of_sampled(|it| 1.0 + it), Z_OVERALL);
         let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OVERALL);
         row.noise = row.noise.max(self.overall.noise);
@@ -237,8 +237,8 @@ impl Comparison {
         });
     }
 
-    /// Returns the change in total for each box of the flame graph that is drawn from `shape`.
-    /// `runs` are the compared runs, with the "before" side first.
+    /// Returns the change in total for each box of the flame graph of `drawn`. `runs` are the
+    /// compared runs, with the "before" side first.
     pub fn node_deltas(
         &self,
         runs: &[Run],
@@ -268,7 +268,7 @@ impl Comparison {
         shorten(self.changes.iter_mut().map(|change| &mut change.symbol));
     }
 
-    /// Converts `percent` of the overall amount before into the unit of `basis`.
+    /// Converts `percent` of the "before" side's overall amount into the unit of `basis`.
     pub fn threshold(&self, basis: Basis, percent: f64) -> f64 {
         match basis {
             Basis::Amount => self.overall.before * percent / 100.0,

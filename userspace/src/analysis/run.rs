@@ -7,7 +7,7 @@ use crate::profile::ThreadId;
 
 #[derive(Clone, Copy)]
 pub struct Run<'a> {
-    /// Grouped by name, since nothing else is stable between two builds.
+    /// Its functions are identified by name alone, since nothing else is stable between two builds.
     pub call_tree: &'a CallTree,
     pub unattributed: UnattributedTime,
 }

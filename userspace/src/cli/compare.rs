@@ -104,6 +104,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let backends = [Backend::Module, Backend::Perf];
     let mut baseline = Vec::new();
     let mut results = backends.map(|_| Ok(Vec::new()));
+    // The warm-up run.
     args.time_run(args.prepare()?)?;
     for round in 1..=args.runs {
         stderr::print(format!("round {round} of {}", args.runs));

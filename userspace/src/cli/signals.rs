@@ -39,7 +39,7 @@ const FORWARDED: [i32; 13] = [
     libc::SIGPWR,
     libc::SIGSYS,
 ];
-/// Maximum delay between a sender signalling this process and the rest of its group or cgroup.
+/// Maximum delay between the signal to this process and those to the rest of its group or cgroup.
 const BROADCAST_WINDOW: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]

@@ -46,7 +46,6 @@ pub struct Supervisor {
 }
 
 impl Supervisor {
-    /// Installs the signal handlers.
     pub fn new(child: Option<Child>, snapshots: bool, quiet: bool) -> Result<Self> {
         let ignores_hangup = procfs::ignores_signal(SIGHUP);
         let signals = Signals::catch(child.is_some())?;

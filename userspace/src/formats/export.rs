@@ -59,7 +59,7 @@ impl Format {
     }
 }
 
-/// Rejects an empty selection, which no format can represent in a way that its consumers accept.
+/// Rejects an empty selection, since the tools that read these formats reject empty profiles.
 pub fn ensure_samples(selection: &Selection) -> Result<()> {
     ensure!(
         selection.samples().any(|(_, weight)| weight > 0),
@@ -72,7 +72,7 @@ pub fn ensure_samples(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-/// Like [`write`], but gzips the output if the format is pprof or `path` ends in `.gz`.
+/// Like [`write`], but gzips pprof and `.gz` paths. Both return a note for the user, if any.
 pub fn write_for_path(
     selection: &Selection,
     format: Format,

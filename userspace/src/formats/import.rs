@@ -35,8 +35,8 @@ impl ImportOptions {
         }
     }
 
-    /// Returns whether the recording is older than the binary at `path`. `ended` is the end of the
-    /// recording in seconds since the epoch, if the input states it.
+    /// Returns whether the binary at `path` was modified after the recording. `ended` is the end of
+    /// the recording in seconds since the epoch, if the input states it.
     pub fn is_older_than(&self, path: &Path, ended: Option<u64>) -> bool {
         let ended = ended.into_iter().chain(self.modified).min();
         let modified = fs::metadata(path).ok().map(|it| it.mtime().max(0) as u64);

@@ -139,7 +139,7 @@ pub(crate) fn capture_block(kind: u8, raw: &[u8]) -> Vec<u8> {
     [&header[..], &checksum.to_le_bytes(), &compressed].concat()
 }
 
-/// Fuzzes the perf record decoder. The input is four words of `Layout`, then one record.
+/// Fuzzes the perf record decoder. The input is four words for a `RecordLayout`, then one record.
 fn perf_records(bytes: &[u8]) -> bool {
     let words = bytes.as_chunks().0.iter().take(8192);
     let words: Vec<u64> = words.map(|&word| u64::from_le_bytes(word)).collect();
@@ -210,7 +210,7 @@ fn maps(bytes: &[u8]) -> bool {
     checked.count() > 0
 }
 
-/// Lookup addresses: near those in the seeds, and at the extremes.
+/// Lookup addresses: near those in the fuzzer's seed inputs, and at the extremes.
 const ADDRESSES: [u64; 8] = [0, 1, 0x1000, 0x1008, 0x1100, 0x2001, u64::MAX - 1, u64::MAX];
 
 fn assert_printable(name: &Name) {

@@ -1,5 +1,5 @@
-//! Manages the lifetime of mapped files and their symbols: closes files that are no longer mapped,
-//! has them symbolized first, and frees the symbols that no profile needs any more.
+//! Manages the lifetime of mapped files and their symbols: symbolizes and closes files that are no
+//! longer mapped, and frees the symbols that no profile needs any more.
 
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ const BACKLOG_FACTOR: usize = 4;
 const BACKLOG_NOTE: &str = "Programs exited faster than they could be symbolized, and the open \
     file limit was reached. Some symbols are missing: raise `ulimit -Hn`.";
 
-/// A file's symbols are freed at a cut (the end of one interval of a continuous recording) if the
-/// file has not been sampled for this long.
+/// When one profile of a continuous recording ends, the symbols of files that have not been sampled
+/// for this long are freed.
 const UNUSED_SYMBOLS_NS: u64 = 600_000_000_000;
 
 #[derive(Default)]
@@ -120,8 +120,7 @@ impl Files {
                 cached.last_used = now;
             }
         }
-        // JIT code is symbolized again, since its addresses may have been reused by the next
-        // profile.
+        // Drop JIT symbols, since their addresses may be reused for other code.
         self.symbols.retain(|file, cached| {
             file.kind != FileKind::Jit && now.saturating_sub(cached.last_used) < UNUSED_SYMBOLS_NS
         });

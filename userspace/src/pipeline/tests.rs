@@ -1,5 +1,5 @@
-//! Tests the pipeline on synthetic batches. A cut ends one profile and starts the next; cached
-//! sites are the instructions that the code cache has IDs for.
+//! Tests the pipeline on synthetic batches. A cut ends one profile and starts the next. A site is a
+//! sampled instruction in the code cache.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -164,9 +164,9 @@ fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
     assert_eq!(leaves.collect::<Vec<_>>(), expected);
 }
 
-/// For each of `offsets` from this program's entry point, symbolizes a cut with 100 samples from
-/// there on. Returns the peak numbers of cached sites and symbols, and how often the symbol cache
-/// was cleared.
+/// Symbolizes one profile per entry of `offsets`, with samples at this program's entry point and at
+/// the 99 addresses after that offset from it. Returns the peak numbers of cached sites and
+/// symbols, and how often the symbol cache was cleared.
 fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let (mut pipeline, symbolizer) = (pipeline(), Symbolizer::default());
     let mut batch = Batch::default();
@@ -194,7 +194,7 @@ fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
 
 #[test]
 fn cache_size_across_cuts_is_bounded_by_the_working_set() {
-    // Each cut adds 99 instructions, and the 42nd takes them past 4,096.
+    // Each profile adds 99 sites, and the 42nd exceeds the cache's limit of 4,096.
     let always_new = (0..1000).map(|cut| 100 * cut);
     assert_eq!(cache_peaks(always_new), (1 + 41 * 99, 1 + 42 * 99, 23));
     let recurring = (0..1000).map(|cut| 100 * (cut % 10));
@@ -209,7 +209,7 @@ enum Step {
     Exec,
 }
 
-/// Uses few addresses, so that chains share outer frames. Occasionally an address is not code.
+/// Generates call chains from so few addresses that they share frames. Some addresses are not code.
 fn chain() -> impl Strategy<Value = Vec<u64>> {
     prop::collection::vec(prop_oneof![20 => 1..3u64, 1 => Just(2 * CODE_END)], 0..8)
 }

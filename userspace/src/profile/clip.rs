@@ -22,8 +22,8 @@ impl Info {
         (time < end).then(|| Sample {
             time,
             weight: end - time,
-            // A long wait is stored as several samples, and only the first has a count. That one
-            // may be outside the range, so count a wait that crosses the start of the range.
+            // A long wait is stored as several samples, and only the first has a count. That sample
+            // may precede the range, so give a count to the one that crosses its start.
             count: sample.count.max((sample.time < time).into()),
             ..*sample
         })
@@ -31,7 +31,6 @@ impl Info {
 }
 
 impl Profile {
-    /// Drops the samples and wake-ups outside `range`.
     pub fn clip(&mut self, range: &Range<u64>) {
         self.samples.retain_mut(|sample| {
             self.info

@@ -14,8 +14,8 @@ use super::{python_advice, source};
 use crate::code::symbols::Symbolizer;
 use crate::profile::Profile;
 
-/// The wall clock and the event clock are slewed equally, so their offset changes this much only
-/// when the wall clock is set or the machine is suspended.
+/// Minimum change in the offset between the wall clock and the event clock that counts as a step.
+/// NTP slews both equally, so only setting the wall clock or a suspend changes it this much.
 const CLOCK_STEP_NS: i64 = 100_000_000;
 
 /// An iterator of cuts, which ends once the collector has finished.
@@ -30,7 +30,7 @@ pub struct Cuts {
 
 pub struct Cut {
     pub profile: Profile,
-    /// Until this is dropped, the recorder extends the next cut, unless that cut is full.
+    /// Backpressure: until this is dropped, the next cut keeps growing, up to its size limit.
     _in_flight: InFlightGuard,
 }
 
@@ -85,7 +85,7 @@ impl Cuts {
     }
 
     /// Rereads the processes' cgroups, since no record reports a migration. Parents are read too,
-    /// because a process that exits before it is read is assigned its parent's cgroup.
+    /// because a child that exits before its cgroup is read is assigned its parent's.
     fn update_cgroups(&self, profile: &mut Profile) {
         let mut cgroups = FxHashMap::default();
         for process in profile.processes.iter_mut() {

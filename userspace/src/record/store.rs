@@ -52,7 +52,7 @@ impl Store {
         }
     }
 
-    /// Processes a batch, after which all events up to `until` have been seen.
+    /// Processes a batch, which completes the events up to timestamp `until`.
     pub fn process(&mut self, batch: &mut Batch, until: u64) {
         self.with_counting(|pipeline| pipeline.feed(batch));
         self.counts.processed_until = until;
@@ -120,7 +120,7 @@ impl Store {
         self.pipeline.prepare_symbolization(profile, now)
     }
 
-    /// Returns the final profile, and the sink to finish once that has been symbolized.
+    /// Returns the final profile and the sink. Finish the sink after symbolizing the profile.
     pub fn end(mut self) -> (RawProfile, Box<dyn Sink>) {
         let now = self.counts.processed_until;
         let profile = self.sink.end(&mut self.pipeline, now);

@@ -38,8 +38,8 @@ pub struct UnmapWatcher {
 }
 
 impl UnmapWatcher {
-    /// Tracks the batch's events from index `first` on, which are complete up to `now`, and returns
-    /// the number of mappings among them. Adds `Unmap` events for the results of earlier checks.
+    /// Tracks the batch's events from index `first` on, and returns the number of mappings among
+    /// them. Adds the pending `Unmap` events up to `now`, the time up to which rings are drained.
     pub fn observe(&mut self, batch: &mut Batch, first: usize, now: u64) -> usize {
         let mut mappings = 0;
         let first = if batch.only_counter_samples() {

@@ -86,7 +86,7 @@ pub struct CounterValues {
     pub time_running: u64,
     /// The id in this counter's samples, and in those of counters inherited from it.
     pub id: u64,
-    /// Number of records dropped because the ring was full. Always 0 before Linux 6.0.
+    /// Number of records that the kernel could not write to the ring. Always 0 before Linux 6.0.
     pub lost: u64,
 }
 
@@ -128,7 +128,7 @@ impl Counter {
         Ok(nix::Error::result(status).map(drop)?)
     }
 
-    /// Sends an IPI to each CPU on which this counter or an inherited one is active.
+    /// Reads the counter. This sends an IPI to each CPU on which it or an inherited one is active.
     pub fn read(&self) -> io::Result<CounterValues> {
         let mut words = [[0; 8]; 5];
         let _filled = (&self.0).read(words.as_flattened_mut())?;

@@ -1,4 +1,5 @@
-//! Tests that unwinding finds the real callers, and no false ones, with unusual or missing CFI.
+//! Tests that unwinding finds the real callers, and no false ones, with unusual or missing CFI. The
+//! programs cause a known number of page faults, and each one is sampled.
 
 use crate::support::recording::{CAPTURE, Stacks};
 use crate::support::sync::SyncedApp;

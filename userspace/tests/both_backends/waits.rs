@@ -60,6 +60,7 @@ fn wall_time_of_alternating_threads_is_bounded_by_elapsed_time() {
 #[ignore = "it needs root"]
 fn a_wait_has_its_duration_and_its_wakers_stack() {
     let scratch = Scratch::with_app("waits");
+    // The program prints a lower bound for each of its two waits, then an upper bound for each.
     let bounds = stdout(&mut scratch.recorder(&["-ecpu", "-eoff-cpu", "./app", "block"]));
     let bounds: Vec<u64> = bounds
         .split_whitespace()

@@ -30,8 +30,8 @@ fn record_falls_back_to_perf_or_stack_copies_if_the_module_is_older() {
         (scratch.stacks(&[])).assert_fault_samples("^app;_start;.*;main;spin;");
         assert_eq!(scratch.json()["backend"], backend);
     }
-    // The old module fails with E2BIG for the default unwinder, and with EINVAL for `fp`. A current
-    // module's EINVAL for an event must not be blamed on its version.
+    // The 0.1.0 module ("released") fails with E2BIG for the default unwinder, and with EINVAL for
+    // `fp`. A current module's EINVAL for an event must not be blamed on its version.
     for (module, options, succeeds, message) in [
         (
             "released",

@@ -33,7 +33,7 @@ fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
 fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
     let scratch = Scratch::with_app("large_stacks");
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
-    // Samples taken before the upload are completed from the outer half of the stack copy.
+    // Until tables are uploaded, a large stack is copied in two halves; the outer one has `main`.
     (scratch.stacks(&[])).assert_all_match(";nap;", "^app;_start;.*;main;huge_frame_naps;nap;");
 }
 

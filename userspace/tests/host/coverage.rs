@@ -20,6 +20,7 @@ fn info(scratch: &Scratch) -> Value {
     let mut info = &[][..];
     while let Some((header, body)) = rest.split_first_chunk::<13>() {
         let size = u32::from_le_bytes(header[1..5].try_into().unwrap()) as usize;
+        // Kind 1 is an info block.
         if header[0] == 1 {
             info = &body[..size];
         }

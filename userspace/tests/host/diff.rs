@@ -155,7 +155,7 @@ fn a_small_significant_change_is_not_called_noise() {
 #[test]
 fn kernel_time_counts_even_if_it_cannot_be_sampled() {
     let scratch = Scratch::new();
-    // Both spin for the same CPU time, and the second then reads for four times as much.
+    // Both runs spin for 0.3 s. The second then spends 1.2 s in the kernel, reading random bytes.
     let script = "import os, sys, time\n\
         def until(seconds, work):\n  while time.process_time() < seconds: work()\n\
         until(0.3, lambda: sum(range(99999))); until(float(sys.argv[1]), lambda: os.urandom(1 << 20))";

@@ -1,4 +1,5 @@
-//! Tests importing other tools' profiles, mostly ones freshly recorded with `perf record`.
+//! Tests importing other tools' profiles, mostly ones freshly recorded with `perf record`. In shell
+//! lines, `$0` is `sysprof-rs`. A `.syscap` is GNOME Sysprof's format.
 
 use std::fs;
 
@@ -65,7 +66,7 @@ fn callchains_match_perf_report() {
 fn stack_copies_are_unwound() {
     let scratch = record("-e cpu-clock:u --call-graph dwarf -z");
     let report = assert_matches_perf_report(&scratch, "perf.data");
-    // libc has no frame pointers, so the frame-pointer chain would not reach `_start`.
+    // libc has no frame pointers, so only CFI can reach `_start` and complete a stack.
     assert!(cost(&report, "_start", "total") > cost(&report, "hot", "self"));
     assert!(report["whole_stacks"].as_f64().unwrap() > 0.95);
 }

@@ -18,7 +18,7 @@ fn gunzip(bytes: &[u8]) -> Option<Vec<u8>> {
     Some(plain)
 }
 
-/// Returns a file's text plus its gzipped contents, including gzip in base64 (the HTML report).
+/// Returns a file's text plus any gzip data in it, decompressed. The HTML report has it in base64.
 fn contents(scratch: &Scratch, name: &str) -> String {
     let mut bytes = fs::read(scratch.path(name)).unwrap();
     let words = bytes.split(|byte| !(byte.is_ascii_alphanumeric() || b"+/=".contains(byte)));

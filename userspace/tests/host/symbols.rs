@@ -1,4 +1,5 @@
-//! Tests symbolization from debug links, split DWARF, debuginfod, perf maps and damaged files.
+//! Tests symbolization from debug links, split DWARF, debuginfod, perf maps and damaged files. The
+//! programs cause a known number of page faults, and each one is sampled.
 
 use std::fs;
 

@@ -76,7 +76,7 @@ impl FrameInstruction for (u64, Instruction) {
                 to: FRAME_POINTER, ..
             } => layout.has_frame_pointer = false,
             Instruction::SetsSp => layout.is_exact = false,
-            // The call clobbers LR: the function never returns, or keeps LR in another register.
+            // A call with LR unsaved: the function never returns, or keeps LR in another register.
             Instruction::Call(_) if layout.saved_lr.is_none() => layout.is_exact = false,
             _ => {}
         }

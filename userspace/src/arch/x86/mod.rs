@@ -9,7 +9,7 @@ use gimli::{X86, X86_64};
 
 use super::register_layout::{RegisterLayout, UnwindRegs};
 
-/// ax, bx, cx, dx, si, di, bp, sp and ip, then r8 to r15. A 32-bit kernel rejects the last eight.
+/// `sample_regs_user`: ax, bx, cx, dx, si, di, bp, sp, ip and, on a 64-bit kernel, r8 to r15.
 pub const PERF_REGISTERS: u64 = if cfg!(target_arch = "x86") {
     0x1ff
 } else {

@@ -25,7 +25,7 @@ pub enum Call {
     /// A call through the PLT or GOT to this mangled name.
     Import(Arc<[u8]>),
     Indirect,
-    /// The indirect call of a thread's start function.
+    /// The indirect call with which a new thread enters its start function.
     StartsThread,
     /// Not a call: the address is the signal trampoline, to which signal handlers return.
     Sigreturn,
@@ -212,8 +212,8 @@ impl<'a> CodeAnalyzer<'a> {
         let target = |(jump, is_short): (Branch, bool)| match jump {
             Branch::Direct(to) if function.contains(&to) || self.elf.code_at(to).is_none() => None,
             Branch::Direct(to) if self.elf.plt_at(ElfAddress(to)).is_some() => Some(None),
-            // A function's cold part (`.cold`) can be entered anywhere. Other mid-function targets
-            // are false matches.
+            // A function's cold part (`.cold`) can be entered anywhere. Any other jump into the
+            // middle of a function is a misdecoded instruction.
             Branch::Direct(to) if callee_range.contains(&to) && !is_short => Some(Some(to)),
             Branch::Direct(to) => (self.function(ElfAddress(to)).start == to).then_some(Some(to)),
             Branch::ThroughGot(_) | Branch::Indirect => Some(None),

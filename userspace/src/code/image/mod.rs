@@ -64,7 +64,7 @@ impl Image {
     }
 
     /// Creates an image from a recording. The file at `path` is used only if it matches the build
-    /// ID or, failing one, the size and mtime. If neither was recorded, it is trusted.
+    /// ID or, without a build ID, the size and mtime. If neither was recorded, it is trusted.
     pub fn recorded(path: PathBuf, build_id: Vec<u8>, identity: FileIdentity) -> Self {
         Self {
             path,
@@ -80,7 +80,7 @@ impl Image {
         Self::recorded(path, Vec::new(), FileIdentity::Unknown)
     }
 
-    /// Returns the file if it is open and the image is not embedded in it.
+    /// Returns the file if it is open and is the image itself, not a larger file that embeds it.
     pub fn open_file(&self) -> Option<&std::fs::File> {
         match self.contents.get()? {
             Ok(Contents::File(file, 0)) => Some(file),
@@ -140,8 +140,7 @@ impl Image {
                     Some(Contents::File(open_regular(outer).ok()?.into(), start))
                 });
             }
-            // Another kernel's vDSO has different code, so a build ID is needed to verify the local
-            // one.
+            // Another kernel's vDSO differs, so use the local one only if a build ID can verify it.
             Contents::local_vdso().filter(|_| !self.build_id.is_empty())
         };
         let contents = self

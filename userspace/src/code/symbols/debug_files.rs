@@ -19,7 +19,6 @@ pub fn open_elf(path: &Path) -> Option<Elf> {
     Elf::parse(open_regular(path).ok()?.into())
 }
 
-/// Opens `path` if it is an ELF file with this build ID.
 pub fn open_matching(path: &Path, build_id: &[u8]) -> Option<Elf> {
     open_elf(path).filter(|elf| elf.has_build_id(build_id))
 }

@@ -55,7 +55,7 @@ fn ocaml(raw: &[u8]) -> Option<String> {
 
 /// Rewrites `sr` as `sc`. GCC mangles `Type::value` in a template signature in an obsolete `sr`
 /// form that cpp_demangle cannot parse. `sc` (a cast) takes the same operands, so later
-/// substitutions stay valid. It is nearly always in the return type, which is not shown.
+/// substitutions stay valid. The false cast is nearly always in the hidden return type.
 fn rewrite_gcc_sr(raw: &[u8]) -> Option<Vec<u8>> {
     let mut changed = raw.to_vec();
     let mut at = 0;

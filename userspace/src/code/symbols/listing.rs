@@ -12,7 +12,7 @@ use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, GotTarget, Image};
 use crate::profile::{File, FileIdentity, FileKind, Name, SymbolStatus};
 
-/// Limit on the code listed for one function. Generated parsers reach a tenth of it.
+/// Limit on the code listed for one function. Even generated parsers reach only a tenth of it.
 const MAX_CODE_BYTES: u64 = 4 << 20;
 
 /// Why a function cannot be disassembled.
@@ -32,7 +32,7 @@ pub enum ListingError {
 }
 
 pub struct Instruction {
-    /// As shown by `objdump`.
+    /// The address that `objdump` would show.
     pub address: ElfAddress,
     pub text: String,
     /// The function that it calls or jumps to, unless it is a local jump.
@@ -46,7 +46,6 @@ pub struct Instruction {
 pub struct Disassembler {
     image: Arc<Image>,
     resolver: ElfResolver,
-    /// The KASLR offset, for a kernel.
     kaslr_offset: Option<u64>,
     /// Address ranges of the function symbols that have a size.
     extents: Vec<Range<u64>>,

@@ -70,7 +70,7 @@ impl Scopes {
         self.qualify(unit, offset, false, MAX_STEPS)
     }
 
-    /// `is_lambda` is set if the DIE is the parent of an `operator()`.
+    /// Builds a qualified name. `is_lambda` is set if the DIE is the parent of an `operator()`.
     fn qualify(
         &mut self,
         unit: UnitRef<'_, Reader>,

@@ -32,8 +32,8 @@ impl UserStack<'_> {
         let mut rest = rest.iter().copied().peekable();
         while let Some(&return_address) = rest.peek() {
             let address = if rule == Rule::OnOtherStack {
-                // The chain skips this function's caller, but its next return address follows the
-                // call to that caller, which identifies it.
+                // The chain skips this function's caller. But the next return address follows a
+                // call to that caller, so the call's target identifies it.
                 frame.is_interrupted = true;
                 called_function(code, return_address)
             } else {
@@ -77,8 +77,8 @@ impl UserStack<'_> {
     }
 }
 
-/// Returns whether the chain's next return address belongs to `frame`. If its function has no frame
-/// pointer, the chain may skip any number of frames here.
+/// Returns whether the chain's next return address is the one that `frame` returns to. If the
+/// frame's function has no frame pointer, the chain may skip any number of frames here.
 fn is_next_in_chain(
     code: &impl CodeLookup,
     rule: Rule,
@@ -91,8 +91,7 @@ fn is_next_in_chain(
             frame_layout(code, frame).has_frame_pointer
                 && may_reach(code, return_address, frame.address())
         }
-        // On arm64 (`Rule::Link`), GCC's CFI is relative to `sp` even in a function with a frame
-        // pointer.
+        // GCC's arm64 CFI is relative to `sp` even in a function with a frame pointer.
         Rule::Compact(compact) => match compact.row.rule() {
             abi::Rule::Link {
                 is_from_bp,

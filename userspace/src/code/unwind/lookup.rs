@@ -76,8 +76,8 @@ impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
     }
 
     /// Appends rules from `range.start` on, and returns their end address. The sections are tried
-    /// in turn. If one has no rule at `range.start`, the range is clipped to its next function,
-    /// where it takes precedence again.
+    /// in priority order. If one has no rule at `range.start`, the later ones are used only up to
+    /// the next function that it covers.
     fn extend(
         &mut self,
         image: &Image,
@@ -150,6 +150,7 @@ impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
         let signal = Rule::Compact(CompactRule::new(abi::Rule::LinkSignal));
         let trampoline = vdso_trampoline(image, elf, machine).map(|it| (it - 1, 9, signal));
         let mut rule = Rule::NoCfi;
+        // Each candidate is (address, size, rule).
         let known = entry
             .into_iter()
             .chain(trampoline)

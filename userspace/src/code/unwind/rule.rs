@@ -13,7 +13,7 @@ use crate::code::image::CfiRow;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
     Compact(CompactRule),
-    /// A full CFI row, by the number under which the caller of [`Rule::find`] stored it.
+    /// A full CFI row, identified by the number that [`Rule::find`]'s `store_row` returned.
     Interpreted(u32),
     /// The entry function of a process or thread.
     Outermost,
@@ -60,7 +60,7 @@ impl CompactRule {
     }
 }
 
-/// The stack slots of [`Machine::callee_saved`], which the module doesn't track.
+/// The stack slots of the [`Machine::callee_saved`] registers, which the module doesn't track.
 ///
 /// Each register has five bits: its distance below the CFA in words. The top bit marks a Go frame,
 /// whose `bp` is a frame pointer that may lead to another stack.
@@ -124,7 +124,7 @@ fn words_below_cfa(row: &CfiRow, register: gimli::Register) -> Option<u8> {
 }
 
 impl Rule {
-    /// x86: the CFA is `base + offset`, and `bp` is saved `bp_slot` words below it unless that is 0.
+    /// x86: the CFA is `base + offset`. `bp` is saved `bp_slot` words below the CFA (0: not saved).
     pub fn offset(base: Base, offset: u32, bp_slot: u8, callee_saved: CalleeSavedSlots) -> Self {
         let row = abi::Row::new(
             0,

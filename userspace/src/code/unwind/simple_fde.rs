@@ -9,8 +9,8 @@ use sysprof_abi::table as abi;
 
 use crate::code::image::SimpleFde;
 
-/// The part of a CFI row that the kernel module tracks. A method returns `None` if its rules cannot
-/// express the change.
+/// The part of a CFI row that the kernel module tracks. A method returns `None` if the module's
+/// rules cannot express the change.
 pub trait CfiState: Copy {
     const AT_ENTRY: Self;
     /// Whether `DW_CFA_AARCH64_negate_ra_state` (pointer authentication) is valid.

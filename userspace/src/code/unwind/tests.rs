@@ -1,4 +1,7 @@
 //! Unwinds synthetic stacks. The integration tests unwind real ones.
+//!
+//! A chain is the return addresses that the kernel found by following frame pointers. The gap is
+//! the omitted middle of a stack that was copied in two halves.
 
 use proptest::prelude::*;
 
@@ -91,7 +94,7 @@ fn a_large_frame_unwinds_only_if_its_return_address_is_past_the_gap() {
             Rule::Outermost,
             Rule::Outermost,
         ];
-        // The outer half begins at 1000. The leaf's own `bp` would lead to the stale 0x410.
+        // The outer half is at `BASE + 1000`. The leaf's own `bp` would lead to the stale 0x410.
         let outer = [0x210, BASE + 1024, 0x210, 0, 0x310, 0x410];
         let copy = [[0; 6], outer].concat();
         let copy = StackCopy::new(BASE, &copy, 8, 1000 - 48);
@@ -203,7 +206,7 @@ fn any_word() -> impl Strategy<Value = u64> {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, ..crate::testing::seeded() })]
 
-    /// The walk with all registers never enters the fast loop.
+    /// `unwind_with_all_registers` is the reference: it never enters the fast loop.
     #[test]
     fn the_fast_loop_finds_what_single_steps_find(
         rules in prop::collection::vec(any_rule(), 6),
@@ -224,8 +227,8 @@ proptest! {
 }
 
 /// Checks [`Rule::for_range`] against [`Rule::find`] at each address near the start of a file's
-/// code (PLT stubs, entry point) and near its end. Then checks all its table pages (the kernel
-/// module's rules for 64 kB each), and returns the kinds of rule in them other than plain offsets.
+/// code (PLT stubs, entry point) and near its end. Then checks the table pages (the rules uploaded
+/// to the kernel module, per 64 kB), and returns their distinct rules other than plain offsets.
 pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let image = Image::trusted(path.into());
     // On arm64 the executable segment begins and ends with data.

@@ -42,8 +42,7 @@ impl Context {
             .with_context(|| format!("cannot open {}", self.proc_file.display()))
     }
 
-    /// Opens a classic (sysprof 1.x) session and closes its file, so only its mapping keeps it
-    /// alive.
+    /// Opens a classic (sysprof 1.x) session that only its mapping keeps alive: the file is closed.
     pub(super) fn classic(&self) -> Result<ClassicReader> {
         ClassicReader::new(&self.open()?)
     }

@@ -123,8 +123,8 @@ fn missing_module(machine: &Machine) -> Finding {
     finding
 }
 
-/// Returns the finding for a `perf_event_open` probe. `level` is the highest `perf_event_paranoid`
-/// at which the probe is allowed.
+/// Returns the finding for a `perf_event_open` probe that samples `what`. `max_paranoid` is the
+/// highest `perf_event_paranoid` at which the probe is allowed.
 fn perf(machine: &Machine, probe: Probe, level: i64, what: &str) -> Finding {
     let Err(errno) = probe else {
         return yes(format!("perf can sample {what}"));

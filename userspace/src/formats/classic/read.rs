@@ -14,7 +14,7 @@ use crate::profile::{Builder, EMPTY_STACK, FileKind, Name, Profile, Thread};
 const MAX_BYTES: u64 = 16 << 30;
 /// Maximum size of one tag, comment or text node, which must fit in memory.
 const MAX_TOKEN_BYTES: u64 = 16 << 20;
-/// The format nests four elements deep.
+/// A generous limit: a valid file nests only four elements deep.
 const MAX_NESTING: usize = 16;
 
 /// Returns whether `head` is XML. A leading `<` is not enough: folded stacks may have `<module>`.

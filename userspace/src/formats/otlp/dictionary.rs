@@ -54,7 +54,7 @@ pub struct Tables<'a> {
     functions: Table<Function>,
     locations: Table<Location>,
     stacks: Table<Stack>,
-    /// Dictionary indices by sysprof id. A location maps to 0 if all its frames are hidden.
+    /// Dictionary indices by the profile's ids. A location maps to 0 if all its frames are hidden.
     known_files: FxHashMap<FileId, i32>,
     known_locations: FxHashMap<LocationId, i32>,
 }
@@ -108,7 +108,7 @@ impl<'a> Tables<'a> {
         let Some(outermost) = selection.frames(id).next() else {
             return 0;
         };
-        // Values from the semantic conventions. JIT frames get none: their runtime is unknown.
+        // The values are OpenTelemetry's. JIT frames get none: their runtime is unknown.
         let frame_type = match profile.files[profile.functions[outermost.function].file].kind {
             FileKind::Program => Some("native"),
             FileKind::Kernel => Some("kernel"),

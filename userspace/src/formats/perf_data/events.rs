@@ -32,8 +32,8 @@ pub fn default_name(kind: u32, config: u64) -> String {
     name.unwrap_or_else(|| format!("{kind}/{config:#x}"))
 }
 
-/// Merges the per-PMU instances of each event, and returns each input's index in the result. Inputs
-/// with the same entry in `pmus` stay separate, so a repeated event is not counted twice.
+/// Merges the per-PMU instances of each event, and returns each input's index in the result. `pmus`
+/// has each input's PMU. Inputs on the same PMU stay separate, or they would count twice.
 pub fn merge_hybrid(events: &[EventKind], pmus: &[u64]) -> (Vec<EventKind>, Vec<u8>) {
     let mut merged: Vec<(EventKind, Vec<u64>)> = Vec::new();
     let mut indices = Vec::new();

@@ -127,7 +127,7 @@ impl Replay {
         Ok(())
     }
 
-    /// Returns the current record's attribute. The id is at the same position for all attributes.
+    /// Returns the current record's attribute, by its id, which all attributes put at one position.
     fn attribute(&self, is_sample: bool) -> Option<&Attribute> {
         let first = self.header.attributes.first()?;
         let count =
@@ -193,7 +193,7 @@ impl Replay {
         Some(())
     }
 
-    /// Feeds the pipeline events up to timestamp `until`, and keeps later ones queued.
+    /// Feeds events up to timestamp `until` to the pipeline, and keeps later ones queued.
     fn feed(&mut self, until: u64) -> Result<()> {
         let (due, later) = (&mut self.queued, &mut self.scratch);
         due.move_events_after(until, later);

@@ -89,7 +89,7 @@ fn pipe(data: &[u8]) -> Vec<u8> {
 /// Returns a file-mode recording whose only feature is `HEADER_HOSTNAME`.
 fn file(data: &[u8]) -> Vec<u8> {
     let end = 280 + data.len() as u64;
-    // The sizes of the header and of an attribute, then the attribute, data and unused sections.
+    // Header size, attribute size, then (offset, size) of the attributes, data and event types.
     let layout = [104, 80, 120, 160, 280, data.len() as u64, 0, 0];
     let (feature_bits, event_ids) = ([1 << 3, 0, 0, 0], [1, 2]);
     let header = words(&[&layout[..], &feature_bits, &event_ids].concat());
@@ -147,7 +147,7 @@ fn file_and_pipe_modes_give_the_same_profile() {
 #[test]
 fn hybrid_pmu_events_are_merged() {
     let event = |config, id| event_record(attribute(config), id);
-    // Instructions, which has no samples, then cycles on two PMUs.
+    // The `instructions` event, which has no samples, then `cycles` on two PMUs.
     let records = [event(1, 3), event(8 << 32, 1), event(4 << 32, 2), data()];
     let profile = read(&pipe_of(&records)).unwrap();
     let names: Vec<_> = profile.info.events.iter().map(|it| &*it.name).collect();

@@ -193,7 +193,7 @@ impl Parser {
             self.state = State::InRecord;
             return Ok(());
         }
-        // Require a tid, or the number in a comm such as `pool 2` would be mistaken for it.
+        // A header without a tid is ambiguous: the 2 in a comm such as `pool 2` would pass as one.
         let tid = header
             .tid
             .context("the sample has no thread id: give `perf script` -F +tid")?;

@@ -52,7 +52,7 @@ impl Timestamps {
         self.backward_steps += u64::from(time < std::mem::replace(&mut self.previous, time));
     }
 
-    /// Detects `--deltatime` output, which starts at 0 and, unlike timestamps, is not sorted.
+    /// Detects `--deltatime` output, whose times start at 0 and often decrease.
     fn are_deltas(&self) -> bool {
         self.span.is_some_and(|(first, _)| first == 0) && self.backward_steps * 10 > self.count
     }

@@ -60,7 +60,6 @@ impl AddressSpace {
         code_changed
     }
 
-    /// Returns the start of the last mapping, or 0.
     pub fn highest_address(&self) -> u64 {
         self.0.last_key_value().map_or(0, |(&start, _)| start)
     }

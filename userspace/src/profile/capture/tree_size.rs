@@ -51,7 +51,7 @@ mod tests {
     use crate::profile::capture::{Writer, read};
     use crate::profile::{Builder, Detail, EMPTY_STACK, EventKind, Name, Sample, Thread, Unit};
 
-    /// Tests loading a deep stack that `programs` processes share, with `frames` per location.
+    /// Loads a capture in which `processes` share a deep stack with `frames` per location.
     fn loads(programs: u32, frames: usize) -> bool {
         let mut builder = Builder::default();
         builder.profile.info.events = vec![EventKind::new("cpu", Unit::Samples, None)];

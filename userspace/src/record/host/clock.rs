@@ -54,14 +54,14 @@ pub fn wall_clock_offset() -> i64 {
     (0..3).map(reading).min().map_or(0, |(_, offset)| offset)
 }
 
-/// Returns whether a record must be left for a later drain than the one that began at `until`.
+/// Returns whether a record with timestamp `time` must be left in its ring for a later drain.
 ///
 /// The side-band records that a sample depends on are written before the sample. So a drain that
-/// takes only records older than its own start has all that its samples need.
+/// takes only records older than its own start sees every record that its samples need.
 #[inline]
 pub fn is_later(time: u64, until: u64) -> bool {
-    // A timestamp far beyond `until` means that the clocks disagree, and the record must not block
-    // the ring. But `until` can also be that old after a long stall, so check `now()` too.
+    // A timestamp in the far future means that the clocks disagree, and must not block the ring.
+    // After a long stall, a valid one can also be far past `drain_start`, so check `now()` too.
     const MAX_SKEW: u64 = 60 * SECOND;
     time > until && (time - until < MAX_SKEW || time <= now())
 }

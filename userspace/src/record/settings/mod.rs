@@ -95,7 +95,7 @@ pub struct Settings {
     pub(crate) backend: Backend,
     pub(crate) events: Vec<EventSpec>,
     pub(crate) rate: u32,
-    /// Sampling period in occurrences. Overrides `rate`.
+    /// Sampling period as an event count. Overrides `rate`.
     pub(crate) period: Option<u64>,
     /// Whether the events form a perf group, which is scheduled on the PMU as a unit.
     pub(crate) grouped: bool,

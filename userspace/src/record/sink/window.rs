@@ -7,7 +7,7 @@ use super::Sink;
 use crate::pipeline::Pipeline;
 use crate::profile::{Copier, Profile, RecordingStats};
 
-/// The profile's tables are compacted when they exceed twice their last size plus this many.
+/// The profile's tables are compacted when their [`table_size`] has doubled and grown by this much.
 const COMPACT_SLACK: usize = 10_000;
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl SlidingWindow {
     }
 }
 
-/// Estimates memory in stack entries. A thread or a file costs several times as much as a stack.
+/// Estimates the memory of a profile's tables, in units of one stack entry.
 fn table_size(profile: &Profile) -> usize {
     profile.stacks.len() + 4 * (profile.threads.len() + profile.files.len())
 }

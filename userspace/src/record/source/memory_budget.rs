@@ -40,7 +40,7 @@ pub fn heap_budget() -> usize {
     share_of(available_to_heap(Path::new("/")))
 }
 
-/// Returns the locked memory allowed for perf rings, assuming that this user has no others.
+/// Returns how much memory perf rings may lock, assuming that this user has no other rings.
 pub fn lockable_bytes() -> usize {
     if Privileges::current().may_lock_any_amount() {
         return usize::MAX;

@@ -24,7 +24,7 @@ pub enum Sampler {
 }
 
 impl Sampler {
-    /// Opens `info.backend` without starting it. The side-band rings already lock `locked_bytes`.
+    /// Opens `info.backend` without starting it. `locked_bytes` is what the side-band rings lock.
     pub fn open(
         settings: &Settings,
         scope: &TargetScope,
@@ -37,7 +37,7 @@ impl Sampler {
             return Ok(Self::Perf(sampler.into()));
         }
         let mut sampler = ModuleSampler::open(settings, scope, info)?;
-        // The module's per-thread counters name no CPU, so the kernel binds them to the first PMU.
+        // The module's per-thread counters have no CPU, so the kernel binds them to the first PMU.
         let has_hardware = settings.events.iter().any(EventSpec::is_hardware);
         if has_hardware && !scope.is_per_cpu() && !perf_caps.hybrid_pmus.is_empty() {
             ensure!(
@@ -102,7 +102,7 @@ impl Sampler {
         }
     }
 
-    /// Adds the losses that appear only in the perf counters' lost counts.
+    /// Adds the samples that perf lost although the ring had space, which no record reports.
     pub fn count_drops(&mut self, batch: &mut Batch) {
         if let Self::Perf(perf) = self {
             batch.losses.dropped += perf.rings.take_drops(SAMPLES_PER_DROP_CHECK);

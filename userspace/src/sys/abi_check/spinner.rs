@@ -49,7 +49,7 @@ impl Spinner {
         }
     }
 
-    /// Returns the known registers of a user-mode loop, as (index in a sample, value).
+    /// Returns the known registers of a user-mode loop, as (register number, value).
     pub fn known_registers(&self, given: Registers) -> Vec<(usize, u64)> {
         let buffer = self.buffer.address();
         asm::loop_registers(self.start(), given, buffer, BUFFER_BYTES as u64)

@@ -17,7 +17,7 @@ use crate::profile::{File, FunctionId, Name, SymbolStatus};
 
 /// The number of functions shown without `--limit`.
 const MAX_FUNCTIONS: usize = 3;
-/// Longer functions are shown only around instructions with at least [`NOTABLE_PERCENT`].
+/// Instruction count above which only those near one with [`NOTABLE_PERCENT`] are shown.
 const MAX_UNABRIDGED: usize = 60;
 const NOTABLE_PERCENT: f64 = 1.0;
 const CONTEXT: usize = 5;

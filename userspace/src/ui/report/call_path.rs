@@ -7,7 +7,7 @@ use super::style::wrap_items;
 use crate::analysis::{Kind, Symbol};
 use crate::profile::KERNEL;
 
-/// A frame's priority. The last variants are elided first.
+/// A frame's priority. Later variants are elided first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     Application,
@@ -77,7 +77,6 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
 /// Formats `path` in up to `max_lines` lines of `width` cells, with `…` for elided frames. `path`
 /// starts at the outermost function, or at the innermost if `is_inverted`.
 pub fn lines(path: &[&Symbol], is_inverted: bool, width: usize, max_lines: usize) -> Vec<String> {
-    /// An upper bound that limits the work on very deep stacks.
     const MAX_NAMES_PER_LINE: usize = 40;
     let mut path = path.to_vec();
     if is_inverted {

@@ -34,7 +34,7 @@ pub struct BackendComparison {
     pub baseline: Vec<Run>,
     /// One or two backends.
     pub backends: Vec<BackendRuns>,
-    /// Pairs of backend name and reason.
+    /// The name of each backend that could not be used, and the reason.
     pub unavailable: Vec<(String, String)>,
 }
 

@@ -15,7 +15,7 @@ use crate::profile::{Info, UNKNOWN};
 
 /// The number of groups listed without `--limit` or `--min-percent`.
 const MAX_GROUPS: usize = 30;
-/// The minimum width of the "Hottest function" column, which is otherwise omitted.
+/// The minimum width of the "Hottest function" column. With less space, it is omitted.
 const FUNCTION_COLUMNS: usize = 18;
 /// The length of a container id as container runtimes abbreviate it.
 const SHORT_ID: usize = 12;

@@ -72,7 +72,8 @@ fn group(report: &Report, group: &Group) -> Value {
     }))
 }
 
-/// Encodes the tree as a flat list, callees first, because JSON parsers limit nesting depth.
+/// Encodes a function's callers as a flat list, because JSON parsers limit nesting depth. An
+/// indirect caller's `callee` is the index of an earlier entry.
 fn callers(report: &Report, function: &FunctionCost) -> Value {
     let call_tree = report.call_tree;
     let title = |symbol| call_tree.symbol(symbol).full_name();

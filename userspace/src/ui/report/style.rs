@@ -105,6 +105,7 @@ impl Style {
         }
     }
 
+    /// Truncates `text` to the width left after `taken` terminal cells.
     pub fn fit(self, text: String, taken: usize) -> String {
         truncated(text, self.remaining(taken))
     }

@@ -1,5 +1,5 @@
-//! Tests of the process, thread and wait (off-CPU interval) reports, which need profiles with
-//! timestamps.
+//! Tests of the process, thread and wait (off-CPU interval) reports, which need timestamps. In a
+//! stack, `k:` marks a kernel function and `c:` a libc function.
 
 use insta::assert_snapshot;
 use serde_json::Value;

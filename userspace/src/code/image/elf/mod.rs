@@ -19,7 +19,7 @@ use crate::profile::Segment;
 type Header32 = elf::FileHeader32<Endianness>;
 type Header64 = elf::FileHeader64<Endianness>;
 
-/// Limit on notes and on `.shstrtab`, which normally take tens and thousands of bytes.
+/// Limit on notes and on `.shstrtab`, which normally take a few kB at most.
 const MAX_SMALL_BYTES: u64 = 16 << 20;
 /// Limit on section headers and on program headers. A linked file has dozens.
 const MAX_HEADERS: u64 = 1 << 18;

@@ -77,12 +77,13 @@ fn saved(cx: &Context) -> Result<()> {
 
 fn signal(cx: &Context) -> Result<()> {
     const TRAMPOLINE: usize = 100;
-    // `x0` follows the `siginfo_t`, the start of the `ucontext_t` and `fault_address`.
+    // `x0` follows the `siginfo_t` (16 words), the start of `ucontext_t` (22) and `fault_address`.
     const X0: usize = TRAMPOLINE + 16 + 22 + 1;
     let mut fixture = Fixture::new()?;
     fixture.registers.sp = fixture.stack_at(TRAMPOLINE);
     fixture.registers.bx = fixture.caller(0);
     let interrupted = fixture.code(function(2));
+    // Registers 29 to 32 are the frame pointer, LR, `sp` and `pc`.
     fixture.put(X0 + 29, fixture.stack_at(4));
     fixture.put(X0 + 30, fixture.caller(3));
     fixture.put(X0 + 31, fixture.stack_at(2));

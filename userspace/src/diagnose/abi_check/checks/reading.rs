@@ -1,5 +1,5 @@
-//! ABI checks of reading traces (raw samples) from the kernel module's rings: loss accounting, torn
-//! reads and `poll` wake-ups. `produced` counts the traces written.
+//! ABI checks of reading traces (raw samples) from the kernel module's rings of 256 slots: loss
+//! accounting, torn reads and `poll` wake-ups. `produced` counts the traces written.
 
 use nix::poll::PollFlags;
 

@@ -1,6 +1,7 @@
 //! ABI checks of the kernel module's table-based unwinder: each rule, and each reason to stop.
 //!
-//! A trace is one raw sample. A table page holds the unwind rules for 64 kB of a file.
+//! A trace is one raw sample. A table page holds the unwind rules for 64 kB of a file. A fixture is
+//! a process in a spin loop, on a stack whose words the check fills in with `put(index, value)`.
 
 use nix::sys::prctl;
 use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
@@ -191,7 +192,7 @@ fn plt(cx: &Context) -> Result<()> {
 
 fn signal(cx: &Context) -> Result<()> {
     const HANDLER: usize = 100;
-    // The offset of `uc_mcontext` in x86-64's `ucontext_t`.
+    // The offset of x86-64's `uc_mcontext`, whose words 10, 15 and 16 are `bp`, `sp` and `ip`.
     const MCONTEXT_WORDS: usize = 5;
     let mut fixture = Fixture::new()?;
     fixture.registers.sp = fixture.stack_at(HANDLER);
@@ -321,7 +322,7 @@ fn no_table_large(cx: &Context) -> Result<()> {
     same_words("the stack", &record.stack, &halves)
 }
 
-/// Samples a loop that is in no file. Checks that its frames and stack copy are as without tables.
+/// Samples a loop in anonymous memory, and checks that it gets frame-pointer frames and a copy.
 fn record_without_tables(cx: &Context, kind: Loop) -> Result<Record> {
     let workload = Workload::new(BUSY_LOOP.kind(kind).cpu(cpus()?[0]))?;
     let mut session = unwind_session(cx, timer().stack_bytes(64))?;
@@ -371,6 +372,7 @@ fn not_tried(cx: &Context) -> Result<()> {
 
 fn other_events(cx: &Context) -> Result<()> {
     let switches = SysprofEvent {
+        // `PERF_COUNT_SW_CONTEXT_SWITCHES`.
         config: 3,
         ..Faults::EVENT
     };

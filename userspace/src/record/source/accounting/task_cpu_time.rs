@@ -19,7 +19,7 @@ use crate::record::source::target_scope::TargetScope;
 use crate::sys::child::zombie_cpu_time;
 use crate::sys::perf::{Counter, PerfTarget, dummy_attr};
 
-/// More counters would use fds that are needed for mapped files.
+/// Maximum number of perf counters. More would use fds that are needed for mapped files.
 const MAX_COUNTERS: usize = 4096;
 const RESERVED_FDS: usize = 32;
 /// Maximum truncation error of `cutime + cstime`: one `USER_HZ` tick each.
@@ -33,8 +33,8 @@ pub struct TaskCpuTime {
     process_set: Option<ProcessSet>,
     /// Descendants that existed before the attach, and are not sampled.
     unsampled: ProcessSet,
-    /// The most by which the scheduler's time has exceeded the counters': the time for which they
-    /// were detached. It is kept even if an orphan's time later drops out of the scheduler's.
+    /// The time during which the counters were detached: the largest excess of the scheduler's time
+    /// over theirs. It does not shrink when the scheduler's sum loses an orphan's time.
     detached_ns: u64,
 }
 
@@ -263,7 +263,7 @@ mod tests {
             let mut process_set = ProcessSet::of(&[1], children, proc(&[(1, 500, 100)]));
             process_set.cpu_time(proc(&[later])).cpu_ns / MS
         };
-        // `cutime` and `cstime` of 59.9 ms each read as 100 ms in all, and 0.2 ms later as 120.
+        // A `cutime` and a `cstime` of 59.9 ms each sum to 100 ms in ticks; 0.2 ms later, to 120.
         assert_eq!(spent(ChildTime::FromNow, (1, 507, 120)), 7);
         assert_eq!(spent(ChildTime::FromNow, (1, 507, 100)), 7);
         assert_eq!(spent(ChildTime::FromNow, (1, 507, 200)), 87);

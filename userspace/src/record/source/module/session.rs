@@ -19,7 +19,7 @@ use crate::sys::device::{self, Device};
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 /// Capacity of a payload ring in maximum-size stack copies, when every sample has one.
 const STACK_COPIES_PER_RING: u32 = 64;
-/// That capacity when only the samples that the module cannot unwind have a stack copy.
+/// Capacity in stack copies with in-kernel unwinding, where only failed unwinds are copied.
 const FALLBACK_COPIES_PER_RING: u32 = 16;
 const FILE_NAME_BYTES: u32 = 4096;
 /// The module's per-CPU memory in addition to the ring.
@@ -51,9 +51,12 @@ impl KernelUnwinding {
             (abi::CONFIG_ON_EXEC, scope.awaits_exec),
             (abi::CONFIG_CGROUP, has_cgroup),
             (abi::CONFIG_CPU_CLOCKS, cpu_clocks),
+            // IRQ work on idle CPUs.
             (abi::CONFIG_INTERRUPTS, scope.is_per_cpu() && !has_cgroup),
+            // Follow frame pointers onto another stack.
             (abi::CONFIG_SWITCH_STACKS, true),
             (abi::CONFIG_REGISTERS, true),
+            // Allocate an offline CPU's ring only when it comes online.
             (abi::CONFIG_LATE_RINGS, true),
             (abi::CONFIG_UNWIND, self != Self::Off),
             (abi::CONFIG_COMPARE, self == Self::Compare),
@@ -65,7 +68,7 @@ impl KernelUnwinding {
 
     fn payload_bytes(self, stack_bytes: u32, name_bytes: u32) -> u32 {
         let bytes = match self {
-            // Few samples have a file name, so names need no extra space.
+            // Few samples have a file name, so names share the space of the stack copies.
             Self::On => (stack_bytes * FALLBACK_COPIES_PER_RING)
                 .max((4 * name_bytes).max(FILE_NAME_BYTES) * FALLBACK_COPIES_PER_RING),
             _ => (stack_bytes + name_bytes) * STACK_COPIES_PER_RING,
@@ -97,7 +100,6 @@ impl KernelUnwinding {
         let fixed_bytes = abi::PAYLOAD_OFFSET + SCRATCH_BYTES + workspace_bytes;
         let ring_bytes = |stack_bytes| fixed_bytes + payload_bytes(stack_bytes) as usize;
         let wanted = settings.stack_copy_bytes(DEFAULT_STACK_BYTES);
-        // An offline CPU gets its ring only when it comes online.
         let online = procfs::online_cpus();
         let n_rings = scope.cpus.iter().filter(|cpu| online.contains(cpu)).count();
         let stack_bytes = memory_budget::fit_stack_copy(wanted, n_rings, ring_bytes, info)?;
@@ -110,7 +112,7 @@ impl KernelUnwinding {
             ..SysprofConfig::default()
         };
         config.base.events[..events.len()].copy_from_slice(events);
-        // In the other modes, the module's default is already this size.
+        // Without in-kernel unwinding, or with `Compare`, the module's default size is the same.
         if self == Self::On {
             config.payload_bytes = payload_bytes(stack_bytes);
         }
@@ -142,8 +144,8 @@ pub fn configure(
         let requested = config.base.flags;
         let outcome = device.configure_extended(&mut config, &scope.threads, &mask);
         let denied = requested & !config.base.flags;
-        // An older module rejects our flags with EINVAL. If an event was the cause instead, the
-        // same request succeeds with a plain clock.
+        // An older module rejects the flags with EINVAL, but an unsupported event gives EINVAL too.
+        // To tell them apart, retry with the CPU clock as the only event.
         let is_too_old = |mut probe: SysprofExtendedConfig| {
             probe.base.n_events = 1;
             probe.base.events[0] = SysprofEvent {
@@ -157,7 +159,7 @@ pub fn configure(
         match outcome {
             Err(error) if is_einval(&error) && is_too_old(config) => bail!(TOO_OLD),
             Err(error) => return Err(explain(error, Some(&config.base))),
-            // The module will not unwind, so reopen with rings that fit a copy in every sample.
+            // The module denied in-kernel unwinding. Reopen, with rings sized for stack copies.
             Ok(()) if denied & abi::CONFIG_UNWIND != 0 => {
                 drop(device);
                 device = open_device()?;

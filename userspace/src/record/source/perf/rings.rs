@@ -1,4 +1,6 @@
 //! Opens and manages a set of perf counters on each CPU. The counters of one CPU share a ring.
+//!
+//! A lost record is an *overrun* if its ring was full, and a *drop* if the ring had space.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -52,7 +54,7 @@ pub struct CpuRing {
     pub may_have_overrun: bool,
     /// Whether the last drain left records behind in a ring that may have overrun.
     pub has_backlog: bool,
-    /// Samples kept since the counters' lost counts were last read.
+    /// Samples delivered since the counters' lost counts were last read.
     pub unchecked_samples: u64,
     /// Whether the counters were disabled after a hotplug. The ring is kept until it is drained.
     pub is_retired: bool,
@@ -61,7 +63,7 @@ pub struct CpuRing {
     counters: Vec<Counter>,
     /// Index of the counter to poll. Earlier ones have hung up because their threads exited.
     poll_index: usize,
-    /// Dummy software counters, never multiplexed, to compare hardware counters' running time with.
+    /// Dummy software counters. They are never multiplexed, so they measure the targets' run time.
     references: Vec<Counter>,
 }
 
@@ -163,15 +165,15 @@ impl PerfRings {
         self.rings.len() > before
     }
 
-    /// Closes the retired rings that are empty, and returns their [`Self::unreported_losses`].
+    /// Closes the empty rings that hotplug replaced, and returns their [`Self::unreported_losses`].
     pub fn close_retired(&mut self) -> u64 {
         let is_done = |ring: &mut CpuRing| ring.is_retired && ring.ring.unread_bytes() == 0;
         let closed = self.rings.extract_if(.., is_done);
         closed.map(|ring| ring.unreported_losses()).sum()
     }
 
-    /// Returns the number of records that the kernel dropped although the ring had space. Reading a
-    /// counter costs an IPI, so a ring is skipped until it has delivered `min_samples`.
+    /// Returns the number of new drops. Reading a counter costs an IPI, so a ring is skipped until
+    /// it has delivered `min_samples`.
     pub fn take_drops(&mut self, min_samples: u64) -> u64 {
         let mut drops = 0;
         for ring in &mut self.rings {
@@ -180,7 +182,7 @@ impl PerfRings {
             }
             ring.unchecked_samples = 0;
             let unreported = ring.unreported_losses();
-            // The ring may have filled since the drain, which would make these overruns.
+            // If the ring is or was nearly full, these losses may be overruns instead.
             if !ring.may_have_overrun && !ring.ring.is_half_full() {
                 ring.reported_losses += unreported;
                 drops += unreported;
@@ -194,7 +196,7 @@ impl PerfRings {
         self.rings.iter().map(CpuRing::unreported_losses).sum()
     }
 
-    /// Returns, for each attr, the share of the targets' run time that it was on the PMU.
+    /// Returns each attr's `time_running` over the targets' run time: below 1 if multiplexed.
     pub fn running_shares(&self) -> Vec<f64> {
         let mut running = vec![0; self.config.attrs.len()];
         let mut run_time = running.clone();
@@ -233,7 +235,7 @@ impl CpuRing {
     }
 
     fn set_enabled(&self, enabled: bool) -> io::Result<()> {
-        // The reference counters start last and stop first, so that a counter that was never
+        // The baseline counters start last and stop first, so that a counter that was never
         // multiplexed does not get a running share below 1.
         let (first, second) = if enabled {
             (&self.counters, &self.references)
@@ -245,8 +247,8 @@ impl CpuRing {
 
     fn unreported_losses(&self) -> u64 {
         let readings = self.counters.iter().filter_map(|it| it.read().ok());
-        let reported_losses: u64 = readings.map(|reading| reading.lost).sum();
-        reported_losses.saturating_sub(self.reported_losses)
+        let total_lost: u64 = readings.map(|reading| reading.lost).sum();
+        total_lost.saturating_sub(self.reported_losses)
     }
 }
 

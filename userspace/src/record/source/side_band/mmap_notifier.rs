@@ -3,9 +3,9 @@
 //! A mapped file must be opened before it is deleted, so the first mmap record after a quiet
 //! interval is urgent. But a wake-up costs the mapping thread an IRQ, which doubles the cost of
 //! `mmap`, and a ring's watermark cannot be changed. So the side-band rings have a high watermark,
-//! and a second counter writes the same records to a ring that wakes on every record but has space
-//! for only a few. During a burst, the drain thread wakes on a timer and leaves that second ring
-//! full. The kernel then drops its records, without a wake-up.
+//! and a second counter writes the same records to a ring that wakes on every record. That ring's
+//! `data_tail` is held back so that only a few records fit. During a burst, the drain thread wakes
+//! on a timer and leaves that ring full, so the kernel discards its records without a wake-up.
 
 use std::time::Duration;
 
@@ -62,7 +62,7 @@ impl MmapNotifier {
         self.rings.rings.retain(|ring| !ring.is_retired);
     }
 
-    /// Prepares for a `poll`. Returns a timeout if the notifier may fail to wake it.
+    /// Prepares for a `poll`. Returns the timeout to use if a wake-up could be missed.
     pub fn arm(&mut self) -> Option<Duration> {
         if self.is_busy {
             return Some(BURST_POLL_INTERVAL);

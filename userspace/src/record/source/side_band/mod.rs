@@ -192,7 +192,7 @@ impl SideBand {
         }
     }
 
-    /// Reopens the counters and starts a rescan, as a new CPU may have run tasks unrecorded.
+    /// Reopens the counters and starts a `/proc` rescan: a new CPU may have run tasks unrecorded.
     pub fn handle_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         let Some(rings) = &mut self.rings else {
             return;
@@ -206,7 +206,7 @@ impl SideBand {
         }
     }
 
-    /// Continues a rescan after the drain up to `until`. Short steps keep rings from overrunning.
+    /// Runs one step of the `/proc` rescan. Its events get `until`, the end of the last drain.
     pub fn rescan(&mut self, until: u64, batch: &mut Batch) {
         if self.rescan.is_done() {
             return;
@@ -326,7 +326,7 @@ impl SideBand {
         if let Some(notifier) = &mut self.notifier {
             notifier.is_busy = is_busy;
         }
-        // The opener must see an `exec` before the later mappings, which may be on another CPU.
+        // `FileOpener` must see an `exec` before the later mappings, which may be on another CPU.
         records.sort_by_key(|timed| timed.time);
         (records, may_have_lost)
     }

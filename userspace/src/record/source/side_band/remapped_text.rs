@@ -73,6 +73,7 @@ pub fn offset_in_file(elf: &Elf, neighbour: &MapEntry, entry: &MapEntry) -> Opti
         if start < elf.segments[0].address / page * page || end / page > loaded_end.div_ceil(page) {
             return None;
         }
+        // A non-executable mapping of the code means that the file is mapped as data, not loaded.
         if overlaps(&neighbour_range, code) && !neighbour.is_code {
             return None;
         }

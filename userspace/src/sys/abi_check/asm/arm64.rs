@@ -5,7 +5,7 @@ use nix::sys::mman::MapFlags;
 
 use super::{Loop, Registers};
 
-/// No `mmap` flag is needed, as there is no 32-bit code to address the memory.
+/// `mmap` flags for memory that 32-bit code can address. None are needed, as there is no such code.
 pub const LOW_MAPPING: MapFlags = MapFlags::empty();
 /// Offset in [`Loop::Kernel`] of the instruction after the system call.
 pub const AFTER_SYSCALL: u64 = 8;
@@ -23,8 +23,8 @@ pub fn loop_code(kind: Loop, _address: u64) -> [u64; 2] {
 ///
 /// # Safety
 ///
-/// `code` must hold [`loop_code`], and `buffer` must have `bytes` that nothing else uses. Both must
-/// stay mapped for ever. The thread must have blocked all signals.
+/// `code` must hold [`loop_code`], and `buffer` must point to `bytes` bytes that nothing else uses.
+/// Both must stay mapped for ever. The thread must have blocked all signals.
 pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u64) -> ! {
     // SAFETY: The thread never returns or runs a signal handler, so nothing needs its registers.
     unsafe {
@@ -41,7 +41,7 @@ pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u6
     }
 }
 
-/// Returns the registers that [`enter_loop`] sets for a user loop, as (index in a sample, value).
+/// Returns the registers that [`enter_loop`] sets for a user loop, as (register number, value).
 pub fn loop_registers(code: u64, given: Registers, buffer: u64, bytes: u64) -> Vec<(usize, u64)> {
     let Registers { sp, bp, bx, .. } = given;
     let getrandom = libc::SYS_getrandom as u64;
