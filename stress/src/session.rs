@@ -23,7 +23,7 @@ pub const TRACE_BYTES: usize = abi::TRACE_WORDS * 8;
 pub const UNWIND_FLAGS: u32 =
     abi::CONFIG_UNWIND | abi::CONFIG_REGISTERS | abi::CONFIG_SWITCH_STACKS;
 
-/// Returns an event that takes a sample on every occurrence.
+/// Returns an event with period 1. For perf's events, `config` is a `PERF_COUNT_*` value.
 const fn every_occurrence(kind: u32, config: u64) -> SysprofEvent {
     SysprofEvent {
         kind,
@@ -154,7 +154,7 @@ pub fn errno<T>(result: io::Result<T>) -> i32 {
     result.map_or_else(|error| error.raw_os_error().unwrap(), |_| 0)
 }
 
-/// A copy of one sample: its ring slot, metadata and payload (file name, stack copy, registers).
+/// A copy of one sample: its frames, metadata and payload (file name, stack copy, registers).
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub cpu: usize,
@@ -197,7 +197,7 @@ impl Session {
         stop(&self.file).expect("STOP");
     }
 
-    /// Delivers each ring's pending traces, and returns their count.
+    /// Passes each ring's pending samples to `deliver`, and returns their count.
     pub fn drain(&mut self, mut deliver: impl FnMut(&Trace)) -> u64 {
         let copy = |into: &mut Vec<u64>, from: &[AtomicU64]| {
             into.clear();
@@ -233,10 +233,10 @@ impl Session {
         ring.produced().get()
     }
 
-    /// Takes one page fault with these registers, and returns its traces.
+    /// Takes one page fault with these registers, and returns its samples.
     pub fn fault_with(&mut self, registers: Registers) -> Vec<Trace> {
         let page = Region::new(1);
-        // Skip older traces: reading them would cause page faults, and so more traces.
+        // Skip older samples: reading them would cause page faults, and so more samples.
         for cpu in 0..self.rings.len() {
             self.rings[cpu].1.current = self.produced_on(cpu);
         }
@@ -251,7 +251,7 @@ impl Session {
     }
 }
 
-/// Checks that no rate or session quota has leaked, by using all of both.
+/// Checks that no rate or session quota has leaked, by allocating each quota in full.
 pub fn assert_no_quota_leaked() {
     // These sessions wait for an `exec` that never happens, so they take no samples.
     let idle = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);

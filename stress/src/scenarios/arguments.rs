@@ -46,7 +46,7 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
     }
     let mut words = sys::config_words(config);
     for _ in 0..random.u8(..4) {
-        // The fields in use are at the front.
+        // Mostly corrupt the first 12 words, which hold the fields in use.
         let n_words = if random.u8(..4) == 0 { 32 } else { 12 };
         let word = &mut words[random.usize(..n_words)];
         *word = match random.u8(..3) {

@@ -15,7 +15,7 @@ struct EntryPath {
     code: Vec<Range<u64>>,
     /// The code that runs before the registers are saved.
     prologue: Vec<Range<u64>>,
-    /// Address of the user code that makes the call, and the return address into its caller.
+    /// Address of the user code that makes the syscall, and the return address into its caller.
     call: [u64; 2],
     in_prologue: usize,
     n_right_caller: usize,
@@ -56,7 +56,7 @@ const SYSCALL: [&str; 3] = [
     "entry_SYSCALL_64_safe_stack",
     "entry_SYSRETQ_unsafe_stack",
 ];
-/// The 32-bit vDSO chooses between these by CPU vendor.
+/// The 32-bit entry paths. The vDSO chooses between them by CPU vendor.
 const COMPAT: [[&str; 3]; 2] = [
     [
         "entry_SYSCALL_compat",

@@ -18,7 +18,7 @@ use crate::{Run, eventually, kernel};
 /// Fails this thread's allocations and user copies one at a time, through `fail-nth`.
 struct Injector {
     control: File,
-    /// The short run injects only at every `step`th call.
+    /// Increment of `fail_nth` between attempts. It is above 1 in a short run.
     step: usize,
     next: usize,
     has_fired: bool,
@@ -47,7 +47,7 @@ impl Injector {
         }
     }
 
-    /// Runs `call` with a fault injected at its `self.next`th allocation.
+    /// Runs `call`, and makes its `self.fail_nth`th allocation or user copy fail.
     fn fail<T>(&mut self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
         let (countdown, mut left) = (self.next.to_string(), [0; 2]);
         self.control.write_all_at(countdown.as_bytes(), 0).unwrap();
@@ -62,7 +62,7 @@ impl Injector {
         result.ok()
     }
 
-    /// Repeats `attempt`, which calls `fail` once, until every allocation in that call has failed.
+    /// Repeats `attempt`, which calls `inject` once, until each allocation in that call has failed.
     fn for_each_allocation(&mut self, mut attempt: impl FnMut(&mut Self)) {
         (self.next, self.has_fired) = (1, true);
         while self.has_fired {
@@ -183,10 +183,10 @@ pub fn allocations(run: &Run) -> String {
     format!("{injected} failures injected, {failed_calls} calls failed")
 }
 
-/// Checks that ring allocation fails before the OOM killer kills this process, the largest.
+/// Checks that allocating rings fails with `ENOMEM`, rather than waking the OOM killer.
 pub fn low_memory(_: &Run) -> String {
     let kilobytes = |name| kernel::parse_field(&kernel::read("/proc/meminfo"), name) as usize;
-    // Half of the module's own memory limit.
+    // Leave an eighth of RAM free, which is half of the module's own memory limit.
     let free_kb = kilobytes("MemTotal:") / 8;
     let _hog = Region::populated((kilobytes("MemAvailable:") - free_kb) * 1024 / PAGE);
     let mut sessions = Vec::new();

@@ -39,7 +39,7 @@ impl Sessions {
             assert_eq!(cpus, [cpu], "the rings that got one page fault");
         }
 
-        // Classic traces have no CPU number, so mark the stack to identify this CPU's.
+        // Classic samples have no CPU number, so mark the stack to identify this CPU's.
         self.checks += 1;
         let (stack, mark) = (Region::populated(1), 0xc0de_0000 + self.checks);
         stack.words()[1].store(mark, Relaxed);
@@ -55,7 +55,7 @@ impl Sessions {
     }
 }
 
-/// Checks every CPU once. `scripts/stress` also runs this in a guest with 64 CPUs.
+/// Checks each CPU's sampling. `scripts/stress` also runs this in a VM with 64 CPUs.
 pub fn cpus(_: &Run) -> String {
     let last = kernel::n_cpus() - 1;
     kernel::set_online(last, false);

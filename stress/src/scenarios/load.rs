@@ -123,8 +123,8 @@ pub fn file_reads(run: &Run) -> String {
     format!("{with_path} reads, all with paths")
 }
 
-/// Spins on every CPU 500 frames deep until each session has 100 such traces. Returns how long ten
-/// forks then take.
+/// Spins on every CPU, under 500 frames that are `stride` words apart, until each session has 100
+/// such samples. Returns how long ten forks then take.
 fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
     let stack = Region::populated((500 * stride * 8).div_ceil(PAGE));
     let spinner = |cpu| {
@@ -158,7 +158,7 @@ fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
     took
 }
 
-/// Checks that the kernel module throttles excessive sampling rates, so that the guest responds.
+/// Checks that the kernel module throttles excessive rates, so that the machine stays responsive.
 pub fn overload(_: &Run) -> String {
     let new = |rate, stack_bytes| {
         let settings = Settings::system(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
@@ -187,7 +187,7 @@ pub fn overload(_: &Run) -> String {
     results.join("; ")
 }
 
-/// Checks that idle CPUs are not throttled, although they have no tick to reset perf's count.
+/// Checks that idle CPUs are not throttled, although no tick resets perf's interrupt count there.
 pub fn idle(_: &Run) -> String {
     let mut session = Session::started(&Settings::system(&[clock(1900)]));
     thread::sleep(Duration::from_secs(4));

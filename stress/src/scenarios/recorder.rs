@@ -32,7 +32,7 @@ impl Recorder {
         Self(child)
     }
 
-    /// Runs `work` with the recorder stopped, so that it sees the events only afterwards.
+    /// Runs `work` while the recorder is under `SIGSTOP`, so that it sees the events only later.
     fn while_stopped<T>(&self, work: impl FnOnce() -> T) -> T {
         let pid = self.0.id();
         signal(pid as i32, libc::SIGSTOP);
@@ -143,8 +143,8 @@ pub fn side_band(run: &Run) -> String {
     format!("{} hotplugs with each backend", rounds + 1)
 }
 
-/// Names and shell commands that put something other than a regular file at the path `$P`. `$DECOY`
-/// is a file with false symbols.
+/// Named shell commands that put something other than a regular file at the path `$P`. `$DECOY` is
+/// a file with false symbols.
 const HOSTILE_FILES: [(&str, &str); 6] = [
     ("fifo", "mkfifo $P"),
     ("zero", "mknod $P c 1 5"),
@@ -226,7 +226,7 @@ pub fn impostor(run: &Run) -> String {
     let recorder = Recorder::start("module");
     recorder.while_stopped(|| {
         let file = File::open("a/app").unwrap();
-        // Perf does not report `munmap`, so the recorder keeps the file that it opens.
+        // perf does not report `munmap`, so the recorder keeps its descriptor for this path.
         drop(Region::code(&file, 99 * PAGE));
         shell(&format!("{mount} --bind b a"));
     });
@@ -278,7 +278,7 @@ fn spawn_many(run: &Run, count: usize) -> String {
     format!("{count} processes; at most {files} files and {memory} MB")
 }
 
-/// Checks the multiplexing note: the test PMU has two counters, enough for one event but not three.
+/// Checks the multiplexing note. The emulated PMU has two counters, too few for three events.
 pub fn multiplexing(run: &Run) -> String {
     enter_dir(run);
     let is_noted = |backend: &str, events: &str| {

@@ -39,7 +39,7 @@ const SPELLINGS: [(&str, &str); 9] = [
 /// Strips a C++ or Rust name. Returns `None` if it has no brackets or is from another language.
 pub fn strip(name: &str, keep: Keep) -> Option<String> {
     let first_bracket = name.bytes().position(|byte| b"<([".contains(&byte))?;
-    // Code that may belong to several functions is named `a or b`. Strip each name separately.
+    // An ambiguous symbol lists its candidates as `a or b`. Strip each one separately.
     if name.contains(CANDIDATE_SEPARATOR) {
         let short = |part: &str| strip(part, keep).unwrap_or_else(|| part.into());
         let mut parts: Vec<_> = name.split(CANDIDATE_SEPARATOR).map(short).collect();

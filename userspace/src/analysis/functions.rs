@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{CallTree, Kind, NodeId, ROOT, Step, SymbolId};
 
-/// The weight of a function, or the part of it attributed to one caller.
+/// The part of a function's self and total weight that is due to one caller, `symbol`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub symbol: SymbolId,
@@ -24,13 +24,13 @@ pub struct FunctionCost {
     /// The off-CPU parts of `self_weight`.
     pub sleeping: u64,
     pub preempted: u64,
-    /// Bytes read from disk by this function, or from this file.
+    /// Bytes read from disk by this function or, if the symbol is a data file, from that file.
     pub bytes: u64,
 }
 
 impl CallTree {
-    /// Returns the cost of every symbol on a selected stack, by descending self, then total. Unlike
-    /// [`Self::functions`], this includes processes and the root.
+    /// Returns the cost of every symbol on a selected stack, by descending self weight, then total.
+    /// Unlike [`Self::functions`], this includes processes and the root.
     pub fn costs(&self) -> Vec<FunctionCost> {
         let empty = |symbol| FunctionCost {
             symbol,
@@ -84,7 +84,7 @@ impl CallTree {
         costs
     }
 
-    /// Returns the direct callers of `symbol`, each with its part of the symbol's self and total.
+    /// Returns the direct callers of `symbol`, each with its part of the symbol's weights.
     pub fn callers(&self, symbol: SymbolId) -> Vec<Cost> {
         // The `u32` is the number of times that this caller calls `symbol` on the current path.
         // Only the outermost of those calls adds to the total.

@@ -44,8 +44,7 @@ struct LayoutPropagator<'a, I> {
 impl<I: FrameInstruction> LayoutPropagator<'_, I> {
     /// Propagates a layout to every instruction reachable from index `start`.
     fn propagate(&mut self, start: usize, layout: FrameLayout) {
-        // The flag marks instructions after a call. They are visited last, since a call may never
-        // return.
+        // Instructions after a call are visited last, since the call may never return.
         let mut pending = VecDeque::from([(start, layout, false)]);
         while let Some((index, layout, follows_call)) = pending.pop_front() {
             let Some(instruction) = self.instructions.get(index) else {

@@ -11,8 +11,8 @@ pub struct Candidate {
     pub jump: Option<u64>,
 }
 
-/// Returns the function starts in `code` after the one at its beginning: the instructions that
-/// control flow neither falls through to nor jumps across.
+/// Returns the function starts in `code`, other than `code.start`. An instruction starts a function
+/// if control flow neither falls through to it nor jumps across it.
 pub fn find(code: Range<u64>, instructions: impl Iterator<Item = Candidate>) -> Vec<u64> {
     let inside = code.start.saturating_add(1)..code.end;
     let mut starts = Vec::new();

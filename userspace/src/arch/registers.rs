@@ -3,8 +3,8 @@
 use super::machine::Machine;
 use super::register_layout::{GENERAL_REGISTERS, RegisterSet, register_value};
 
-/// The registers that nearly every unwind step needs. The other values are stored separately, to
-/// keep the pipeline's events small.
+/// The registers that nearly every unwind step needs. Other registers' values are stored outside
+/// this struct, to keep the pipeline's events small.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
     pub ip: u64,
@@ -14,7 +14,7 @@ pub struct Registers {
     /// On x86, the CFA base in the dynamic linker's resolver. On arm64, the link register.
     pub bx: u64,
     pub machine: Machine,
-    /// The separately stored registers, which may include the four above.
+    /// The set of registers stored outside this struct. It may include the four above.
     pub others: RegisterSet,
 }
 

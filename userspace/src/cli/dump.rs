@@ -1,4 +1,4 @@
-//! `sysprof-rs dump`: prints the kernel module's raw traces (samples) as they arrive.
+//! `sysprof-rs dump`: prints the kernel module's raw samples as they arrive.
 
 use std::io::{self, BufWriter};
 use std::path::PathBuf;

@@ -48,7 +48,7 @@ pub struct TargetArgs {
     /// Sample only on these CPUs, such as 0,2-3
     #[arg(short = 'C', long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus)]
     cpu: Vec<(u16, u16)>,
-    /// Do not save command lines, even in a capture (which only its owner can read)
+    /// Do not save command lines, even in the capture file (which only its owner can read)
     #[arg(long)]
     no_command_lines: bool,
     /// Sampling backend

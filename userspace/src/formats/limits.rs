@@ -36,9 +36,9 @@ pub enum Resource {
     Entries,
     /// Bytes in the names of distinct functions.
     Names,
-    /// Call tree nodes, with a copy of each stack per process name and inlined frames expanded.
+    /// Call tree nodes, after expanding inlined frames and giving each process name its own tree.
     Nodes,
-    /// Like `Nodes`, with a copy per thread.
+    /// Like `Nodes`, with one tree per thread.
     ThreadNodes,
     /// Frames in all distinct stacks of all threads, with no prefix shared.
     Frames,

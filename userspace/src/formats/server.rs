@@ -19,7 +19,7 @@ pub const SERVICE_KEYS: [&str; 2] = ["service.name", "service_name"];
 const MAX_PART_BYTES: usize = 1 << 20;
 /// Pyroscope's default limit on samples per profile.
 const MAX_PART_SAMPLES: usize = 16_000;
-/// Pyroscope keeps only one profile per series and timestamp, and queries compare milliseconds.
+/// Spacing of parts: Pyroscope keeps one profile per series and timestamp, and queries are in ms.
 const TIMESTAMP_STEP_NS: u64 = 1_000_000;
 
 /// One profile as sent to a server: samples with the same event, service and labels.
@@ -97,7 +97,8 @@ pub fn split(label_series: Vec<Part>) -> Vec<(Part, usize)> {
     }
     let count = parts.len() as u64;
     for (index, (part, _)) in (0..).zip(&mut parts) {
-        // Keep timestamps within the recording, so that they don't collide with the next one's.
+        // Keep timestamps within this recording, so that they don't collide with the next
+        // recording's.
         let duration = part.selection.profile.info.duration.saturating_mul(1000);
         let step = (duration / count).clamp(1, TIMESTAMP_STEP_NS);
         part.timestamp = part.timestamp.saturating_add(index * step);
@@ -172,8 +173,8 @@ impl Part<'_> {
     }
 }
 
-/// Returns the user-defined service label, or the systemd service, or the process name. Scopes are
-/// ignored: their names are unique per login or container, so each would become a service.
+/// Returns the user-defined service label, or the systemd service, or the process name. systemd
+/// scopes are ignored: each login or container has its own, and would become a service.
 fn service_name<'a>(profile: &'a Profile, thread: &'a Thread) -> &'a str {
     let labels = profile.labels_of(thread);
     let from_unit = labels.unit().strip_suffix(".service");

@@ -69,7 +69,7 @@ pub fn locate_in(builder: &mut Builder, name: Name, file: File, inlined: bool) -
     builder.symbolic_location(function, inlined)
 }
 
-/// If `name` is a placeholder for a missing symbol, returns the file in it (possibly empty).
+/// If `name` is a placeholder such as `libc.so.6+0x10`, returns its file name (possibly empty).
 fn file_of_placeholder(name: &str) -> Option<&str> {
     let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|b| b.is_ascii_hexdigit());
     if matches!(name, UNKNOWN | KERNEL) || name.strip_prefix("0x").is_some_and(is_hex) {

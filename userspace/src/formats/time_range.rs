@@ -36,7 +36,7 @@ impl TimeRange {
     /// samples must have timestamps.
     pub(super) fn clip(self, mut profile: Profile) -> Profile {
         let Range { start, end } = self.relative_to(&profile.info);
-        // A sample may be a moment later than the end of its recording.
+        // A sample's timestamp may be slightly past the end of its recording.
         let limit = if end == profile.info.duration {
             u64::MAX
         } else {

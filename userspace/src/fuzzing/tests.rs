@@ -57,6 +57,7 @@ fn seeds(target: &str) -> Vec<Vec<u8>> {
 fn capture_blocks(profile: &Profile) -> Vec<u8> {
     let (mut file, mut blocks) = (Vec::new(), Vec::new());
     capture::Writer::save(&mut file, profile).unwrap();
+    // The file header has 12 bytes. A block header has the kind, two 32-bit sizes and a CRC.
     let mut rest = &file[12..];
     while let Some((header, after)) = rest.split_first_chunk::<13>() {
         let compressed;
@@ -67,7 +68,7 @@ fn capture_blocks(profile: &Profile) -> Vec<u8> {
     blocks
 }
 
-/// A layout and a `PERF_RECORD_SAMPLE` with a call chain, registers and a stack copy.
+/// Returns a record layout, then a `PERF_RECORD_SAMPLE` with a callchain, registers and a stack.
 fn perf_sample() -> Vec<u8> {
     let sample_type = abi::PERF_SAMPLE_IP
         | abi::PERF_SAMPLE_TID

@@ -11,7 +11,7 @@ macro_rules! table_id {
         pub struct $id(pub u32);
 
         impl $id {
-            /// Lossless: loaders reject tables of 2^32 entries, and no recording gets that large.
+            /// The cast is lossless: loaders reject 2^32 entries, and no recording has so many.
             #[inline]
             pub fn new(index: usize) -> Self {
                 Self(index as u32)
@@ -66,7 +66,6 @@ impl StackId {
         Self(ordinal.wrapping_sub(1))
     }
 
-    /// Returns the id `count` entries after this one.
     #[inline]
     pub fn after(self, count: usize) -> Self {
         Self(self.0.wrapping_add(count as u32))

@@ -11,7 +11,7 @@ use crate::profile::{Labels, Name, Setup, Usage};
 pub struct Info {
     /// `module` or `perf`, or the format that the profile was imported from.
     pub backend: Name,
-    /// Unwind mode: `auto`, `copy` or `fp`. Imports leave it empty, or use `none` without stacks.
+    /// Unwind mode: `auto`, `copy` or `fp`. For an import: empty, or `none` if it has no stacks.
     pub unwind: Name,
     /// What was recorded: a command line, `pid 12`, `all processes`.
     pub target: Name,
@@ -118,7 +118,6 @@ impl Info {
         Some(format!("{function}+{:#x}", address - start))
     }
 
-    /// Adds a note unless it is a duplicate.
     pub fn note(&mut self, text: &str) {
         if !self.notes.iter().any(|note| &**note == text) {
             self.notes.push(Name::new(text));

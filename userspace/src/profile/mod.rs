@@ -224,7 +224,7 @@ pub struct Node {
 
 /// One sample, or an aggregate of samples that differ only in timestamp.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-// This field order lets `context` compile to a single load.
+// This field order lets `packed_fields` compile to a single load.
 #[repr(C)]
 pub struct Sample {
     /// Microseconds since the recording began.
@@ -261,7 +261,7 @@ impl Sample {
         }
     }
 
-    /// Packs `thread`, `cpu`, `event` and `end` into one word.
+    /// Packs `thread`, `cpu`, `event` and `status` into one word, for fast comparison.
     #[inline]
     pub fn context(&self) -> u64 {
         u64::from(self.thread.0)

@@ -1,9 +1,9 @@
 //! Representation of Python functions in a profile.
 //!
 //! Their names are known at sampling time, but a capture (our profile file) stores symbols only at
-//! its end. So each function that the kernel module finds gets its own [`File`], with the source
-//! path and qualified name, and location offsets are line numbers. Even a truncated capture can
-//! then be symbolized.
+//! its end. So each function that the kernel module finds gets its own [`File`], which holds the
+//! source path and, in `build_id`, the qualified name. Location offsets are line numbers. Even a
+//! truncated capture can then be symbolized.
 
 use std::os::unix::ffi::OsStrExt;
 

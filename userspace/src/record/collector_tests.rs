@@ -17,7 +17,7 @@ use crate::ui::report::{self, Format, Options};
 
 /// Above the kernel's maximum pid, so that no real process is read from `/proc`.
 const PID: u32 = 1 << 23;
-/// Number of drains, [`STEP`] apart, with 100 samples each. They form 50 batches.
+/// Number of drains, [`STEP`] apart, with 100 samples each. Every four drains form a batch.
 const N_DRAINS: u64 = 200;
 const STEP: u64 = 50 * MS;
 const END: u64 = N_DRAINS * STEP;

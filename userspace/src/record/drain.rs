@@ -17,7 +17,7 @@ pub const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 const BATCH_BYTES: usize = 1 << 20;
 /// Each mapping in a batch may hold a file open.
 const BATCH_MAPPINGS: usize = 128;
-/// Queue size above which samples are dropped and counted, unless the heap budget is smaller.
+/// Queue size above which samples are dropped and counted. A smaller heap budget lowers it.
 const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 pub struct BatchSender {

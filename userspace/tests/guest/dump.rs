@@ -1,5 +1,5 @@
-//! Tests `dump`, which prints the raw traces (sampled stacks) in the kernel module's ring. Without
-//! options it uses the classic (sysprof 1.x) interface.
+//! Tests `dump`, which prints the raw samples in the kernel module's ring. Without options it uses
+//! the classic (sysprof 1.x) interface. In the scripts, `$0` is `sysprof-rs`.
 
 use crate::kernel::load_module;
 use crate::support::Scratch;

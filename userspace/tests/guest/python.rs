@@ -24,9 +24,9 @@ fn short_calls_yield_no_impossible_stacks() {
     }
 }
 
-/// Runs the recorder on the script's CPU at real-time priority, so that no sample is lost. The page
-/// faults of a fork do not wait for the recorder, and a lost sample could carry the only copy of a
-/// function's name.
+/// Records `shapes.py`, with the recorder on the same CPU at real-time priority so that no sample
+/// is lost. The page faults of a fork are not synchronised with the recorder, and a lost sample
+/// could carry the only copy of a function's name.
 fn record_shapes(scratch: &Scratch, python: &str) -> Stacks {
     let mut command = scratch.command("taskset");
     command.args(["1", python, "-S", "shapes.py"]);

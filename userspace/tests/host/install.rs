@@ -16,7 +16,7 @@ pub fn write_script(scratch: &Scratch, name: &str, line: &str) {
     fs::set_permissions(scratch.path(name), fs::Permissions::from_mode(0o755)).unwrap();
 }
 
-/// Creates a checkout and mock kernel headers, whose Kbuild writes `$(RUSTC)` as the module.
+/// Creates a checkout and mock kernel headers. Their Kbuild writes rustc's path into the `.ko`.
 pub fn mock_kernel(release: &str, config: &str) -> Scratch {
     let scratch = Scratch::new();
     scratch.write("linux/.config", config);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::support::Scratch;
 
-/// A program whose function names look like hex addresses, and one of whose comms like a comment.
+/// A program to confuse the parser: `add` and `face` look like hex, and `#worker` like a comment.
 const PROGRAM: &str = r##"
 #include <pthread.h>
 #include <sys/prctl.h>

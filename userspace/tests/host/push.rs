@@ -19,7 +19,7 @@ use crate::support::{Scratch, stdout, succeed, words};
 
 const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
-/// Every upload has this header.
+/// A header that every upload has. The mock server uses it to ignore other requests.
 const UPLOAD: &str = "content-length: ";
 
 impl Server {
@@ -201,7 +201,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
     let bodies = Server::start(UPLOAD).push_queued(&scratch, "otlp");
     assert_eq!(bodies.len(), 1);
     assert!(unpack(&bodies[0]).contains("third"));
-    // This metric counts the captures in the directory.
+    // `folder_cuts` is the number of captures in the directory.
     assert_eq!(scratch.metric("folder_cuts"), 3.0);
     assert!(!scratch.log().contains("warning"), "{}", scratch.log());
 }

@@ -87,8 +87,7 @@ fn a_signal_to_the_profiler_or_its_group_reaches_the_command_once() {
             let line = format!("kill -{signal} {recipient}");
             succeed(scratch.command("bash").args(["-c", &line]));
         };
-        // The profiler handles signals in order, so a duplicate would precede the next forwarded
-        // one.
+        // Signals are forwarded in order, so a duplicate would show up before the next one.
         for (signal, recipient) in [
             (libc::SIGUSR1, &profiler_pid),
             (libc::SIGUSR2, &group),
@@ -137,7 +136,7 @@ fn the_agents_command_does_not_get_its_credentials() {
         stdout(agent.env("OTEL_EXPORTER_OTLP_HEADERS", "key=theirs"))
     };
     assert!(!environment("otlp").contains("_HEADERS="));
-    // The command may need the OTLP headers for its own traces.
+    // When the agent pushes to Pyroscope, the OTLP headers may be meant for the command.
     let beside_pyroscope = environment("pyroscope");
     assert!(beside_pyroscope.contains("key=theirs") && !beside_pyroscope.contains("Authorization"));
 }

@@ -57,7 +57,6 @@ impl Scratch {
         value.map_or(0.0, |value| value.parse().unwrap())
     }
 
-    /// Waits until a metric has increased by `increase`.
     #[track_caller]
     pub fn wait_for_increase(&self, name: &str, increase: u32) {
         let goal = self.metric(name) + f64::from(increase);

@@ -79,7 +79,6 @@ impl Scratch {
         command.env("FAKE_ROOT", self.path("root"));
     }
 
-    /// Copies a test program into this directory as `name`.
     pub fn install(&self, program: &str, name: impl AsRef<std::ffi::OsStr>) {
         // Use `cp`: another test's fork could inherit a write descriptor and cause ETXTBSY.
         succeed(self.command("cp").arg(crate::program(program)).arg(name));

@@ -29,6 +29,7 @@ impl InstructionSet for X86Isa {
         (0u64..).zip(stub.windows(6)).find_map(|(at, code)| {
             let operand = *code.last_chunk()?;
             match (self.bits, code[0], code[1]) {
+                // `jmp *disp(%rip)`, `jmp *address` and `jmp *disp(%ebx)`.
                 (64, 0xff, 0x25) => Some(relative(address.wrapping_add(at + 6), operand)),
                 (32, 0xff, 0x25) => Some(u32::from_le_bytes(operand).into()),
                 (32, 0xff, 0xa3) => Some(relative(got, operand)),
@@ -66,7 +67,7 @@ impl InstructionSet for X86Isa {
             _ => {}
         }
         let is_call = |start: usize| match code[start..] {
-            // Opcode ff /2.
+            // An indirect call is opcode `ff /2`.
             [0xff, mod_rm, ref rest @ ..] if mod_rm >> 3 & 7 == 2 => {
                 operand_bytes(mod_rm, rest.first().copied()) == rest.len()
             }
@@ -132,6 +133,7 @@ impl InstructionSet for X86Isa {
     }
 
     fn is_sigreturn(&self, code: &[u8]) -> bool {
+        // `mov $__NR_rt_sigreturn,%rax; syscall`
         self.bits == 64 && code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05])
     }
 

@@ -100,7 +100,7 @@ impl Contents {
     /// Returns the largest plausible read size, given the file's allocated blocks.
     pub fn max_read_size(&self) -> u64 {
         match self {
-            // Some filesystems report no blocks. On the others, the ELF header takes at least one.
+            // 0 means that the filesystem reports no blocks: an ELF header takes at least one.
             Self::File(file, _) => match file.metadata().map_or(0, |metadata| metadata.blocks()) {
                 0 => u64::MAX,
                 blocks => max_expanded_size(blocks.saturating_mul(512)),

@@ -42,10 +42,10 @@ pub struct GoTable {
     bytes: Vec<u8>,
     /// Go 1.20 added a field to `_func` and changed the inline tree.
     is_1_20: bool,
-    /// Unit of PC deltas, in bytes.
+    /// Unit of PC deltas in bytes: the minimum instruction size (Go's "quantum").
     quantum: u64,
     count: usize,
-    /// Base address of function entry offsets.
+    /// Start address of the text. Functions' entry offsets are relative to it.
     text: u64,
     /// Offsets of the sub-tables in `bytes`.
     names: usize,
@@ -261,7 +261,7 @@ impl<'a> GoFunction<'a> {
         self.pc_values(self.field(FRAME_SIZES))
     }
 
-    /// Decodes a PC-value table: pairs of a zigzag value delta and a PC delta, until a delta of 0.
+    /// Decodes a PC-value table: (zigzag value delta, PC delta) pairs, ended by a value delta of 0.
     fn pc_values(&self, offset: u32) -> impl Iterator<Item = (u64, i32)> + use<'a> {
         let table = self.table;
         let start = Some(table.pc_tables + offset as usize).filter(|_| offset != 0);

@@ -120,7 +120,7 @@ impl FileSymbols {
         }
     }
 
-    /// While the perf map and jitdump are open they may grow, so they are reread every time.
+    /// Resolves JIT addresses. A live perf map or jitdump may grow, so it is reread every time.
     fn resolve_jit(&self, mut request: Request) {
         let recorded;
         let map = match &request.source {

@@ -19,8 +19,8 @@ struct Symbol {
     /// For a label (a symbol without a size), the end of its section.
     end: u64,
     kind: Kind,
-    /// Whether it is local, its leading underscores and its length. Among aliases the lowest rank
-    /// is shown, which is the name that a programmer would call.
+    /// Sort key among aliases: (is_local, number of leading underscores, name length). The lowest
+    /// is shown, since that is the name that a programmer would call.
     rank: (bool, u8, u16),
     is_weak: bool,
     name: Range<u32>,
@@ -32,7 +32,8 @@ enum Kind {
     Sized,
     /// No size, in a complete symbol table, so it extends to the next symbol.
     Label,
-    /// No size, in a table that omits most symbols, such as `.dynsym`.
+    /// No size, in a table that omits most symbols, such as `.dynsym`, or the target of a jump
+    /// thunk. Only an FDE can give its extent.
     SparseLabel,
 }
 
@@ -122,7 +123,7 @@ impl SymbolTable {
         }
     }
 
-    /// Returns the symbol at an address. `function` returns the range of the FDE that covers it.
+    /// Returns the symbol at an address. `fde_range` returns the range of the FDE that covers it.
     pub fn find(
         &mut self,
         ElfAddress(address): ElfAddress,

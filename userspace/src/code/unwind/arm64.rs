@@ -29,7 +29,7 @@ use crate::code::image::Reachability;
 const FRAME_RECORD_BYTES: u64 = 16;
 
 impl UserStack<'_> {
-    /// Follows the frame record at `bp`, which is `below_cfa` bytes below the CFA if that is known.
+    /// Follows the frame record at `bp`. `below_cfa` is its distance below the CFA, if known.
     fn caller_by_frame_record(
         &self,
         frame: &Frame,
@@ -100,8 +100,8 @@ impl UserStack<'_> {
             return is_accepted.then_some(caller).ok_or(UnwindError::NoCaller);
         }
         let is_lr_unknown = frame.is_interrupted && frame.registers.bx == Registers::UNKNOWN;
-        // `caller_of_leaf` confirms its result by lookahead, so it must not run during lookahead:
-        // forged signal frames could make the two recurse.
+        // `caller_of_leaf` confirms its result by unwinding further (lookahead), so it must not run
+        // during a lookahead: forged signal frames could make the two recurse.
         if saved_at == 0 && is_lr_unknown && lookahead == Lookahead::Enabled {
             return self
                 .caller_of_leaf(code, rule, frame, cfa)
@@ -171,7 +171,7 @@ impl UserStack<'_> {
         }
         if layout.is_exact && !frame.is_sp_inexact {
             let cfa = sp.wrapping_add(layout.depth);
-            // The saved registers may be anywhere, so they are restored first, as an epilogue would.
+            // Registers may be saved anywhere in the frame: restore them, then unwind as a leaf.
             let mut leaf = *frame;
             if let Some(below) = layout.saved_lr {
                 leaf.registers.bx = self.copy.try_read(cfa.wrapping_add_signed(-below))?;

@@ -68,7 +68,7 @@ impl Frame {
             machine,
             ..
         } = self.registers;
-        // A saved register that wasn't copied only becomes unknown.
+        // A saved register that is outside the stack copy becomes unknown, which is not an error.
         let mut unreadable = None;
         let read = |address| {
             stack.read(address).or_else(|| {

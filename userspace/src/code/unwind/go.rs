@@ -11,7 +11,7 @@ use crate::arch::Machine;
 use crate::code::image::{CfiRow, Elf, GoFunction};
 
 const CGO_CALLER: &[u8] = b"runtime.asmcgocall";
-/// Upper bound on the size of that function.
+/// Upper bound on the code size of `asmcgocall`.
 const MAX_CGO_CALLER_BYTES: u64 = 4096;
 
 impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
@@ -89,7 +89,7 @@ impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
             return Rule::NoCfi;
         };
         match function.name() {
-            // A signal handler has pushed the link register, and put the interrupted `ip` in it.
+            // A signal handler has pushed LR, then set LR to the interrupted `ip`.
             b"runtime.asyncPreempt" | b"runtime.sigpanic" => {
                 Rule::Interpreted((self.store_row)(injected_call_row_arm64(machine, size)))
             }

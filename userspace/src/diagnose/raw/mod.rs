@@ -1,4 +1,4 @@
-//! Reads the kernel module's traces (raw samples) unprocessed, for `dump` and `abi-check`.
+//! Reads the kernel module's raw samples (the ABI's "traces"), for `dump` and `abi-check`.
 
 mod classic;
 mod dump;

@@ -118,7 +118,7 @@ impl LocalFiles {
         else {
             return;
         };
-        // The offset is the symbol's address, or 0 if the kernel hid it.
+        // This record's `offset` is the relocation symbol's address, or 0 if the kernel hid it.
         let (symbol, recorded) = (&mmap.path[KALLSYMS.len()..], mmap.offset);
         let file = &mut profile.files[id];
         file.build_id = header
@@ -196,7 +196,7 @@ fn in_perf_cache(build_id: &[u8]) -> Option<PathBuf> {
 
 /// Returns whether a segment matches the mapping: the only check possible without a build id.
 fn has_segment(image: &Image, mmap: &MapEntry) -> bool {
-    // The file does not record the page size, so try each common one.
+    // `perf.data` does not record the page size, so try each common one.
     [4 << 10, 16 << 10, 64 << 10].into_iter().any(|page| {
         let pages = |bytes: Range<u64>| bytes.start / page..bytes.end.div_ceil(page);
         let mapped = pages(mmap.offset..mmap.offset.saturating_add(mmap.end - mmap.start));

@@ -1,8 +1,6 @@
 //! Splits the data section of a `perf.data` into records, decompressing them if necessary.
 //!
-//! ```text
-//! record   0 type   4 misc   6 size   8 body
-//! ```
+//! A record's fields, by byte offset: 0 type, 4 misc, 6 size, 8 body.
 //!
 //! Compressed records together form one zstd stream. An inner record may span two of them.
 
@@ -34,7 +32,7 @@ pub struct Record<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Clean,
-    /// Inside a record, or at a record with an invalid size.
+    /// The data ends inside a record, or at a record with an invalid size.
     Truncated,
 }
 

@@ -117,7 +117,7 @@ pub struct Function {
     pub id: u64,
     #[prost(int64, tag = 2)]
     pub name: i64,
-    /// Not written: if it equals `name`, pprof strips template arguments and parameters.
+    /// Left unset on export: if it equals `name`, pprof strips template arguments and parameters.
     #[prost(int64, tag = 3)]
     pub system_name: i64,
     #[prost(int64, tag = 4)]

@@ -18,7 +18,7 @@ enum Prune {
 
 pub fn prune(profile: &mut Profile, drop: &[u8], keep: &[u8], budget: &Budget) -> Result<()> {
     let (dropped, kept) = (compile(drop)?, compile(keep)?);
-    // Matching costs up to pattern length times name length. Charge a token per 64 such steps.
+    // Matching takes up to (pattern length × name length) steps. Charge one token per 64 steps.
     let tokens_per_byte = (drop.len() + keep.len()).div_ceil(64);
     let mut is_dropped = Vec::new();
     for function in &profile.functions {

@@ -1,4 +1,5 @@
 //! GNOME Sysprof's `.syscap` format: a 256-byte header, then 8-byte-aligned records, called frames.
+//! Their fields, by byte offset:
 //!
 //! ```text
 //! header  0 magic   4 version   5 flags   8 date as text   72 start   80 end

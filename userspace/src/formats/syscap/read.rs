@@ -29,7 +29,7 @@ use crate::profile::{
 
 /// `PERF_CONTEXT_MAX`: addresses from here up are context markers.
 const CONTEXT_MAX: u64 = -4095i64 as u64;
-/// Ancestors searched for mappings and a name, since a forked child has no MAP or PROCESS frames.
+/// Number of ancestors searched for mappings and a name: a fork has no MAP or PROCESS frames.
 const MAX_ANCESTORS: usize = 64;
 
 #[derive(Default)]

@@ -26,7 +26,7 @@ use crate::profile::{
     StackEnd, Thread, ThreadId, UNKNOWN, Wakeup,
 };
 
-/// The assembler's per-thread cache. Valid for one profile only.
+/// The assembler's per-thread cache. Its ids are valid only in the current profile.
 #[derive(Default)]
 pub struct ThreadState {
     id: Option<ThreadId>,
@@ -85,8 +85,8 @@ impl Assembler {
     ) {
         let time = event.time / 1000;
         let mut sample = Sample {
-            // A sample written while the previous profile was being ended can be slightly older
-            // than this one.
+            // A sample taken while the previous profile was being ended can have a timestamp
+            // slightly before `start`.
             time: time.saturating_sub(self.start),
             weight: 0,
             bytes: 0,
@@ -216,7 +216,7 @@ impl Assembler {
                     });
                 sample.stack = match file {
                     Some((path, offset)) => self.stacks.with_data(sample.stack, path, offset.0),
-                    // Includes unknown addresses: heap growth by `mremap` is not reported.
+                    // Unknown addresses count as swap too: perf does not report growth by `mremap`.
                     None => self.stacks.with_label(sample.stack, SWAP),
                 };
             }
@@ -255,7 +255,7 @@ impl Assembler {
         self.in_counted_fault.remove(&tid);
     }
 
-    /// Accounts the waits (off-CPU intervals) in progress up to `now`, and updates the duration.
+    /// Adds the waits (off-CPU intervals) in progress, up to `now`, and updates the duration.
     pub fn flush_waits(&mut self, now: u64) {
         self.waits.flush(now / 1000, self.start, &mut self.stacks);
         self.update_duration(now);
@@ -278,8 +278,8 @@ impl Assembler {
         self.stacks.builder.find_file(&closed.entry)
     }
 
-    /// Makes a cut: ends the profile at `now` and starts the next, splitting any wait in progress
-    /// between the two. The caller must reset every [`ThreadState`].
+    /// Ends the profile at `now` and starts the next, splitting any wait in progress between the
+    /// two. The caller must reset every [`ThreadState`].
     pub fn cut(&mut self, now: u64) -> Profile {
         self.flush_waits(now);
         // A process with a wait in progress is copied to the next profile. It started before that

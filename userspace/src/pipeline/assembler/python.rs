@@ -25,9 +25,9 @@ use crate::profile::{
     python,
 };
 
-/// Expiry time of a cached code object. The kernel module resends those in use well within it.
+/// Lifetime of a cached code object. The kernel module resends one that is in use much sooner.
 const CODE_EXPIRY_NS: u64 = 8 * PYTHON_DESCRIPTION_NS;
-/// Limit on cached locations. Keys differ between processes, so the cache would grow forever.
+/// Limit on cached locations. Each process has its own code object keys, so they keep growing.
 const MAX_LOCATIONS: usize = 1 << 18;
 /// Maximum depth of native calls from the eval loop's prologue or epilogue.
 const MAX_PROLOGUE_DEPTH: usize = 2;
@@ -191,7 +191,7 @@ impl Splicer {
                     // More native frames would hide that Python frames are missing here.
                     return;
                 }
-                // The position within the eval loop is irrelevant, and would multiply the stacks.
+                // Use the eval loop's start: its exact position would only multiply the stacks.
                 self.frames.push(start);
                 is_after_call = true;
                 continue;

@@ -139,7 +139,6 @@ impl Stacks {
         })
     }
 
-    /// Appends a pseudo-frame such as `[truncated]`.
     pub fn with_label(&mut self, stack: StackId, text: &'static str) -> StackId {
         let label = self.label(text);
         self.builder.stack(stack, label)

@@ -19,7 +19,7 @@ struct Wait {
     sample: Sample,
 }
 
-/// The CPU clock event, whose samples plus the waits give wall-clock time.
+/// The CPU clock event. A thread's samples of it, plus its waits, add up to wall-clock time.
 #[derive(Clone, Copy)]
 struct CpuClock {
     event: u8,
@@ -82,7 +82,8 @@ impl Waits {
         self.in_progress.insert(tid, wait);
     }
 
-    /// Moves the wait's start to the switch-out: the thread was on the CPU while it was sampled.
+    /// Moves the wait's start from its sample's timestamp to the switch-out, which is a little
+    /// later.
     pub fn switch_out(&mut self, tid: u32, now: u64, preempted: bool) {
         let start = now + self.overlap(tid, now);
         if let Some(wait) = self.in_progress.get_mut(&tid) {
@@ -123,7 +124,7 @@ impl Waits {
         Some(now.max(wait.since))
     }
 
-    /// Ends the thread's wait and adds it to the profile that started at `start`.
+    /// Ends the thread's wait, and adds it to the profile.
     pub fn end(&mut self, tid: u32, now: u64, start: u64, stacks: &mut Stacks) {
         let Some(mut wait) = self.in_progress.remove(&tid) else {
             return;

@@ -22,9 +22,9 @@ use crate::code::cache::{CodeCache, CodeFileId, CodeOffset};
 use crate::code::unwind::{CodeLookup, MAX_FRAMES, Rule, SiteId, StackCopy, UserStack};
 use crate::profile::{StackEnd, UnwindStats};
 
-/// Table pages (the unwind rules for 64 kB of a file) to upload to the module, keyed by file and
-/// offset. The value is the timestamp of the last sample that stopped at that missing table page,
-/// or `None` for a prefetch.
+/// Table pages (chunks of unwind rules, each for 64 kB of a file) to upload to the kernel module,
+/// by file and offset. The value is the timestamp of the last sample whose unwinding stopped for
+/// lack of that chunk, or `None` for a prefetch.
 pub type TablePageRequests = FxHashMap<(CodeFileId, u64), Option<u64>>;
 
 pub struct UserFrames<'a> {
@@ -140,8 +140,8 @@ impl Unwinder {
         })
     }
 
-    /// Resolves a chain of return addresses. Returns the number of shared frames and `end`,
-    /// corrected if the chain is invalid.
+    /// Resolves a chain of return addresses. Returns the number of shared frames, and the unwind
+    /// status, which becomes `Unknown` if the chain is invalid.
     #[inline]
     fn resolve_chain(
         &mut self,
@@ -242,7 +242,7 @@ impl Unwinder {
     }
 
     /// Prepends the module's callers, and the frame where it stopped, to the callers unwound from
-    /// the stack copy. Returns how the combined stack ends.
+    /// the stack copy. Returns the unwind status of the combined stack.
     #[cold]
     fn prepend_module_frames(
         &mut self,

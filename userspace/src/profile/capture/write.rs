@@ -15,7 +15,7 @@ use super::{
 };
 use crate::profile::{Info, Name, Process, Profile, Sample, python};
 
-/// Maximum entries per block for numeric tables and tables with strings, to bound the block size.
+/// Maximum entries per block, for numeric tables and for tables with strings.
 const MAX_ROWS: usize = 1 << 16;
 const MAX_STRING_ROWS: usize = 1 << 10;
 /// Size at which a symbol block is flushed.
@@ -40,7 +40,7 @@ pub struct Writer<W> {
     processes: Vec<Process>,
 }
 
-/// Returns the range of entries for the next block, and advances `done` past it.
+/// Returns the range of entries for the next block, and advances `written` past it.
 fn next_chunk(written: &mut usize, length: usize, max: usize) -> Range<usize> {
     let chunk = *written..length.min(*written + max);
     *written = chunk.end;
@@ -193,7 +193,7 @@ impl<W: Write> Writer<W> {
         let chunk = next_chunk(&mut self.stacks, profile.stacks.len(), max);
         let nodes = &profile.stacks[chunk.clone()];
         self.block.count(nodes.len());
-        // A parent is 0 if it is the previous node, otherwise its ordinal + 1.
+        // A parent is 0 for the previous node, 1 for no parent, and otherwise its index + 2.
         let parents = chunk
             .zip(nodes)
             .map(|(id, node)| match node.parent.ordinal() {
@@ -206,7 +206,7 @@ impl<W: Write> Writer<W> {
         may_write && self.stacks == profile.stacks.len()
     }
 
-    /// Writes samples in columns, which compress better than rows.
+    /// Writes samples field by field, in columns, since that compresses better.
     #[inline(never)]
     fn samples(&mut self, samples: &[Sample]) {
         let out = &mut self.block;
@@ -214,8 +214,8 @@ impl<W: Write> Writer<W> {
         let (mut column, mut contexts) = (Encoder::default(), Encoder::default());
         column.0.reserve(samples.len() * 3);
         let context = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
-        // A sample's context is its fields other than the timestamp and stack. It is written only
-        // when it changes, so start from an impossible one.
+        // The fields other than the timestamp and stack are written only when they change. Start
+        // from impossible values, so that the first sample's are written.
         let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
         column.varints(samples.iter().map(|sample| {
             let delta = zigzag(sample.time.wrapping_sub(time)) << 1;
@@ -229,7 +229,8 @@ impl<W: Write> Writer<W> {
         }));
         out.bytes(column.0);
         out.bytes(contexts.0);
-        // A new stack's id is just above the highest so far, so encode it as a delta.
+        // A new stack's id is just above the highest so far, so write it as a delta, with bit 0
+        // set.
         let mut highest = 0;
         out.varints(
             samples

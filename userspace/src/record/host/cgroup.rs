@@ -15,7 +15,7 @@ const ROOT: &str = "/sys/fs/cgroup";
 pub enum CgroupState {
     Alive,
     Removed,
-    /// Recreated at the same path, as by a service restart. Counters stay on the old cgroup.
+    /// Recreated at the same path, as by a service restart. Perf events stay on the old cgroup.
     Replaced(File),
 }
 

@@ -42,7 +42,7 @@ impl Stream {
         let Ok(writer) = &mut self.writer else {
             return Ok(());
         };
-        // Write these as they change, so that a truncated capture also reports its losses.
+        // Rewrite the metadata when losses or notes change, so that a truncated capture has them.
         let current = (profile.info.losses, profile.info.notes.len());
         if self.last_written != current {
             self.last_written = current;

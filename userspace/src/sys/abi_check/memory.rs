@@ -26,7 +26,7 @@ pub struct Memory {
 unsafe impl Sync for Memory {}
 
 impl Memory {
-    /// Maps untouched anonymous small pages, at an address that 32-bit x86 code can use.
+    /// Maps anonymous memory, untouched and without huge pages, where 32-bit x86 code can use it.
     pub fn low(bytes: usize) -> nix::Result<Self> {
         let flags = MapFlags::MAP_PRIVATE | asm::LOW_MAPPING;
         let length = NonZeroUsize::new(bytes).ok_or(Errno::EINVAL)?;
@@ -38,7 +38,7 @@ impl Memory {
         Ok(Self { start, bytes })
     }
 
-    /// Maps part of a file privately as writable and executable, at an address like [`Self::low`].
+    /// Maps part of a file as private, writable and executable, at a low address too.
     pub fn low_code(file: impl AsFd, offset: i64, bytes: usize) -> nix::Result<Self> {
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE | ProtFlags::PROT_EXEC;
         let flags = MapFlags::MAP_PRIVATE | asm::LOW_MAPPING;

@@ -17,9 +17,9 @@ use crate::code::symbols::SearchOptions;
 use crate::profile::{FunctionId, LocationId, Name};
 use crate::ui::report::{self, Report, Sources, why_no_code};
 
-/// Source is embedded for the top N functions by self and the top N by total.
+/// Source is embedded for this many top functions by self weight, and as many by total weight.
 const MAX_SOURCES: usize = 100;
-/// Disassembly is embedded for the top N functions of each event.
+/// Disassembly is embedded for this many top functions of each event.
 const MAX_LISTINGS: usize = 30;
 /// For longer functions, only the instructions near a sample are embedded.
 const MAX_INSTRUCTIONS: usize = 2000;

@@ -28,7 +28,6 @@ use crate::ui::report::diff::Diff;
 pub struct Options {
     /// Omits source text and disassembly.
     pub no_source: bool,
-    /// The search paths for binaries and debug files.
     pub search: SearchOptions,
 }
 

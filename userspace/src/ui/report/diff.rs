@@ -13,7 +13,7 @@ use crate::analysis::{
 
 /// The number of insignificant changes shown, to indicate the size of the noise.
 const MAX_INSIGNIFICANT: usize = 5;
-/// Every caller of a changed function changes in total. A few are enough to locate the call.
+/// Limit on the rows of callers. Every caller's total changes too, but a few locate the call.
 const MAX_CALLERS: usize = 5;
 
 /// One of the compared profiles.
@@ -234,7 +234,8 @@ impl Diff<'_> {
         table.write(style, out)
     }
 
-    /// Formats self before and after, its change and margin of error, and the change in total.
+    /// Formats the self weight before and after, its change and margin of error, and the total's
+    /// change.
     fn cells(&self, change: &Change) -> Vec<String> {
         let [self_delta, total_delta] = change.deltas(self.basis);
         match self.basis {

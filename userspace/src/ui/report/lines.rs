@@ -10,7 +10,7 @@ use super::{NO_SOURCE_LINES, Report};
 use crate::analysis::{FunctionCost, Position, PositionCost, elide_scope, hot_lines};
 use crate::profile::{FunctionId, Name};
 
-/// The number of lines listed without `--min-percent`.
+/// The number of lines listed unless `--min-percent` is given.
 const MAX_LINES: usize = 20;
 
 pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> io::Result<()> {

@@ -47,7 +47,7 @@ pub fn size(bytes: u64) -> String {
     format!("{:.decimals$}", bytesize::ByteSize(bytes).display().iec())
 }
 
-/// Formats a weight for a column headed by [`unit_name`].
+/// Formats a weight for a table, where the heading ([`unit_name`]) says what it counts.
 pub fn amount(weight: u64, unit: Unit) -> String {
     match unit {
         Unit::Microseconds => duration(weight),

@@ -65,7 +65,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     let explain = |&(defect, count): &(Defect, u64)| {
         let file = |id| &profile.files[id];
         let cause = match defect {
-            // The advice on runtime flags already covers both defects.
+            // The advice on the JIT runtime's flags already covers both defects.
             Defect::Unsymbolized(id) | Defect::Truncated(_, Some(id))
                 if file(id).kind == FileKind::Jit && !missing_symbols.is_empty() =>
             {

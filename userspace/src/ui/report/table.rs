@@ -12,7 +12,7 @@ use crate::profile::KERNEL;
 /// The name column's width if the output has no width limit. A longer name is printed in full, and
 /// shifts the File column on its own row only.
 const MAX_NAME_WIDTH: usize = 60;
-/// The File column shrinks to give names this width, and is dropped below [`MIN_FILE_WIDTH`].
+/// The File column shrinks to leave names this width. Below [`MIN_FILE_WIDTH`] it is omitted.
 const MIN_NAME_WIDTH: usize = 32;
 const MIN_FILE_WIDTH: usize = 9;
 
@@ -146,7 +146,6 @@ pub fn write_functions(
     table.write(style, out)
 }
 
-/// Returns the files read from disk, by descending bytes.
 pub fn files(call_tree: &CallTree) -> Vec<FunctionCost> {
     if !call_tree
         .symbols

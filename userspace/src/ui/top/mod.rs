@@ -22,7 +22,7 @@ use crate::ui::report::numbers::pluralize;
 use crate::ui::report::{Style, padded};
 use crate::ui::view::Screen;
 
-/// The retention time of samples. At this age their weight has decayed to 3%.
+/// How long samples are kept. Their weight decays with age, to 3% by then.
 pub const RETENTION: Duration = ranking::HALF_LIFE.saturating_mul(5);
 /// A warning is shown if sample processing falls this far behind.
 const MAX_LAG: Duration = Duration::from_secs(2);

@@ -1,4 +1,4 @@
-//! A scrollable `view` pane that lists symbols with their self and total.
+//! A scrollable `view` pane that lists symbols with their self and total weight.
 
 use std::ops::Range;
 

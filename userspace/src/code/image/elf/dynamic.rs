@@ -7,9 +7,9 @@ use super::{Elf, Section};
 use crate::code::address::ElfAddress;
 use crate::profile::Segment;
 
-/// A real dynamic segment has a few dozen entries.
+/// Read limit for the dynamic segment. A real one has a few dozen entries.
 const MAX_DYNAMIC_BYTES: u64 = 64 << 10;
-/// A real hash bucket has a few symbols.
+/// Read limit for a hash chain. A real one has a few symbols.
 const MAX_CHAIN_BYTES: u64 = 64 << 10;
 
 /// Returns `.dynstr`, `.dynsym`, and a `.text` for each executable segment.
@@ -34,7 +34,7 @@ pub fn sections(file: &Elf, dynamic: Segment) -> Option<Vec<Section>> {
             is_code: name == ".text",
             kind: elf::SHT_PROGBITS,
             offset: ElfAddress(address).to_offset(&file.segments)?.0,
-            // `.dynstr` is section 0.
+            // A symbol table links to its string table, and `.dynstr` is section 0 here.
             link: 0,
             is_compressed: false,
         })

@@ -46,7 +46,6 @@ pub fn software_event(config: u64, period: u64) -> Setup {
     }])
 }
 
-/// Returns a setup that samples event `config` of this `kind` at `rate` Hz.
 fn at_rate(kind: u32, config: u64, rate: u64) -> Setup {
     Setup::new(&[SysprofEvent {
         kind,
@@ -79,7 +78,7 @@ fn software(cx: &Context) -> Result<()> {
             .with_context(|| format!("event {config}"))?;
     }
     invalid(cx, "software event 9", &software_event(9, 1))?;
-    // Take samples of context switches, the only event that fires with the scheduler's locks held.
+    // Sample context switches (event 3), the only event that fires with scheduler locks held.
     let mut session = cx.started(&software_event(3, 1).main_thread())?;
     cx.collect(100, || session.drain())
         .map(drop)
@@ -141,7 +140,7 @@ fn clock_limit(cx: &Context) -> Result<()> {
 }
 
 fn clock_is_random(cx: &Context) -> Result<()> {
-    // Not a multiple of a common tick: a busy host delivers a VM's timers on its own ticks.
+    // Not a multiple of a common tick length: a busy host fires a VM's timers on the host's ticks.
     const PERIOD: u64 = 6_000_000;
     let cpu = cpus()?[0];
     let _busy = Workload::new(BUSY_LOOP.cpu(cpu))?;
@@ -178,8 +177,8 @@ fn first_interval(cx: &Context) -> Result<()> {
         while session.produced() == 0 && spent()? < PERIOD.mul_f64(0.7) {}
         let periods = began.elapsed().div_duration_f64(PERIOD);
         ensure!(periods > 0.45, "the first sample took {periods:.2} periods");
-        // In a stalled VM, timers fire late but in order. Once this timer has fired, so has the
-        // module's, if it was due.
+        // In a stalled VM, timers fire late but in order. Once this new timer has fired, so has the
+        // module's sampling timer, if it was due.
         let later = TimerFd::new(timerfd::ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
         let expiry = Expiration::OneShot(Duration::from_millis(1).into());
         later.set(expiry, TimerSetTimeFlags::empty())?;

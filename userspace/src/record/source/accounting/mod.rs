@@ -20,7 +20,7 @@ use crate::record::host::clock::{SECOND, now};
 use crate::record::host::{cgroup, procfs};
 use crate::record::settings::Settings;
 
-/// Minimum ratio of the interval between readings to their duration, which grows with the threads.
+/// Readings are at least this many times their own duration apart. Many threads make them slow.
 const INTERVAL_FACTOR: u64 = 200;
 
 enum CpuTimeSource {
@@ -56,7 +56,7 @@ pub struct Accounting {
     totals: Option<Usage>,
     /// Timestamp at which the next reading is due.
     pub due: u64,
-    /// Start of a delayed recording until it is reached. The drain thread must wake then to read.
+    /// When a delayed recording starts, if that is still ahead. The baseline must be read then.
     pub delayed_start: Option<u64>,
 }
 

@@ -85,7 +85,7 @@ pub struct ModuleSampler {
     /// Whether only one PMU of a hybrid CPU is used, which must not be reported as multiplexing.
     pub counts_on_one_pmu: bool,
     config: SysprofConfig,
-    /// A second fd of the session for uploading unwind tables. The first drain moves it to a batch.
+    /// A second fd of the session, for unwind table uploads. The first batch hands it over.
     table_session: Option<Device>,
     rings: Vec<CpuRing>,
     /// CPUs that have been offline since the session began, and so have no ring yet.
@@ -98,7 +98,7 @@ pub struct ModuleSampler {
     mounts: Mounts,
     /// The file name from the last payload.
     file_name: Vec<u8>,
-    /// The descriptions of Python code objects from the last payload.
+    /// The Python code objects (names, paths and line tables) from the last payload.
     python_code: Vec<u64>,
 }
 
@@ -350,7 +350,7 @@ impl ModuleSampler {
     }
 }
 
-/// The fast path for the common trace: a clock sample with all its frames and no payload. This
+/// The fast path for the common case: a clock sample that has all its frames and no payload. This
 /// separate loop costs a third less than the general one in `drain`.
 struct FastPath<'a> {
     ring: Ring<'a>,
@@ -360,7 +360,7 @@ struct FastPath<'a> {
 }
 
 impl FastPath<'_> {
-    /// Drains up to a trace that is uncommon or later than `until`, and returns its number.
+    /// Drains until a trace needs the general loop or is later than `until`. Returns its number.
     #[inline(never)]
     fn drain_common_traces(
         &self,

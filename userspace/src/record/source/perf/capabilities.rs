@@ -133,7 +133,8 @@ pub fn adapt(settings: &Settings, info: &mut SourceInfo) -> Settings {
         ));
         settings.rate = limit;
     }
-    // If the randomly shortened period would exceed the rate limit, lengthen it instead.
+    // `period_scale` is a random factor near 1. If it would exceed the rate limit, mirror it above
+    // 1.
     if f64::from(settings.rate) / settings.period_scale > f64::from(limit.unwrap_or(MAX_RATE)) {
         settings.period_scale = 2.0 - settings.period_scale;
     }

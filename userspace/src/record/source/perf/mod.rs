@@ -23,7 +23,7 @@ use crate::record::host::procfs;
 use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Target};
 use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
-/// Each sample occupies this much of the ring, used or not, so a larger size loses more samples.
+/// Default stack copy size. Each sample occupies all of it in the ring, even if the stack is small.
 const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
 
 struct SampledEvent {

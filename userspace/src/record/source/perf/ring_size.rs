@@ -27,8 +27,8 @@ const LATENCY_MILLISECONDS: u64 = 32;
 /// Cap on the samples reserved for that latency. At high rates, it is better to lose some samples
 /// than to truncate every stack.
 const MAX_RESERVED_SAMPLES: u64 = 32;
-/// A stack copy size that fits most stacks. Rather than go below it, reserve space for as few as
-/// half the samples.
+/// A stack copy size that fits most stacks. To keep this size, up to half of the reserved samples
+/// are given up.
 const COMMON_STACK_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +62,7 @@ impl RingSize {
         }
     }
 
-    /// Shrinks `n_rings` rings to fit available memory and the memlock limit less `locked_bytes`.
+    /// Shrinks `n_rings` rings to fit in memory, and in the memlock limit minus `locked_bytes`.
     pub fn fit(&mut self, n_rings: usize, locked_bytes: usize) -> Result<()> {
         let lockable = memory_budget::lockable_bytes().saturating_sub(locked_bytes);
         let fits = self.fit_into(n_rings, memory_budget::ring_budget(), lockable);
@@ -148,6 +148,7 @@ mod tests {
 
     #[test]
     fn eight_megabytes_of_memlock_on_32_cpus_hold_32_samples_a_ring() {
+        // `perf_event_mlock_kb` adds 516 kB per CPU, of which 140 are locked already.
         let lockable = (8 << 20) + 32 * ((516 - 140) << 10);
         assert_eq!(sizes(32, UNLIMITED, lockable), Some((512, 16)));
     }

@@ -10,7 +10,7 @@ use crate::profile::{Name, Process};
 use crate::record::host::clock::now;
 use crate::record::host::procfs;
 
-/// Delay after a fork. Most children `exec` by then; the others may have set a process title.
+/// Delay from a fork to the read. Most children `exec` by then; others may have set their title.
 const FORK_DELAY_NS: u64 = 100_000_000;
 /// How long to retry an empty `cmdline`. The kernel reports an `exec` before it sets up `argv`.
 const RETRY_FOR_NS: u64 = 1_000_000_000;
@@ -40,8 +40,8 @@ impl ProcessInfoReader {
 
     /// Reads the processes that are due, and adds the results read up to `until` to `batch`.
     ///
-    /// A result has the timestamp of its read and is held back until all earlier events are in, so
-    /// that it applies to the program running then, even after another `exec`.
+    /// A result carries the timestamp of its read, and is held back until all earlier events have
+    /// arrived. It then applies to the program that was running at the read, even after an `exec`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         self.due.retain(|&pid, &mut due| {
             if due > until {

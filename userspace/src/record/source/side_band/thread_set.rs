@@ -57,7 +57,6 @@ impl ThreadSet {
         threads.is_empty() && self.processes.remove(&pid).is_some()
     }
 
-    /// Returns whether a rescan is under way, so that [`Self::find_exited`] has more to do.
     pub fn is_rescanning(&self) -> bool {
         !self.unchecked.is_empty()
     }

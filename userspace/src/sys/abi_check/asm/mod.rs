@@ -6,7 +6,7 @@ mod native;
 
 pub use native::*;
 
-/// The kind of an endless loop. Its user-mode code accesses no memory.
+/// Where a test thread's endless loop runs. The loop's user-mode code accesses no memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Loop {
     User,
