@@ -38,8 +38,8 @@ async function timeAction(act) {
   return [wall, (await cpuTime()) - before];
 }
 
-function print(target, times, title) {
-  console.log(target, ...times.map(Math.round), title);
+function print(budgetMs, times, title) {
+  console.log(budgetMs, ...times.map(Math.round), title);
 }
 
 const opening = await medians(async () => {
@@ -65,5 +65,5 @@ for (const view of ["view=flame", "inverted=true", "view=functions", "view=sourc
 const slowest = (all) => [0, 1].map((column) => Math.max(...all.map((it) => it[column])));
 print(200, slowest(ranges), "a new range");
 print(200, slowest(selections), "a new selection");
-await browser.process.close();
-if (browser.complaints.length > 0) throw new Error(browser.complaints.join("\n"));
+await browser.chromium.close();
+if (browser.errors.length > 0) throw new Error(browser.errors.join("\n"));

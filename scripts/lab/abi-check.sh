@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Runs `sysprof-rs abi-check` in a QEMU guest, for the scripts that test other kernel builds. Needs foreign.sh.
 
-use_debug_reader() {
+use_debug_build() {
     use_guest_target
     build_debug
     export SYSPROF_READER=$BUILT/debug/sysprof-rs

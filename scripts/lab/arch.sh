@@ -23,4 +23,4 @@ use_arch() {
 }
 use_arch "${SYSPROF_ARCH:-$HOST_ARCH}"
 
-is_foreign() { [[ $GUEST_ARCH != "$HOST_ARCH" ]]; }
+is_cross_arch() { [[ $GUEST_ARCH != "$HOST_ARCH" ]]; }

@@ -52,7 +52,7 @@ use_foreign_root() {
 # Configures cargo to build for the guest, and sets BUILT to the directory that contains `debug` and `release`.
 use_guest_target() {
     BUILT=${CARGO_TARGET_DIR:-$ROOT/target}
-    if is_foreign; then
+    if is_cross_arch; then
         use_foreign_root
         BUILT+=/$FOREIGN_TARGET
     fi
@@ -77,7 +77,7 @@ unpack_cross_gcc() (
 
 # Exports CC, CXX, MUSL_CC and GOARCH for the test programs of a foreign guest.
 use_guest_gcc() {
-    is_foreign || return 0
+    is_cross_arch || return 0
     local version dir
     version=$(gcc -dumpversion)
     dir=$FOREIGN_ROOT-gcc-$version

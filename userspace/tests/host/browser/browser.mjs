@@ -9,24 +9,24 @@ const { chromium } = createRequire(`${process.env.SYSPROF_TOOLS}/`)("playwright-
 
 export class Browser {
   /** Unexpected console messages, errors, dialogs, and requests other than for the report. */
-  complaints = [];
+  errors = [];
 
   static async launch(options = {}) {
     const browser = new Browser();
-    browser.process = await chromium.launch({
+    browser.chromium = await chromium.launch({
       executablePath: execFileSync("sh", ["-c", "command -v chromium"]).toString().trim(),
       args: ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND"],
     });
     const viewport = { width: 1280, height: 800 };
-    const page = await browser.process.newPage({ viewport, ...options });
-    const complain = (text) => browser.complaints.push(text);
+    const page = await browser.chromium.newPage({ viewport, ...options });
+    const addError = (text) => browser.errors.push(text);
     page.setDefaultTimeout(120_000);
-    page.on("console", (message) => complain(`console: ${message.text()}`));
-    page.on("pageerror", (error) => complain(error.stack));
-    page.on("dialog", (dialog) => complain(`dialog: ${dialog.message()}`) && dialog.dismiss());
+    page.on("console", (message) => addError(`console: ${message.text()}`));
+    page.on("pageerror", (error) => addError(error.stack));
+    page.on("dialog", (dialog) => addError(`dialog: ${dialog.message()}`) && dialog.dismiss());
     page.on("request", (request) => {
       const isPage = request.isNavigationRequest() && request.url().startsWith("file:");
-      if (!isPage) complain(`request: ${request.url()}`);
+      if (!isPage) addError(`request: ${request.url()}`);
     });
     browser.page = page;
     return browser;
@@ -74,7 +74,7 @@ export class Browser {
             short: row.querySelector(".text")?.textContent,
             line: row.matches(".code") ? row.querySelector(".line").textContent.trim() : undefined,
             values: cells.map((cell) => Number(cell.dataset.value)),
-            shown: cells.map((cell) => cell.querySelector(".percent")?.textContent ?? ""),
+            percents: cells.map((cell) => cell.querySelector(".percent")?.textContent ?? ""),
             level: Number(row.ariaLevel),
             isSelected: row.ariaSelected === "true",
           };

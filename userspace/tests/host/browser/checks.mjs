@@ -9,8 +9,8 @@ import { Browser } from "./browser.mjs";
 
 const browser = await Browser.launch({ viewport: { width: 1000, height: 760 } });
 const { page } = browser;
-after(() => browser.process.close());
-afterEach(() => assert.deepEqual(browser.complaints.splice(0), []));
+after(() => browser.chromium.close());
+afterEach(() => assert.deepEqual(browser.errors.splice(0), []));
 
 const run = (...args) => execFileSync(process.env.SYSPROF_READER, args, { encoding: "utf8" });
 const report = (...args) => JSON.parse(run("report", "--json", ...args));
@@ -112,7 +112,7 @@ test("the header and the tracks match the recording", async () => {
     threads.map((row) => [row.short, row.values]),
     report("wall.sysprof", "--by", "thread").groups.map((it) => [it.name, it.weight]),
   );
-  const paints = await page.$$eval("#tracks canvas", (canvases) => {
+  const hasColor = await page.$$eval("#tracks canvas", (canvases) => {
     const probe = document.body.appendChild(document.createElement("i"));
     return ["user", "sleeping"].map((color) => {
       probe.style.color = `var(--${color})`;
@@ -126,7 +126,7 @@ test("the header and the tracks match the recording", async () => {
       });
     });
   });
-  assert.deepEqual(paints, [true, true], "running and sleeping each have their colour");
+  assert.deepEqual(hasColor, [true, true], "running and sleeping each have their colour");
 });
 
 test("a range, a thread and an event filter every view", async () => {
@@ -256,8 +256,8 @@ test("recursion, waits and rounding match report", async () => {
   await assertFunctions("tangle.folded");
   for (const name of ["f0", "f1"]) await assertCallers(await select(name), "tangle.folded");
   const tree = run("report", "tangle.folded", "--function", "f1", "--min-percent", "0");
-  for (const { short, shown } of await browser.rows("descendants")) {
-    const values = shown.join(" +");
+  for (const { short, percents } of await browser.rows("descendants")) {
+    const values = percents.join(" +");
     assert.match(tree, new RegExp(`${values} .*${short.replace(/[[\]]/g, "\\$&")}`));
   }
 });
@@ -312,8 +312,8 @@ test("both themes fit 1,000 pixels, and the CSP blocks every request", async () 
     const overflows = (all) => all.filter((it) => it.scrollWidth > it.clientWidth).length;
     assert.equal(await page.$$eval("html, main, .bar, footer, #view", overflows), 0);
   }
-  assert.deepEqual(browser.complaints, []);
+  assert.deepEqual(browser.errors, []);
   await assert.rejects(page.evaluate(() => fetch("data:,")));
   await page.evaluate(() => new Promise(requestAnimationFrame));
-  assert.match(browser.complaints.splice(0).join(), /Content Security Policy/);
+  assert.match(browser.errors.splice(0).join(), /Content Security Policy/);
 });

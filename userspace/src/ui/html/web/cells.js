@@ -2,7 +2,7 @@
 
 import { colorOf, swatch } from "./colors.js";
 import { el } from "./dom.js";
-import { amount, percent } from "./numbers.js";
+import { formatWeight, percent } from "./numbers.js";
 
 /** @import { Sym } from "./data.js" */
 /** @import { Selection } from "./selection.js" */
@@ -20,14 +20,14 @@ export function numberCell(value, text, className = "") {
  * Creates a cell showing a percentage of the selection, with a proportional bar.
  * @param {number} weight
  * @param {Selection} selection
- * @param {boolean} withAmount
+ * @param {boolean} withWeight
  */
-export function shareCell(weight, { weight: whole, measure }, withAmount) {
+export function shareCell(weight, { weight: whole, measure }, withWeight) {
   const cell = numberCell(weight, "", "share");
   if (weight === 0) return cell;
   cell.style.setProperty("--share", `${(100 * weight) / whole}%`);
-  cell.title = amount(weight, measure.unit);
-  if (withAmount) cell.append(el("span", "dim", cell.title));
+  cell.title = formatWeight(weight, measure.unit);
+  if (withWeight) cell.append(el("span", "dim", cell.title));
   cell.append(el("span", "percent", percent(weight, whole)));
   return cell;
 }
@@ -36,13 +36,13 @@ export function shareCell(weight, { weight: whole, measure }, withAmount) {
  * @template {{self: number, total: number}} Row
  * @param {"Self" | "Total"} title
  * @param {Selection} selection
- * @param {boolean} withAmount
+ * @param {boolean} withWeight
  * @returns {TableColumn<Row>}
  */
-export function shareColumn(title, selection, withAmount) {
+export function shareColumn(title, selection, withWeight) {
   const key = (/** @type {Row} */ row) => (title === "Self" ? row.self : row.total);
-  const cell = (/** @type {Row} */ row) => shareCell(key(row), selection, withAmount);
-  return { title, width: withAmount ? "124px" : "66px", isNumeric: true, key, cell };
+  const cell = (/** @type {Row} */ row) => shareCell(key(row), selection, withWeight);
+  return { title, width: withWeight ? "124px" : "66px", isNumeric: true, key, cell };
 }
 
 /**

@@ -7,7 +7,7 @@ import { el } from "./dom.js";
 import { Flame } from "./flame.js";
 import { diffTree } from "./flame-tree.js";
 import { memo } from "./memo.js";
-import { amount } from "./numbers.js";
+import { formatWeight } from "./numbers.js";
 import { applyInput, state } from "./state.js";
 import { Table } from "./table.js";
 import { matchesOf, selectedSymbol } from "./view-state.js";
@@ -21,7 +21,7 @@ import { matchesOf, selectedSymbol } from "./view-state.js";
  */
 function formatValue({ unit }, value) {
   if (unit === "percent") return `${value.toFixed(1)}%`;
-  return value === 0 ? "0" : amount(value, unit);
+  return value === 0 ? "0" : formatWeight(value, unit);
 }
 
 /**
@@ -79,8 +79,8 @@ export class DiffFlameView {
       matches: matchesOf(symbols, state.search),
       color: ({ delta }) => (delta ? colorOfDelta(delta) : "same"),
       suffix: ({ delta }) => relativeChange(delta),
-      describe: ({ packedSymbol, delta }) => [
-        nameCell(symbols[symbolOf(packedSymbol)], isInlinedCall(packedSymbol)),
+      tooltipContent: ({ frameKey, delta }) => [
+        nameCell(symbols[symbolOf(frameKey)], isInlinedCall(frameKey)),
         el("p", "delta", ...(delta ? describeDelta(comparison, delta) : [])),
       ],
     });

@@ -34,8 +34,8 @@ export function colorOf({ kind }, isInlined = false) {
 /** @param {Delta} delta */
 export function colorOfDelta({ before, after, isSignificant }) {
   if (!isSignificant) return "same";
-  const size = Math.abs(after - before) >= before / 4 ? "much-" : "";
-  return size + (after > before ? "more" : "less");
+  const prefix = Math.abs(after - before) >= before / 4 ? "much-" : "";
+  return prefix + (after > before ? "more" : "less");
 }
 
 /** @param {string} color */
@@ -51,7 +51,7 @@ export function legend(colors) {
   return shown.map((color) => el("span", "key", swatch(color), COLOR_LABELS[color]));
 }
 
-const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 /** @type {Map<string, string>} */
 const resolvedColors = new Map();
 let onThemeChange = () => {};
@@ -75,12 +75,12 @@ export function watchTheme(redraw) {
     resolvedColors.clear();
     redraw();
   };
-  darkSystem.addEventListener("change", onThemeChange);
+  prefersDark.addEventListener("change", onThemeChange);
 }
 
 export function switchTheme() {
   const { style } = document.documentElement;
-  const isDark = style.colorScheme ? style.colorScheme === "dark" : darkSystem.matches;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches;
   style.colorScheme = isDark ? "light" : "dark";
   onThemeChange();
 }

@@ -92,7 +92,7 @@
  * @property {Sym[]} symbols
  */
 
-/** @typedef {"count" | "packedSymbol" | "path" | "line"} FrameColumn `count` is per location. */
+/** @typedef {"count" | "frameKey" | "path" | "line"} FrameColumn `count` is per location. */
 /**
  * @typedef {"timeDelta" | "thread" | "event" | "stack" | "weight" | "bytes" | "multiplicity"
  * } RowColumn
@@ -104,7 +104,7 @@
  * @typedef {{before: number, after: number, noise: number, isSignificant: boolean}} Delta
  */
 /** @typedef {{symbol: number, self: Delta, total: Delta}} Change */
-/** @typedef {{parent: number, packedSymbol: number, total: number, delta: Delta}} DiffBox */
+/** @typedef {{parent: number, frameKey: number, total: number, delta: Delta}} DiffBox */
 
 /**
  * @typedef {object} Comparison
@@ -123,21 +123,21 @@
  * Returns the packed symbol of a function that was not inlined.
  * @param {number} symbol
  */
-export function packSymbol(symbol) {
+export function frameKeyOf(symbol) {
   return symbol << 1;
 }
 
-/** @param {number} packedSymbol */
-export function symbolOf(packedSymbol) {
-  return packedSymbol >> 1;
+/** @param {number} frameKey */
+export function symbolOf(frameKey) {
+  return frameKey >> 1;
 }
 
 /**
  * Returns whether the function was inlined into its caller.
- * @param {number} packedSymbol
+ * @param {number} frameKey
  */
-export function isInlinedCall(packedSymbol) {
-  return (packedSymbol & 1) === 1;
+export function isInlinedCall(frameKey) {
+  return (frameKey & 1) === 1;
 }
 
 /**

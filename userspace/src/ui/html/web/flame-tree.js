@@ -14,21 +14,19 @@ export class FlameNode {
   delta;
 
   /**
-   * @param {number} packedSymbol
+   * @param {number} frameKey
    * @param {number} total
    * @param {() => FlameNode[]} expand
    */
-  constructor(packedSymbol, total, expand) {
-    this.packedSymbol = packedSymbol;
+  constructor(frameKey, total, expand) {
+    this.frameKey = frameKey;
     this.total = total;
     this.expand = expand;
   }
 
   /** The children, heaviest first. */
   get children() {
-    this.#children ??= this.expand().sort(
-      (a, b) => b.total - a.total || a.packedSymbol - b.packedSymbol,
-    );
+    this.#children ??= this.expand().sort((a, b) => b.total - a.total || a.frameKey - b.frameKey);
     return this.#children;
   }
 }
@@ -39,7 +37,7 @@ export class FlameNode {
  */
 export function topDown(selection, node = ROOT) {
   const { tree } = selection.callTree;
-  return new FlameNode(tree.packedSymbol[node], selection.total[node], () =>
+  return new FlameNode(tree.frameKey[node], selection.total[node], () =>
     tree
       .children(node)
       .filter((child) => selection.total[child] > 0)
@@ -47,7 +45,7 @@ export function topDown(selection, node = ROOT) {
   );
 }
 
-/** @typedef {{packedSymbol: number, total: number, callers: number[], weights: number[]}} Group */
+/** @typedef {{frameKey: number, total: number, callers: number[], weights: number[]}} Group */
 
 /**
  * Builds the inverted tree, from functions with self weight to their callers.
@@ -63,19 +61,19 @@ export function bottomUp(selection) {
   const split = (nodes, weights) => {
     /** @type {Map<number, Group>} */
     const groups = new Map();
-    const create = () => ({ packedSymbol: -1, total: 0, callers: [], weights: [] });
+    const create = () => ({ frameKey: -1, total: 0, callers: [], weights: [] });
     nodes.forEach((node, index) => {
       if (node === ROOT) return;
       const group = getOrInsert(groups, tree.symbol(node), create);
       // There is one box per function. Its inlined bit stays set only if every call was inlined.
-      group.packedSymbol &= tree.packedSymbol[node];
+      group.frameKey &= tree.frameKey[node];
       group.total += weights[index];
       group.callers.push(tree.parent[node]);
       group.weights.push(weights[index]);
     });
     return [...groups.values()].map(
       (group) =>
-        new FlameNode(group.packedSymbol, group.total, () => split(group.callers, group.weights)),
+        new FlameNode(group.frameKey, group.total, () => split(group.callers, group.weights)),
     );
   };
   const nodes = /** @type {number[]} */ ([]);
@@ -85,14 +83,14 @@ export function bottomUp(selection) {
     nodes.push(selfNode[leaf]);
     weights.push(weight);
   });
-  return new FlameNode(tree.packedSymbol[ROOT], selection.weight, () => split(nodes, weights));
+  return new FlameNode(tree.frameKey[ROOT], selection.weight, () => split(nodes, weights));
 }
 
 /** @param {DiffBox[]} boxes */
 export function diffTree(boxes) {
   const children = boxes.map(() => /** @type {FlameNode[]} */ ([]));
-  const nodes = boxes.map(({ parent, packedSymbol, total, delta }, index) => {
-    const node = new FlameNode(packedSymbol, total, () => children[index]);
+  const nodes = boxes.map(({ parent, frameKey, total, delta }, index) => {
+    const node = new FlameNode(frameKey, total, () => children[index]);
     node.delta = delta;
     if (index !== ROOT) children[parent].push(node);
     return node;

@@ -8,7 +8,7 @@ import { Flame } from "./flame.js";
 import { bottomUp, topDown } from "./flame-tree.js";
 import { costsOf } from "./functions.js";
 import { memo } from "./memo.js";
-import { percent, quantity } from "./numbers.js";
+import { percent, weightWithUnit } from "./numbers.js";
 import { state } from "./state.js";
 
 /** @import { FlameNode } from "./flame-tree.js" */
@@ -31,10 +31,9 @@ export class FlameView {
       symbols,
       symbol,
       matches,
-      color: ({ packedSymbol }) =>
-        colorOf(symbols[symbolOf(packedSymbol)], isInlinedCall(packedSymbol)),
+      color: ({ frameKey }) => colorOf(symbols[symbolOf(frameKey)], isInlinedCall(frameKey)),
       suffix: ({ total }) => percent(total, selection.weight),
-      describe: (node) => describeBox(selection, node),
+      tooltipContent: (node) => describeBox(selection, node),
     });
   }
 }
@@ -43,9 +42,9 @@ export class FlameView {
  * @param {Selection} selection
  * @param {FlameNode} node
  */
-function describeBox(selection, { packedSymbol, total }) {
-  const symbol = selection.profile.symbols[symbolOf(packedSymbol)];
-  const cost = costsOf(selection)[symbolOf(packedSymbol)];
+function describeBox(selection, { frameKey, total }) {
+  const symbol = selection.profile.symbols[symbolOf(frameKey)];
+  const cost = costsOf(selection)[symbolOf(frameKey)];
   /**
    * @param {string} label
    * @param {number} weight
@@ -53,10 +52,10 @@ function describeBox(selection, { packedSymbol, total }) {
   const line = (label, weight) => [
     el("span", "dim", label),
     numberCell(weight, percent(weight, selection.weight)),
-    el("span", "right dim", quantity(weight, selection.measure.unit)),
+    el("span", "right dim", weightWithUnit(weight, selection.measure.unit)),
   ];
   return [
-    nameCell(symbol, isInlinedCall(packedSymbol)),
+    nameCell(symbol, isInlinedCall(frameKey)),
     el(
       "div",
       "facts",

@@ -18,13 +18,13 @@ import { applyInput, navigate, state } from "./state.js";
  * @property {boolean[] | null} matches
  * @property {(node: FlameNode) => string} color
  * @property {(node: FlameNode) => string} suffix Text after the name, if it fits.
- * @property {(node: FlameNode) => Child[]} describe
+ * @property {(node: FlameNode) => Child[]} tooltipContent
  */
 
 /** @typedef {{node: FlameNode, parent: Box | null, depth: number, x: number, width: number}} Box */
 
-const BOX_PIXELS = 20;
-const MIN_BOX_PIXELS = 1;
+const BOX_HEIGHT = 20;
+const MIN_BOX_WIDTH = 1;
 const PADDING_PIXELS = 5;
 
 export class Flame {
@@ -36,7 +36,7 @@ export class Flame {
   #cursorPath = [];
   #zoomDepth = 0;
   #canvas = el("canvas");
-  #extent = el("div", "extent", this.#canvas);
+  #scrollArea = el("div", "extent", this.#canvas);
   #tooltip = el("div", { class: "tooltip", role: "status", hidden: true });
   element = el("div", {
     id: "flame",
@@ -47,14 +47,14 @@ export class Flame {
 
   constructor() {
     const { element } = this;
-    element.append(this.#extent, this.#tooltip);
+    element.append(this.#scrollArea, this.#tooltip);
     element.addEventListener("scroll", () => this.#draw());
     element.addEventListener("keydown", (event) => this.#onKey(event));
-    element.addEventListener("blur", () => this.#describe(undefined, 0, 0));
+    element.addEventListener("blur", () => this.#setTooltip(undefined, 0, 0));
     const canvas = this.#canvas;
-    canvas.addEventListener("mouseleave", () => this.#describe(undefined, 0, 0));
+    canvas.addEventListener("mouseleave", () => this.#setTooltip(undefined, 0, 0));
     canvas.addEventListener("mousemove", (event) => {
-      this.#describe(this.#boxAt(event), event.clientX, event.clientY);
+      this.#setTooltip(this.#boxAt(event), event.clientX, event.clientY);
     });
     canvas.addEventListener("click", (event) => this.#select(this.#boxAt(event), event));
     canvas.addEventListener("dblclick", (event) => this.#zoom(this.#boxAt(event)));
@@ -65,8 +65,8 @@ export class Flame {
   show(source) {
     this.#source = source;
     this.#tooltip.hidden = true;
-    this.#layOut(source.root, this.#extent.clientWidth);
-    this.#extent.style.height = `${this.#levels.length * BOX_PIXELS}px`;
+    this.#layOut(source.root, this.#scrollArea.clientWidth);
+    this.#scrollArea.style.height = `${this.#levels.length * BOX_HEIGHT}px`;
     this.#draw();
   }
 
@@ -79,8 +79,8 @@ export class Flame {
     let zoomed = { node: root, parent: null, depth: 0, x: 0, width };
     this.#levels = [[zoomed]];
     // After the time range changes, only a prefix of the zoom path may exist.
-    for (const packedSymbol of state.zoom) {
-      const node = zoomed.node.children.find((child) => child.packedSymbol === packedSymbol);
+    for (const frameKey of state.zoom) {
+      const node = zoomed.node.children.find((child) => child.frameKey === frameKey);
       if (!node) break;
       zoomed = { node, parent: zoomed, depth: zoomed.depth + 1, x: 0, width };
       this.#levels.push([zoomed]);
@@ -94,7 +94,7 @@ export class Flame {
         let { x } = parent;
         for (const node of parent.node.children) {
           const width = node.total * pixelsPerWeight;
-          if (width < MIN_BOX_PIXELS) break;
+          if (width < MIN_BOX_WIDTH) break;
           next.push({ node, parent, depth: parent.depth + 1, x, width });
           x += width;
         }
@@ -108,14 +108,14 @@ export class Flame {
     const source = this.#source;
     if (!source) return;
     const { scrollTop, clientHeight } = this.element;
-    const height = Math.min(clientHeight, this.#levels.length * BOX_PIXELS);
-    const context = prepareCanvas(this.#canvas, this.#extent.clientWidth, height);
+    const height = Math.min(clientHeight, this.#levels.length * BOX_HEIGHT);
+    const context = prepareCanvas(this.#canvas, this.#scrollArea.clientWidth, height);
     context.font = `12px ${getComputedStyle(this.element).fontFamily}`;
     context.textBaseline = "middle";
     context.translate(0, -scrollTop);
-    const first = Math.floor(scrollTop / BOX_PIXELS);
+    const first = Math.floor(scrollTop / BOX_HEIGHT);
     const cursor = this.#cursor();
-    for (const level of this.#levels.slice(first, first + Math.ceil(height / BOX_PIXELS) + 1)) {
+    for (const level of this.#levels.slice(first, first + Math.ceil(height / BOX_HEIGHT) + 1)) {
       for (const box of level) this.#drawBox(context, source, box, box === cursor);
     }
   }
@@ -127,14 +127,14 @@ export class Flame {
    * @param {boolean} isCursor
    */
   #drawBox(context, source, { node, depth, x, width }, isCursor) {
-    const symbol = symbolOf(node.packedSymbol);
+    const symbol = symbolOf(node.frameKey);
     const isSelected = symbol === source.symbol;
     const isFaded = source.matches ? !source.matches[symbol] : depth < this.#zoomDepth;
-    const y = depth * BOX_PIXELS;
+    const y = depth * BOX_HEIGHT;
     const left = Math.round(x);
-    const inner = Math.max(Math.round(x + width) - left - 1, 0.6);
+    const drawnWidth = Math.max(Math.round(x + width) - left - 1, 0.6);
     context.beginPath();
-    context.roundRect(left, y, inner, BOX_PIXELS - 1, inner > 6 ? 3 : 0);
+    context.roundRect(left, y, drawnWidth, BOX_HEIGHT - 1, drawnWidth > 6 ? 3 : 0);
     // Vary the shade per function to distinguish adjacent boxes.
     const shade = node.delta ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
     context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
@@ -143,13 +143,13 @@ export class Flame {
     if (isSelected && isCursor) {
       context.lineWidth = 2;
       context.strokeStyle = resolveColor("text");
-      context.strokeRect(left + 1, y + 1, Math.max(inner - 2, 0), BOX_PIXELS - 3);
+      context.strokeRect(left + 1, y + 1, Math.max(drawnWidth - 2, 0), BOX_HEIGHT - 3);
     }
 
-    const maxWidth = inner - 2 * PADDING_PIXELS;
+    const maxWidth = drawnWidth - 2 * PADDING_PIXELS;
     if (maxWidth < 16) return;
     const name = fitName(context, source.symbols[symbol].short, maxWidth);
-    const middle = y + BOX_PIXELS / 2;
+    const middle = y + BOX_HEIGHT / 2;
     context.globalAlpha = isFaded && !isSelected ? 0.55 : 1;
     context.fillStyle = resolveColor(isSelected ? "on-accent" : "on-box");
     context.fillText(name, left + PADDING_PIXELS, middle);
@@ -162,8 +162,8 @@ export class Flame {
 
   /** @param {MouseEvent} event */
   #boxAt({ clientX, clientY }) {
-    const { left, top } = this.#extent.getBoundingClientRect();
-    const level = this.#levels[Math.floor((clientY - top) / BOX_PIXELS)];
+    const { left, top } = this.#scrollArea.getBoundingClientRect();
+    const level = this.#levels[Math.floor((clientY - top) / BOX_HEIGHT)];
     return level?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width);
   }
 
@@ -171,7 +171,7 @@ export class Flame {
   #cursor() {
     const symbol = this.#source?.symbol;
     /** @param {Box} box */
-    const isSelected = (box) => symbolOf(box.node.packedSymbol) === symbol;
+    const isSelected = (box) => symbolOf(box.node.frameKey) === symbol;
     const path = this.#cursorPath.join();
     const level = this.#levels[this.#cursorPath.length] ?? [];
     const picked = level.find((box) => isSelected(box) && pathTo(box).join() === path);
@@ -185,7 +185,7 @@ export class Flame {
    */
   #select(box, event) {
     this.#cursorPath = box ? pathTo(box) : [];
-    applyInput(event, { symbol: box ? symbolOf(box.node.packedSymbol) : -1 });
+    applyInput(event, { symbol: box ? symbolOf(box.node.frameKey) : -1 });
   }
 
   /** @param {Box | undefined} box */
@@ -198,11 +198,11 @@ export class Flame {
    * @param {number} x
    * @param {number} y
    */
-  #describe(box, x, y) {
+  #setTooltip(box, x, y) {
     const tooltip = this.#tooltip;
     tooltip.hidden = !box;
     if (!box || !this.#source) return;
-    setChildren(tooltip, ...this.#source.describe(box.node));
+    setChildren(tooltip, ...this.#source.tooltipContent(box.node));
     const { offsetWidth, offsetHeight } = tooltip;
     const fitsBelow = y + 18 + offsetHeight < innerHeight;
     tooltip.style.left = `${Math.min(x + 12, innerWidth - offsetWidth - 8)}px`;
@@ -223,11 +223,11 @@ export class Flame {
         : this.#levels[this.#zoomDepth][0];
       this.#select(to, event);
       const { element } = this;
-      const y = to.depth * BOX_PIXELS;
-      const earliest = y + 2 * BOX_PIXELS - element.clientHeight;
-      element.scrollTop = Math.min(Math.max(element.scrollTop, earliest), y);
-      const { left, top } = this.#extent.getBoundingClientRect();
-      this.#describe(to, left + to.x, top + y + BOX_PIXELS / 2);
+      const y = to.depth * BOX_HEIGHT;
+      const minScroll = y + 2 * BOX_HEIGHT - element.clientHeight;
+      element.scrollTop = Math.min(Math.max(element.scrollTop, minScroll), y);
+      const { left, top } = this.#scrollArea.getBoundingClientRect();
+      this.#setTooltip(to, left + to.x, top + y + BOX_HEIGHT / 2);
     } else {
       return;
     }
@@ -249,7 +249,7 @@ export class Flame {
 /** @param {Box} innermost */
 function pathTo(innermost) {
   const path = [];
-  for (let box = innermost; box.parent; box = box.parent) path.push(box.node.packedSymbol);
+  for (let box = innermost; box.parent; box = box.parent) path.push(box.node.frameKey);
   return path.reverse();
 }
 

@@ -88,11 +88,11 @@ class Descendants {
       { ...nameColumn("Descendants", profile.symbols), cell },
     ]);
     if (isNew) this.table.element.scrollTo(0, 0);
-    this.#list(isNew ? -1 : (this.table.rows[this.table.cursor]?.node ?? -1));
+    this.#showRows(isNew ? -1 : (this.table.rows[this.table.cursor]?.node ?? -1));
   }
 
-  /** @param {number} current The node under the cursor. */
-  #list(current) {
+  /** @param {number} cursorNode The node under the cursor. */
+  #showRows(cursorNode) {
     if (!this.#weighted) return;
     const { tree, selfWeight, total } = this.#weighted;
     /**
@@ -113,7 +113,7 @@ class Descendants {
     }
     const deepest = rows.reduce((max, row) => Math.max(max, row.depth), 0);
     this.table.element.style.setProperty("--min-width", `${300 + 12 * deepest}px`);
-    const cursor = rows.findIndex((row) => row.node === current);
+    const cursor = rows.findIndex((row) => row.node === cursorNode);
     this.table.setRows(rows, cursor, "The function is on none of these stacks.");
   }
 
@@ -126,7 +126,7 @@ class Descendants {
   /** @param {TreeRow} row */
   #toggle({ node }) {
     if (!this.#toggled.delete(node)) this.#toggled.add(node);
-    this.#list(node);
+    this.#showRows(node);
   }
 
   /**
@@ -138,7 +138,7 @@ class Descendants {
     const { firstChild, parent } = this.#weighted.tree;
     const canToggle = firstChild[row.node] !== ROOT && this.#isOpen(row) === (key === "ArrowLeft");
     if (canToggle) this.#toggle(row);
-    else if (key === "ArrowLeft") this.#list(parent[row.node]);
+    else if (key === "ArrowLeft") this.#showRows(parent[row.node]);
     return true;
   }
 }

@@ -70,7 +70,7 @@ export function callersOf(selection, symbol) {
    * Returns whether an ancestor has the same caller and callee.
    * @param {number} node
    */
-  const repeats = (node) => {
+  const isRepeatedCall = (node) => {
     for (let outer = tree.parent[node]; outer !== ROOT; outer = tree.parent[outer]) {
       if (tree.symbol(outer) === symbol && callerOf(outer) === callerOf(node)) return true;
     }
@@ -78,7 +78,7 @@ export function callersOf(selection, symbol) {
   };
   for (let node = ROOT + 1; node < tree.size; node++) {
     if (selection.total[node] === 0) continue;
-    if (tree.symbol(node) === symbol && !(isRecursive[node] && repeats(node))) {
+    if (tree.symbol(node) === symbol && !(isRecursive[node] && isRepeatedCall(node))) {
       costOf(node).total += selection.total[node];
     }
     if (
@@ -115,7 +115,7 @@ export function descendantsOf(selection, symbol) {
       // Two `[unknown]` frames may be different functions, so do not fold them.
       const folds = callTree.isRecursive[node] && callTree.symbolAt(node).kind !== "placeholder";
       if (folds) target = findOnPath(folded, parent, tree.symbol(node));
-      if (target < 0) target = folded.child(parent, tree.packedSymbol[node]);
+      if (target < 0) target = folded.child(parent, tree.frameKey[node]);
     } else if (tree.symbol(node) === symbol) {
       target = ROOT;
     }

@@ -12,7 +12,7 @@ import { navigate } from "./state.js";
  * @param {(string | false | null)[]} details
  * @param {string[]} advice
  */
-function showHead(title, details, advice) {
+function fillHeader(title, details, advice) {
   document.title = `${title} – sysprof-rs`;
   byId("title").textContent = title;
   byId("title").title = title;
@@ -24,10 +24,10 @@ function showHead(title, details, advice) {
 }
 
 /** @param {ViewState} viewState */
-export function showHeader({ profile, full }) {
+export function showHeader({ profile, overall }) {
   const { recording } = profile;
   const { backend, downsampling, measures } = recording;
-  const [quality, ...advice] = full.measure.quality;
+  const [quality, ...advice] = overall.measure.quality;
   if (downsampling > 1) {
     advice.unshift(
       `Downsampled to about 1 sample in ${downsampling} to limit the size: ` +
@@ -35,25 +35,25 @@ export function showHeader({ profile, full }) {
     );
   }
   const isSysprof = backend === "module" || backend === "perf";
-  const { unfiltered } = full.measure;
-  const isFiltered = downsampling === 1 && full.weight < unfiltered;
+  const { unfiltered } = overall.measure;
+  const isFiltered = downsampling === 1 && overall.weight < unfiltered;
   const details = [
     recording.recorded,
     profile.hasTimes && duration(recording.duration),
     isSysprof ? `${backend} backend` : backend,
     recording.kernel && `Linux ${recording.kernel}`,
     recording.cpus > 0 && pluralize(recording.cpus, "CPU"),
-    isFiltered && `Filtered on export to ${percent(full.weight, unfiltered)} of all`,
+    isFiltered && `Filtered on export to ${percent(overall.weight, unfiltered)} of all`,
     recording.hasCode && "Includes code of the hottest functions",
   ];
-  showHead(recording.target || "Profile", details, advice);
+  fillHeader(recording.target || "Profile", details, advice);
   byId("quality").textContent = quality;
   byId("quality").className = advice.length > 0 ? "warned" : "sound";
   const options = measures.map(({ name }) => /** @type {[string, string]} */ ([name, name]));
   const pick = (/** @type {string} */ event) => navigate({ event });
   setChildren(
     byId("events"),
-    options.length > 1 && segmentedControl("Event", options, full.measure.name, pick),
+    options.length > 1 && segmentedControl("Event", options, overall.measure.name, pick),
   );
 }
 
@@ -63,7 +63,7 @@ export function showComparisonHeader({ headline, files, notes }) {
     const runs = names.length > 1 ? `${names.length} runs from ` : "";
     return `${side === 0 ? "Before" : "After"}: ${runs}${names[0]}`;
   });
-  showHead(headline, sides, []);
+  fillHeader(headline, sides, []);
   byId("quality").textContent = notes.join(" ");
   byId("quality").className = "";
   setChildren(byId("events"));

@@ -30,7 +30,7 @@ const stackWeights = memo((/** @type {Selection} */ selection) => {
   const selfWeight = new Float64Array(stacks.parent.length);
   for (let row = 0; row < rows.count; row++)
     selfWeight[rows.stack[row]] += selection.rowWeight[row];
-  const frameSelf = new Float64Array(frames.packedSymbol.length);
+  const frameSelf = new Float64Array(frames.frameKey.length);
   for (let stack = 1; stack < selfWeight.length; stack++) {
     const frame = selfWeight[stack] > 0 ? selfFrame(selection.callTree, stack) : -1;
     if (frame >= 0) frameSelf[frame] += selfWeight[stack];
@@ -51,8 +51,8 @@ function selfFrame(callTree, innermost) {
   for (let stack = innermost; stack !== 0; stack = stacks.parent[stack]) {
     const location = stacks.location[stack];
     for (let frame = frames.first[location + 1] - 1; frame >= frames.first[location]; frame--) {
-      if (!callTree.shows(frame)) continue;
-      const symbol = symbols[symbolOf(frames.packedSymbol[frame])];
+      if (!callTree.isVisible(frame)) continue;
+      const symbol = symbols[symbolOf(frames.frameKey[frame])];
       if (isWait ? symbol.isUserSpace : !symbol.isWait) return frame;
       if (isWait && callerOfWait < 0) callerOfWait = frame;
       isWait = true;
@@ -77,7 +77,7 @@ function sumByKey(selection, keyOf) {
   const keys = new Array(frames.first.length).fill(undefined);
   for (let location = 0; location + 1 < frames.first.length; location++) {
     for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
-      const key = selection.callTree.shows(frame) ? keyOf(location, frame) : -1;
+      const key = selection.callTree.isVisible(frame) ? keyOf(location, frame) : -1;
       if (key < 0) continue;
       keys[location] = (keys[location] ?? new Set()).add(key);
       weightsOf(key).self += frameSelf[frame];
@@ -101,9 +101,9 @@ function sumByKey(selection, keyOf) {
  * @param {number} symbol
  */
 export function linesOf(selection, symbol) {
-  const { packedSymbol, path, line } = selection.profile.frames;
+  const { frameKey, path, line } = selection.profile.frames;
   return sumByKey(selection, (_, frame) =>
-    symbolOf(packedSymbol[frame]) === symbol && path[frame] >= 0
+    symbolOf(frameKey[frame]) === symbol && path[frame] >= 0
       ? lineKey(path[frame], line[frame])
       : -1,
   );
@@ -127,9 +127,9 @@ export function instructionsOf(selection, instructions) {
  * @param {number} symbol
  */
 export function physicalFunctionsOf(selection, symbol) {
-  const { first, packedSymbol } = selection.profile.frames;
+  const { first, frameKey } = selection.profile.frames;
   const physicalFunctions = sumByKey(selection, (location, frame) =>
-    symbolOf(packedSymbol[frame]) === symbol ? symbolOf(packedSymbol[first[location]]) : -1,
+    symbolOf(frameKey[frame]) === symbol ? symbolOf(frameKey[first[location]]) : -1,
   );
   return [...physicalFunctions]
     .sort(([, a], [, b]) => b.total - a.total)

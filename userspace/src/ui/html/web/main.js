@@ -115,9 +115,9 @@ class App {
 }
 
 /** @param {ViewState} viewState */
-function whyEmpty({ full }) {
-  if (full.measure.unfiltered === 0) return "No samples were recorded for this event.";
-  if (full.weight === 0) return "No samples pass the filters that were applied on export.";
+function whyEmpty({ overall }) {
+  if (overall.measure.unfiltered === 0) return "No samples were recorded for this event.";
+  if (overall.weight === 0) return "No samples pass the filters that were applied on export.";
   return "No samples in the selected range and tracks.";
 }
 

@@ -4,15 +4,15 @@
  * Caches the last result of `compute` while its arguments are identical.
  * @template {unknown[]} Arguments
  * @template Result
- * @param {(...all: Arguments) => Result} compute
- * @returns {(...all: Arguments) => Result}
+ * @param {(...args: Arguments) => Result} compute
+ * @returns {(...args: Arguments) => Result}
  */
 export function memo(compute) {
-  /** @type {{all: Arguments, result: Result} | undefined} */
+  /** @type {{args: Arguments, result: Result} | undefined} */
   let last;
-  return (...all) => {
-    if (!last?.all.every((argument, index) => argument === all[index])) {
-      last = { all, result: compute(...all) };
+  return (...args) => {
+    if (!last?.args.every((argument, index) => argument === args[index])) {
+      last = { args, result: compute(...args) };
     }
     return last.result;
   };

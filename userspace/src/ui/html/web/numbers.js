@@ -58,7 +58,7 @@ export function size(bytes) {
  * @param {number} weight
  * @param {Unit} unit
  */
-export function amount(weight, unit) {
+export function formatWeight(weight, unit) {
   return unit === "microseconds" ? duration(weight) : withCommas(weight);
 }
 
@@ -67,7 +67,7 @@ export function amount(weight, unit) {
  * @param {number} weight
  * @param {Unit} unit
  */
-export function quantity(weight, unit) {
+export function weightWithUnit(weight, unit) {
   if (unit === "microseconds") return duration(weight);
   return pluralize(weight, unit === "samples" ? "sample" : "event");
 }

@@ -3,7 +3,7 @@
 // A *row* is a sample or a complete wait (off-CPU interval). Its stack is a list of *locations*
 // (code addresses). A location has one *frame* for its function and one per inlined call.
 
-import { isInlinedCall, packSymbol, readColumn, readIndices, symbolOf } from "./data.js";
+import { frameKeyOf, isInlinedCall, readColumn, readIndices, symbolOf } from "./data.js";
 import { getOrInsert, memo } from "./memo.js";
 import { ROOT, Tree } from "./tree.js";
 
@@ -35,25 +35,27 @@ export class Profile {
       multiplicity: readIndices(bytes, rows.multiplicity),
     };
     this.stacks = {
-      parent: withZeroFirst(readIndices(bytes, stacks.parentDistance)).map((by, id) => id - by),
+      parent: withZeroFirst(readIndices(bytes, stacks.parentDistance)).map(
+        (distance, id) => id - distance,
+      ),
       location: withZeroFirst(readIndices(bytes, stacks.location)),
     };
     this.frames = {
       /** Index of each location's first (outermost) frame; the next entry marks its end. */
       first: runningSums(withZeroFirst(readIndices(bytes, frames.count))),
-      packedSymbol: readIndices(bytes, frames.packedSymbol),
+      frameKey: readIndices(bytes, frames.frameKey),
       /** -1 where the source is unknown. */
       path: readIndices(bytes, frames.path).map((path) => path - 1),
       line: readColumn(bytes, frames.line),
     };
-    this.hasInlined = this.frames.packedSymbol.some(isInlinedCall);
+    this.hasInlined = this.frames.frameKey.some(isInlinedCall);
     /** @type {Map<number, Wakeup>} Wake-ups, keyed by the row of the wait. */
     this.wakes = new Map();
-    const after = readColumn(bytes, rows.wakeTimeOffset);
+    const wakeDelay = readColumn(bytes, rows.wakeTimeOffset);
     const thread = readIndices(bytes, rows.wakeThread);
     const stack = readIndices(bytes, rows.wakeStack);
     readIndices(bytes, rows.wakeRow).forEach((row, index) => {
-      const time = this.rows.time[row] + after[index];
+      const time = this.rows.time[row] + wakeDelay[index];
       this.wakes.set(row, { time, thread: thread[index] - 1, stack: stack[index] });
     });
     this.threadRows = groupByThread(this.rows.thread, this.threads.length);
@@ -96,7 +98,7 @@ export class CallTree {
     const pending = [];
     for (const [processSymbol, lists] of byProcess) {
       cachedProcess[0] = processSymbol;
-      cachedNode[0] = processSymbol === 0 ? ROOT : this.tree.child(ROOT, packSymbol(processSymbol));
+      cachedNode[0] = processSymbol === 0 ? ROOT : this.tree.child(ROOT, frameKeyOf(processSymbol));
       for (const list of lists) {
         for (const row of list) {
           let stack = rows.stack[row];
@@ -106,7 +108,7 @@ export class CallTree {
           for (let next = pending.pop(); next !== undefined; next = pending.pop()) {
             const location = stacks.location[next];
             for (let frame = frames.first[location]; frame < frames.first[location + 1]; frame++) {
-              if (this.shows(frame)) node = this.tree.child(node, frames.packedSymbol[frame]);
+              if (this.isVisible(frame)) node = this.tree.child(node, frames.frameKey[frame]);
             }
             cachedProcess[next] = processSymbol;
             cachedNode[next] = node;
@@ -136,8 +138,8 @@ export class CallTree {
   }
 
   /** @param {number} frame */
-  shows(frame) {
-    return this.withInlined || !isInlinedCall(this.profile.frames.packedSymbol[frame]);
+  isVisible(frame) {
+    return this.withInlined || !isInlinedCall(this.profile.frames.frameKey[frame]);
   }
 
   /**
@@ -150,7 +152,7 @@ export class CallTree {
     for (let stack = innermost; stack !== 0; stack = stacks.parent[stack]) {
       const location = stacks.location[stack];
       for (let frame = frames.first[location + 1] - 1; frame >= frames.first[location]; frame--) {
-        if (this.shows(frame)) symbols.push(symbolOf(frames.packedSymbol[frame]));
+        if (this.isVisible(frame)) symbols.push(symbolOf(frames.frameKey[frame]));
       }
     }
     return symbols.reverse();

@@ -150,7 +150,7 @@ class CodePane {
    */
   show(selection, title, rows, whyEmpty, notes) {
     /** @param {(row: CodeRow) => number} getValue */
-    const max = (getValue) => rows.reduce((all, row) => Math.max(all, getValue(row)), 1);
+    const max = (getValue) => rows.reduce((most, row) => Math.max(most, getValue(row)), 1);
     this.#peak = max((row) => row.total);
     this.#linked = [];
     const digits = max((row) => row.number.length);
@@ -190,12 +190,12 @@ export class SourceView {
   /** @param {ViewState} viewState */
   show(viewState) {
     const { selection, profile } = viewState;
-    const { code: all, noSource } = profile.recording;
+    const { code: embedded, noSource } = profile.recording;
     const symbol =
       viewState.symbol >= 0 ? viewState.symbol : (functionsOf(selection)[0]?.symbol ?? 0);
     this.#functions.show(viewState, [shareColumn("Self", selection, false)], symbol);
     /** @param {number} wanted */
-    const codeOf = (wanted) => all.find((code) => code.symbol === wanted);
+    const codeOf = (wanted) => embedded.find((code) => code.symbol === wanted);
     /** @param {string} format */
     const whyMissing = (format) =>
       noSource

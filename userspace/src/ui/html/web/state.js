@@ -31,9 +31,9 @@ const DEFAULTS = {
 
 /** @param {string} fragment */
 function parseState(fragment) {
-  const given = new URLSearchParams(fragment.slice(1));
+  const params = new URLSearchParams(fragment.slice(1));
   const entries = Object.entries(DEFAULTS).map(([key, fallback]) => {
-    const text = given.get(key);
+    const text = params.get(key);
     if (text === null) return [key, fallback];
     if (Array.isArray(fallback)) return [key, (text.match(/\d{1,16}/g) ?? []).map(Number)];
     if (typeof fallback === "number") return [key, /^\d+$/.test(text) ? Number(text) : fallback];
@@ -46,11 +46,11 @@ function parseState(fragment) {
 function formatState(state) {
   /** @param {unknown} value */
   const text = (value) => (Array.isArray(value) ? value.join("-") : String(value));
-  const given = new URLSearchParams();
+  const params = new URLSearchParams();
   for (const key of /** @type {(keyof State)[]} */ (Object.keys(DEFAULTS))) {
-    if (text(state[key]) !== text(DEFAULTS[key])) given.set(key, text(state[key]));
+    if (text(state[key]) !== text(DEFAULTS[key])) params.set(key, text(state[key]));
   }
-  return `#${given}`;
+  return `#${params}`;
 }
 
 export let state = parseState(location.hash);

@@ -74,8 +74,8 @@ export class Table {
   /** @param {TableColumn<Row>} column */
   #sortBy(column) {
     const { id } = this.settings;
-    const now = this.#order();
-    const isDown = now.column === column ? now.sign > 0 : column.isNumeric;
+    const current = this.#order();
+    const isDown = current.column === column ? current.sign > 0 : column.isNumeric;
     const others = state.sort.split(" ").filter((order) => order && !order.startsWith(`${id}:`));
     const order = `${id}:${this.columns.indexOf(column)}:${isDown ? "down" : "up"}`;
     updateState({ sort: [...others, order].join(" ") });
@@ -143,11 +143,11 @@ export class Table {
   reveal(index) {
     if (index < 0) return;
     const { element, rowHeight } = this;
-    const latest = index * rowHeight;
-    const earliest = latest + rowHeight - this.#viewHeight;
-    const nearest = Math.min(Math.max(element.scrollTop, earliest), latest);
+    const maxScroll = index * rowHeight;
+    const minScroll = maxScroll + rowHeight - this.#viewHeight;
+    const nearest = Math.min(Math.max(element.scrollTop, minScroll), maxScroll);
     const isNear = Math.abs(nearest - element.scrollTop) <= rowHeight;
-    element.scrollTop = isNear ? nearest : (earliest + latest) / 2;
+    element.scrollTop = isNear ? nearest : (minScroll + maxScroll) / 2;
   }
 
   draw() {
@@ -204,13 +204,13 @@ export class Table {
   /** @param {KeyboardEvent} event */
   #onKey(event) {
     if (event.target !== this.element || event.altKey || this.rows.length === 0) return;
-    const page = Math.max(Math.floor(this.#viewHeight / this.rowHeight) - 1, 1);
+    const pageRows = Math.max(Math.floor(this.#viewHeight / this.rowHeight) - 1, 1);
     /** @type {Record<string, number>} */
     const steps = {
       ArrowUp: -1,
       ArrowDown: 1,
-      PageUp: -page,
-      PageDown: page,
+      PageUp: -pageRows,
+      PageDown: pageRows,
       Home: -Infinity,
       End: Infinity,
     };

@@ -39,21 +39,21 @@ export function toggleTimeZoom() {
 export class TimeRange {
   /** @type {ViewState | undefined} */
   #viewState;
-  #fields = ["From", "To"].map((end) =>
+  #fields = ["From", "To"].map((label) =>
     el("input", {
-      id: end.toLowerCase(),
+      id: label.toLowerCase(),
       inputmode: "decimal",
-      "aria-label": `${end}, in seconds`,
+      "aria-label": `${label}, in seconds`,
     }),
   );
-  #length = el("span", "dim");
+  #status = el("span", "dim");
   #actions = el("span", "actions");
   controls = el("div", "range", "Range", this.#fields[0], "to", this.#fields[1], "s");
 
   /** @param {HTMLElement} area Contains the draggable `.graph` elements. */
   constructor(area) {
     this.area = area;
-    this.controls.append(this.#length, this.#actions);
+    this.controls.append(this.#status, this.#actions);
     area.addEventListener("pointerdown", (event) => this.#drag(event));
     for (const field of this.#fields) field.addEventListener("change", () => this.#applyFields());
   }
@@ -62,8 +62,8 @@ export class TimeRange {
   show(viewState) {
     this.#viewState = viewState;
     this.#preview(viewState.range);
-    this.#fields.forEach((field, end) => {
-      field.placeholder = String(Number((viewState.profile.span[end] / 1e6).toFixed(3)));
+    this.#fields.forEach((field, edge) => {
+      field.placeholder = String(Number((viewState.profile.span[edge] / 1e6).toFixed(3)));
     });
     const isZoomed = viewState.window !== viewState.profile.span;
     const canZoomIn =
@@ -80,11 +80,11 @@ export class TimeRange {
     if (!this.#viewState) return;
     const [from, to] = this.#viewState.window;
     this.area.classList.toggle("has-range", range !== null);
-    this.#length.textContent = range ? duration(range[1] - range[0]) : "Drag over the tracks";
-    this.#fields.forEach((field, end) => {
-      field.value = range ? String(range[end] / 1e6) : "";
-      const share = range ? Math.min(Math.max((range[end] - from) / (to - from), 0), 1) : end;
-      this.area.style.setProperty(end === 0 ? "--from" : "--to", `${100 * share}%`);
+    this.#status.textContent = range ? duration(range[1] - range[0]) : "Drag over the tracks";
+    this.#fields.forEach((field, edge) => {
+      field.value = range ? String(range[edge] / 1e6) : "";
+      const share = range ? Math.min(Math.max((range[edge] - from) / (to - from), 0), 1) : edge;
+      this.area.style.setProperty(edge === 0 ? "--from" : "--to", `${100 * share}%`);
     });
   }
 
@@ -92,11 +92,11 @@ export class TimeRange {
     if (!this.#viewState) return;
     const { span } = this.#viewState.profile;
     const texts = this.#fields.map((field) => field.value.trim().replace(",", "."));
-    const [from, to] = texts.map((text, end) =>
-      text ? Math.round(Number(text) * 1e6) : span[end],
+    const [from, to] = texts.map((text, edge) =>
+      text ? Math.round(Number(text) * 1e6) : span[edge],
     );
     const isValid = from >= 0 && from < to && Number.isSafeInteger(to);
-    this.#length.textContent = isValid ? "" : "Give seconds, the start before the end";
+    this.#status.textContent = isValid ? "" : "Give seconds, the start before the end";
     if (isValid) navigate({ range: texts.join("") === "" ? [] : [from, to] });
   }
 
@@ -114,11 +114,11 @@ export class TimeRange {
       const x = Math.min(Math.max(event.clientX - left, 0), width);
       return (x < width ? Math.round : Math.ceil)((window[0] + x * perPixel) / step) * step;
     };
-    /** @param {number} end */
-    const isGripped = (end) => Math.abs(end - timeAt(down)) <= GRIP_PIXELS * perPixel;
+    /** @param {number} time */
+    const isGrabbed = (time) => Math.abs(time - timeAt(down)) <= GRIP_PIXELS * perPixel;
     let anchor = timeAt(down);
-    if (range && isGripped(range[0])) anchor = range[1];
-    else if (range && isGripped(range[1])) anchor = range[0];
+    if (range && isGrabbed(range[0])) anchor = range[1];
+    else if (range && isGrabbed(range[1])) anchor = range[0];
     /** @param {PointerEvent} event */
     const rangeAt = (event) => {
       const isDrag = Math.abs(event.clientX - down.clientX) >= GRIP_PIXELS;

@@ -62,14 +62,14 @@ export class TimelineView {
    * @returns {TableColumn<Track>[]}
    */
   #columns(viewState) {
-    const { selection, full } = viewState;
+    const { selection, overall } = viewState;
     /**
      * @param {Track} track
      * @param {Float64Array} weights
      */
     const sum = (track, weights) => track.threads.reduce((all, it) => all + weights[it], 0);
     const inRange = sum(tracksOf(viewState.profile).everything, selection.threadWeight);
-    const ofAll = { ...selection, weight: inRange };
+    const allTracks = { ...selection, weight: inRange };
     /** @type {TableColumn<Track>[]} */
     const columns = [
       {
@@ -83,8 +83,8 @@ export class TimelineView {
         width: "72px",
         isNumeric: true,
         // Sort by the whole recording, so that the order is stable when the range changes.
-        key: (track) => sum(track, full.threadWeight),
-        cell: (track) => shareCell(sum(track, selection.threadWeight), ofAll, false),
+        key: (track) => sum(track, overall.threadWeight),
+        cell: (track) => shareCell(sum(track, selection.threadWeight), allTracks, false),
       },
     ];
     if (!viewState.profile.hasTimes) return columns;
@@ -154,13 +154,13 @@ export class TimelineView {
 
   /**
    * @param {Track} track
-   * @param {boolean} keepsOthers
+   * @param {boolean} isMultiSelect
    */
-  #pick(track, keepsOthers) {
+  #pick(track, isMultiSelect) {
     const picked = this.#viewState?.tracks ?? [];
     const others = picked.filter((it) => it !== track);
-    const wasPicked = picked.includes(track) && (keepsOthers || others.length === 0);
-    const tracks = [...(keepsOthers ? others : []), ...(wasPicked ? [] : [track])];
+    const wasPicked = picked.includes(track) && (isMultiSelect || others.length === 0);
+    const tracks = [...(isMultiSelect ? others : []), ...(wasPicked ? [] : [track])];
     navigate({ tracks: track.id < 0 ? [] : tracks.map((it) => it.id) });
   }
 

@@ -7,7 +7,7 @@ import { isInlinedCall, symbolOf } from "./data.js";
 import { button, byId, el, segmentedControl, setChildren } from "./dom.js";
 import { costsOf, markStacks } from "./functions.js";
 import { memo } from "./memo.js";
-import { percent, pluralize, quantity } from "./numbers.js";
+import { percent, pluralize, weightWithUnit } from "./numbers.js";
 import { navigate, state } from "./state.js";
 
 /** @import { Comparison, Sym } from "./data.js" */
@@ -48,11 +48,9 @@ const matchedWeight = memo(
 );
 
 const colorsOf = memo((/** @type {Profile} */ { frames, symbols }) => {
-  const distinct = [...new Set(frames.packedSymbol)];
+  const distinct = [...new Set(frames.frameKey)];
   return new Set(
-    distinct.map((packedSymbol) =>
-      colorOf(symbols[symbolOf(packedSymbol)], isInlinedCall(packedSymbol)),
-    ),
+    distinct.map((frameKey) => colorOf(symbols[symbolOf(frameKey)], isInlinedCall(frameKey))),
   );
 });
 
@@ -60,13 +58,13 @@ const colorsOf = memo((/** @type {Profile} */ { frames, symbols }) => {
  * @param {ViewState} viewState
  * @param {string} view
  */
-export function showToolbar({ profile, selection, full, range, tracks, matches, symbol }, view) {
+export function showToolbar({ profile, selection, overall, range, tracks, matches, symbol }, view) {
   const { weight, measure } = selection;
   const names = tracks.length > 1 ? pluralize(tracks.length, "track") : tracks[0]?.name;
   setChildren(
     byId("picked"),
-    numberCell(weight, quantity(weight, measure.unit)),
-    selection !== full && el("span", "dim", `${percent(weight, full.weight)} of all`),
+    numberCell(weight, weightWithUnit(weight, measure.unit)),
+    selection !== overall && el("span", "dim", `${percent(weight, overall.weight)} of all`),
     range !== null && chip("Range", { range: [], window: [] }),
     tracks.length > 0 && chip(names, { tracks: [] }),
     view === "flame" && zoomChip(),
@@ -82,7 +80,7 @@ export function showToolbar({ profile, selection, full, range, tracks, matches, 
 
   const cost = costsOf(selection)[symbol];
   /** @param {number} part */
-  const share = (part) => `${percent(part, weight)} (${quantity(part, measure.unit)})`;
+  const share = (part) => `${percent(part, weight)} (${weightWithUnit(part, measure.unit)})`;
   const summary = cost ? [`Self ${share(cost.self)}, total ${share(cost.total)}`] : [];
   showSelected(profile.symbols[symbol], summary, view);
 }

@@ -49,10 +49,10 @@ export class TrackGraphs {
     this.width = width;
     this.binCount = Math.ceil(width / BIN_PIXELS);
     this.binTime = ((to - from) / width) * BIN_PIXELS;
-    this.marks = symbol > 0 ? markStacks(callTree, (other) => other === symbol) : null;
+    this.hasSymbol = symbol > 0 ? markStacks(callTree, (other) => other === symbol) : null;
     const { events } = callTree.profile.recording;
     this.periods = events.map((event) => (event.period_ns ?? 0) / 1000);
-    this.isTime = events.every(
+    this.isTimeBased = events.every(
       (event, index) => !measure.factors[index] || event.period_ns || event.unit === "microseconds",
     );
   }
@@ -71,14 +71,14 @@ export class TrackGraphs {
   }
 
   /**
-   * @param {Int32Array} list
+   * @param {Int32Array} rowIndices
    * @param {Float32Array[]} bins
    */
-  #addRows(list, bins) {
+  #addRows(rowIndices, bins) {
     const { rows, isWaitEvent } = this.callTree.profile;
-    const { binTime, marks, periods } = this;
+    const { binTime, hasSymbol, periods } = this;
     const layers = layersOf(this.callTree);
-    for (const row of list) {
+    for (const row of rowIndices) {
       const event = rows.event[row];
       if (!this.measure.factors[event]) continue;
       let start = (rows.time[row] - this.from) / binTime;
@@ -97,7 +97,7 @@ export class TrackGraphs {
       }
       const leaf = this.callTree.leaf[row];
       addToBins(bins[layers[leaf]], start, end, height);
-      if (marks?.[leaf]) {
+      if (hasSymbol?.[leaf]) {
         addToBins(bins[layers[leaf] === ASLEEP ? SELECTED_ASLEEP : SELECTED], start, end, height);
       }
     }
@@ -108,11 +108,13 @@ export class TrackGraphs {
    * of timed, the peak of all tracks.
    * @param {Track} track
    */
-  #capacity(track) {
-    const bins = this.#binsOf(this.isTime ? track : tracksOf(this.callTree.profile).everything);
+  #fullScale(track) {
+    const bins = this.#binsOf(
+      this.isTimeBased ? track : tracksOf(this.callTree.profile).everything,
+    );
     const heights = bins[0].map((_, bin) => STACKED.reduce((sum, _, at) => sum + bins[at][bin], 0));
     const peak = Math.max(...heights);
-    return Math.max(this.isTime ? Math.min(Math.round(peak), track.threads.length) : peak, 1);
+    return Math.max(this.isTimeBased ? Math.min(Math.round(peak), track.threads.length) : peak, 1);
   }
 
   /**
@@ -125,7 +127,7 @@ export class TrackGraphs {
     const bins = this.#binsOf(track);
     const hasWaits = this.measure.unit === "microseconds";
     const baseline = hasWaits ? height - SLEEP_PIXELS - 1 : height;
-    const capacity = this.#capacity(track);
+    const fullScale = this.#fullScale(track);
     const x = (/** @type {number} */ time) => ((time - this.from) / this.binTime) * BIN_PIXELS;
     context.fillStyle = resolveColor("lifetime");
     context.fillRect(x(track.start), 0, Math.max(x(track.end) - x(track.start), 1), baseline);
@@ -135,11 +137,11 @@ export class TrackGraphs {
      * @param {string} color
      * @param {Float32Array} below Pixels already filled in each bin; updated in waitSite.
      */
-    const stack = (layer, color, below) => {
+    const drawLayer = (layer, color, below) => {
       context.fillStyle = resolveColor(color);
       layer.forEach((value, bin) => {
         if (value === 0) return;
-        const pixels = Math.max((value / capacity) * baseline, 0.5);
+        const pixels = Math.max((value / fullScale) * baseline, 0.5);
         below[bin] += pixels;
         context.fillRect(bin * BIN_PIXELS, baseline - below[bin], BIN_PIXELS, pixels);
       });
@@ -150,7 +152,7 @@ export class TrackGraphs {
      * @param {string} color
      * @param {number} opacity
      */
-    const underline = (layer, color, opacity) => {
+    const drawSleepLine = (layer, color, opacity) => {
       context.fillStyle = resolveColor(color);
       layer.forEach((value, bin) => {
         if (value === 0) return;
@@ -161,15 +163,15 @@ export class TrackGraphs {
       context.globalAlpha = 1;
     };
 
-    const opacity = this.marks ? 0.45 : 1;
+    const opacity = this.hasSymbol ? 0.45 : 1;
     const below = new Float32Array(this.binCount);
     context.globalAlpha = opacity;
     STACKED.forEach((color, layer) => {
-      stack(bins[layer], color, below);
+      drawLayer(bins[layer], color, below);
     });
-    underline(bins[ASLEEP], "sleeping", opacity);
-    stack(bins[SELECTED], "accent", below.fill(0));
-    underline(bins[SELECTED_ASLEEP], "accent", 1);
+    drawSleepLine(bins[ASLEEP], "sleeping", opacity);
+    drawLayer(bins[SELECTED], "accent", below.fill(0));
+    drawSleepLine(bins[SELECTED_ASLEEP], "accent", 1);
   }
 }
 

@@ -1,6 +1,6 @@
 // A call tree in flat arrays, with parents before their children. Mirrors analysis/tree.rs.
 
-import { isInlinedCall, packSymbol, symbolOf } from "./data.js";
+import { frameKeyOf, isInlinedCall, symbolOf } from "./data.js";
 
 export const ROOT = 0;
 
@@ -10,7 +10,7 @@ const SCANNED_CHILDREN = 8;
 export class Tree {
   size = 1;
   parent = new Int32Array(1024);
-  packedSymbol = new Int32Array(1024);
+  frameKey = new Int32Array(1024);
   // ROOT is never a child or sibling, so it terminates these lists.
   firstChild = new Int32Array(1024);
   nextSibling = new Int32Array(1024);
@@ -19,50 +19,45 @@ export class Tree {
 
   /** @param {number} symbol The root's symbol. */
   constructor(symbol) {
-    this.packedSymbol[ROOT] = packSymbol(symbol);
+    this.frameKey[ROOT] = frameKeyOf(symbol);
   }
 
   /** @param {number} node */
   symbol(node) {
-    return symbolOf(this.packedSymbol[node]);
+    return symbolOf(this.frameKey[node]);
   }
 
   /** @param {number} node */
   isInlined(node) {
-    return isInlinedCall(this.packedSymbol[node]);
+    return isInlinedCall(this.frameKey[node]);
   }
 
   /**
-   * Returns the child of `parent` for `packedSymbol`, adding it if needed.
+   * Returns the child of `parent` for `frameKey`, adding it if needed.
    * @param {number} parent
-   * @param {number} packedSymbol
+   * @param {number} frameKey
    */
-  child(parent, packedSymbol) {
+  child(parent, frameKey) {
     let scanned = 0;
     for (let node = this.firstChild[parent]; node !== ROOT; node = this.nextSibling[node]) {
-      if (this.packedSymbol[node] === packedSymbol) return node;
+      if (this.frameKey[node] === frameKey) return node;
       if (++scanned < SCANNED_CHILDREN) continue;
-      const older = this.#olderChildren.get(parent * 2 ** 26 + packedSymbol);
+      const older = this.#olderChildren.get(parent * 2 ** 26 + frameKey);
       if (older !== undefined) return older;
-      this.#olderChildren.set(parent * 2 ** 26 + this.packedSymbol[node], node);
+      this.#olderChildren.set(parent * 2 ** 26 + this.frameKey[node], node);
       break;
     }
-    if (this.size === this.packedSymbol.length) this.#grow();
+    if (this.size === this.frameKey.length) this.#grow();
     const node = this.size++;
     this.parent[node] = parent;
-    this.packedSymbol[node] = packedSymbol;
+    this.frameKey[node] = frameKey;
     this.nextSibling[node] = this.firstChild[parent];
     this.firstChild[parent] = node;
     return node;
   }
 
   #grow() {
-    for (const name of /** @type {const} */ ([
-      "parent",
-      "packedSymbol",
-      "firstChild",
-      "nextSibling",
-    ])) {
+    for (const name of /** @type {const} */ (["parent", "frameKey", "firstChild", "nextSibling"])) {
       const larger = new Int32Array(2 * this.size);
       larger.set(this[name]);
       this[name] = larger;

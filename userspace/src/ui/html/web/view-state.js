@@ -14,7 +14,7 @@ import { pickThreads, tracksOf } from "./tracks.js";
  * @typedef {object} ViewState
  * @property {Profile} profile
  * @property {Selection} selection
- * @property {Selection} full The same event without the time and thread filters.
+ * @property {Selection} overall The same event without the time and thread filters.
  * @property {number[] | null} range The selected time range, as [start, end].
  * @property {number[]} window The time range visible in the timeline.
  * @property {Track[]} tracks The selected processes and threads.
@@ -28,7 +28,7 @@ const selectAll = memo((/** @type {CallTree} */ callTree, /** @type {Measure} */
 
 const selectPart = memo(
   /**
-   * @param {Selection} full
+   * @param {Selection} overall
    * @param {number} from
    * @param {number} to
    * @param {string} trackIds Comma-separated, so that `memo` can compare by value.
@@ -48,7 +48,7 @@ export function viewStateOf(profile) {
   const { measures, measure: fallback } = profile.recording;
   /** @param {string} name */
   const named = (name) => measures.find((measure) => measure.name === name);
-  const full = selectAll(
+  const overall = selectAll(
     profile.callTree(state.inlined),
     named(state.event) ?? named(fallback) ?? measures[0],
   );
@@ -60,8 +60,8 @@ export function viewStateOf(profile) {
   const trackIds = tracks.map((track) => track.id).join();
   return {
     profile,
-    selection: range || trackIds ? selectPart(full, from, to, trackIds) : full,
-    full,
+    selection: range || trackIds ? selectPart(overall, from, to, trackIds) : overall,
+    overall,
     range,
     window: checked(state.window) ?? profile.span,
     tracks,

@@ -82,11 +82,11 @@ function describeWaits(viewState, site) {
   const { row, start, length, wake } = site.waits[0];
   const thread = threadName(profile, profile.rows.thread[row]);
   const window = [Math.max(start - 2 * length, 0), start + 3 * length];
-  const show = () => navigate({ range: [start, start + length], window });
+  const selectRange = () => navigate({ range: [start, start + length], window });
   const wakers = wakersOf(selection.callTree, site);
   const ratio = `, ${withCommas(Math.floor(length / Math.max(site.median, 1)))} × the median`;
   const isOneWaker = wakers.length === 1 && wakers[0].count === site.count;
-  const others = wakers.slice(0, isOneWaker ? 0 : MAX_WAKERS).map((waker) => {
+  const wakerItems = wakers.slice(0, isOneWaker ? 0 : MAX_WAKERS).map((waker) => {
     const share = `${percent(waker.total, site.total)} of the time, ${pluralize(waker.count, "wait")}`;
     const summary = el("summary", {}, `${share}: ${threadName(profile, waker.thread)}`);
     return el("details", "waker", summary, stackList(viewState, waker.symbols));
@@ -100,7 +100,7 @@ function describeWaits(viewState, site) {
       "longest",
       el("strong", {}, `Longest: ${duration(length)}`),
       ` at ${(start / 1e6).toFixed(3)} s in ${thread}${site.hasStall ? ratio : ""} `,
-      button("Select time range", show),
+      button("Select time range", selectRange),
     ),
     el(
       "div",
@@ -118,8 +118,8 @@ function describeWaits(viewState, site) {
                 "dim",
                 profile.wakes.size > 0 ? "No waker was recorded for this wait." : noWakers,
               ),
-          others.length > 0 && el("h2", {}, "Wakers of all its waits"),
-          ...others,
+          wakerItems.length > 0 && el("h2", {}, "Wakers of all its waits"),
+          ...wakerItems,
         ),
     ),
   ];
@@ -146,15 +146,15 @@ export class WaitsView {
     const { profile, selection, matches, symbol } = viewState;
     this.#profile = profile;
     this.#table.setColumns(waitColumns(profile));
-    const isFound = (/** @type {WaitSite} */ site) =>
+    const isMatch = (/** @type {WaitSite} */ site) =>
       site.symbols.some((it) => matches?.[it] ?? true);
-    const rows = this.#table.sorted(waitSitesOf(selection).filter((it) => !matches || isFound(it)));
+    const rows = this.#table.sorted(waitSitesOf(selection).filter((it) => !matches || isMatch(it)));
     const hasSymbol = (/** @type {WaitSite} */ site) => site.symbols.includes(symbol);
     const picked = rows.find((site) => site.id === state.waitSite);
-    const wakes =
+    const wakerHasSymbol =
       picked && wakersOf(selection.callTree, picked).some((it) => it.symbols.includes(symbol));
     // If another view selected a function, switch to a wait site that contains it.
-    const isStillPicked = picked && (wakes || hasSymbol(picked));
+    const isStillPicked = picked && (wakerHasSymbol || hasSymbol(picked));
     const site = isStillPicked ? picked : (rows.find(hasSymbol) ?? picked ?? rows[0]);
     const whyEmpty =
       selection.measure.unit === "microseconds"

@@ -72,7 +72,7 @@ export const waitSitesOf = memo((/** @type {Selection} */ selection) => {
     const wait = { row, start, length, wake: wake && wake.time >= start ? wake : undefined };
     getOrInsert(sites, id, () => []).push(wait);
   }
-  return [...sites].map(([id, waits]) => describeSite(callTree, id, waits));
+  return [...sites].map(([id, waits]) => summarizeSite(callTree, id, waits));
 });
 
 /**
@@ -81,7 +81,7 @@ export const waitSitesOf = memo((/** @type {Selection} */ selection) => {
  * @param {Wait[]} waits
  * @returns {WaitSite}
  */
-function describeSite(callTree, id, waits) {
+function summarizeSite(callTree, id, waits) {
   const { multiplicity, stack } = callTree.profile.rows;
   waits.sort((a, b) => b.length - a.length || a.start - b.start);
   const count = waits.reduce((sum, wait) => sum + multiplicity[wait.row], 0);
