@@ -64,7 +64,7 @@ impl Workload {
     }
 }
 
-/// Reads until the writer is done. Stores the delivered, verified and lost totals in `counts`.
+/// Drains until `pause` returns true. Stores the delivered, verified and lost totals in `counts`.
 fn read(
     session: &mut Session,
     workload: &Workload,

@@ -36,7 +36,7 @@ fn registers_at(address: u64) -> Registers {
 }
 
 /// Fills `words` with frames `stride` words apart. Frame `n` returns to `first + n`, and the last
-/// frame's saved frame pointer is `end`.
+/// frame's saved frame pointer is `last_bp`.
 pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Registers {
     let mut next = end;
     for (n, frame) in words.chunks_exact(stride).enumerate().rev() {

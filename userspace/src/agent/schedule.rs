@@ -4,9 +4,9 @@
 //! two failures in a row, a request of the newest cut is tried, to see whether the server is up.
 //!
 //! Each time the server accepts a request of a newer cut than before, the failed requests are
-//! retried. A request that fails such a retry gets a *strike*, and is abandoned at [`MAX_STRIKES`].
-//! An outage causes no strikes, since nothing is accepted. If a retry succeeds, its error was
-//! transient, so all requests with the same error lose their strikes.
+//! retried. The server is then known to be up, so a failed retry is the request's *own failure*,
+//! and [`MAX_FAILURES`] of those abandon it. An outage causes none, since nothing is accepted. If a
+//! retry succeeds, its error was transient, so all requests with that error start afresh.
 
 use std::collections::BTreeMap;
 
@@ -22,7 +22,7 @@ pub struct Scheduler {
     failed: BTreeMap<RequestId, Failed>,
     /// The newest cut with an accepted request.
     newest_accepted: u64,
-    /// Failures since a request was last accepted or abandoned, excluding strikes.
+    /// Failures since a request was last accepted or abandoned, excluding own failures.
     pub failures_in_a_row: u32,
     /// Total failures, used as a sequence number.
     failure_count: u64,
@@ -65,7 +65,7 @@ impl Scheduler {
         let in_order = || match self.failures_in_a_row as usize {
             0 => oldest(),
             1 => latest.or_else(oldest),
-            // Vary the request, since that of one service may fail in every cut.
+            // Vary the request, since one service's request may fail in every cut.
             count => (queue.iter().rev().find_map(untried)).map(|ids| ids[count % ids.len()]),
         };
         due.or_else(in_order).or(stalest)
@@ -98,7 +98,7 @@ impl Scheduler {
         self.failures_in_a_row = 0;
     }
 
-    /// Records a retryable failure, and returns the request's strike count.
+    /// Records a retryable failure, and returns the request's number of own failures.
     pub fn on_failed(&mut self, id: RequestId, cause: &str) -> u32 {
         let due = self.failed.get(&id).map(|it| it.due_after);
         let is_strike = due.is_some_and(|cut| cut < self.newest_accepted);

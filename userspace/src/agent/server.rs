@@ -60,7 +60,7 @@ struct Response {
 }
 
 impl Server {
-    /// `root` is the server's base URL. Errors never quote it, as it may contain a password.
+    /// Validates the settings. Errors never quote `base_url`, as it may contain a password.
     pub fn new(
         protocol: Protocol,
         root: &str,

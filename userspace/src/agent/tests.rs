@@ -21,7 +21,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 /// The first cut's start time, in Unix seconds.
 const START: u64 = 1_800_000_000;
 const PERIOD_NS: u64 = 1_000_000_000 / 19;
-/// Samples per cut from one busy CPU.
+/// Samples per cut from one busy CPU: 19 Hz for a minute.
 const BUSY: usize = 19 * 60;
 /// The services in a cut, each with its number of CPU samples.
 type Load<'a> = &'a [(&'a str, usize)];
@@ -146,7 +146,7 @@ impl Rig {
         self.shared().lock().dir.queue().count()
     }
 
-    /// Counts the cuts in `refused/`, where a cut is moved if the server rejects part of it.
+    /// Counts the cuts in `refused/`, which holds those that are corrupt or partly abandoned.
     fn refused(&self) -> usize {
         let refused = self.directory.path().join("refused").read_dir();
         refused.map_or(0, Iterator::count)
@@ -188,7 +188,7 @@ impl Rig {
         mock.now = mock.now.max(time);
     }
 
-    /// For each minute, writes a cut and then pushes.
+    /// Simulates `minutes` minutes. Each writes a cut with `load`, and then pushes the queue.
     fn run(&mut self, minutes: u32, load: Load) {
         for _ in 0..minutes {
             self.add(load);
@@ -393,7 +393,7 @@ fn intermittent_outages_drop_nothing() {
 fn shutdown_waits_for_a_request_in_flight() {
     let mut rig = Rig::new(Protocol::Otlp);
     rig.add(GOOD);
-    // This only encodes the cut.
+    // The first step encodes the cut, and sends nothing.
     rig.step();
     let (shared, pusher) = rig.agent.as_mut().unwrap();
     let shared = &*shared;

@@ -57,7 +57,7 @@ enum Key {
     Named(Name),
 }
 
-/// Returns the groups, heaviest first. `label` restricts [`By::Label`] to that key.
+/// Returns the groups, heaviest first. `label` restricts [`GroupBy::Label`] to that key.
 pub fn groups<'a>(selection: &Selection<'a>, by: GroupBy, label: Option<&str>) -> Vec<Group<'a>> {
     // Merge samples first, so that the slower work runs once per distinct stack.
     let mut merged: FxHashMap<(u32, StackId), (&Sample, u64, u64)> = FxHashMap::default();

@@ -1,4 +1,4 @@
-//! Computes the margin of error ("noise") of the difference between two sets of runs.
+//! Computes the margin of error ("noise" in reports) of the change between two sets of runs.
 //!
 //! Sampling variance is known analytically. With several runs per side, there may be additional
 //! run-to-run variance, from memory speed for example. That part is only estimated, so its margin

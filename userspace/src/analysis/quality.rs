@@ -214,7 +214,7 @@ fn looks_complete(profile: &Profile, root: &Function, root_callee: Option<&Funct
         })
 }
 
-/// Also matches glibc's aliases, such as `__GI___clone3` and `__libc_start_main_impl`.
+/// Matches `_start` but not plain `start`, and also glibc's aliases, such as `__GI___clone3`.
 fn is_entry_point(name: &str) -> bool {
     let bare = name.split('@').next().unwrap_or(name);
     let bare = bare.trim_start_matches("__GI_").trim_start_matches('_');

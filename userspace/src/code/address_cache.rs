@@ -2,11 +2,11 @@
 
 use super::address::Address;
 
-/// An evicted address costs only a few lookups to resolve again.
+/// The cache can be small, because an evicted address costs only a few lookups to resolve again.
 const SLOTS: usize = 1 << 14;
 
 /// Returns how many instructions may keep a cached unwind rule or symbol between two intervals of a
-/// continuous recording. `locations` is the number in the last interval's profile. Without a limit,
+/// continuous recording, given the location count of the last interval's profile. Without a limit,
 /// the caches would grow with a recording's duration rather than with its working set.
 pub fn max_cached_instructions(locations: usize) -> usize {
     (4 * locations).clamp(1 << 12, 1 << 17)

@@ -129,13 +129,13 @@ struct Parser {
     /// Aggregates lines with the same stack, so that memory grows only with distinct stacks.
     totals: Totals,
     locations: FxHashMap<Box<[u8]>, LocationId>,
-    /// The previous stack's text and, in `path`, each frame's end offset and stack id. Input is
-    /// usually sorted, so reusing the common prefix saves most lookups.
+    /// The previous stack's text, and each of its frames' end offset and stack id. Input is usually
+    /// sorted, so reusing the common prefix saves most lookups.
     previous: Vec<u8>,
     path: Vec<(usize, StackId)>,
     total: u64,
     lines: u64,
-    /// Number of stacks that end in a space and digits, and the line number of the first.
+    /// Number of stacks that end in what may be a second weight, and the first one's line number.
     numbered_leaves: (u64, u64),
 }
 

@@ -1,4 +1,5 @@
-//! Import and export of other tools' profile formats, with format detection and merging.
+//! Import and export of other tools' profile formats, with format detection and merging. `classic`
+//! is sysprof 1.x's XML, and `symbolic` helps with formats that have no addresses.
 
 pub mod classic;
 mod date;

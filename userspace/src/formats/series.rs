@@ -1,5 +1,5 @@
-//! Loads a time series of recordings, such as a directory of captures (our profile files), as one
-//! profile aligned by wall-clock time.
+//! Loads several recordings, such as a directory of captures (our profile files), as one profile
+//! aligned by wall-clock time.
 //!
 //! Only each capture's first block is read to select those in the time range. They are then merged
 //! one at a time, so memory grows with the number of distinct stacks, even for a week of data.
@@ -185,7 +185,7 @@ impl Loader<'_> {
                 let samples = merger.builder.profile.samples.drain(..);
                 samples.for_each(|sample| totals.add(&sample));
             }
-            // Recordings from different hosts may overlap.
+            // Recordings from different hosts may overlap. `recorded` counts such time only once.
             let input_end = start.saturating_add(profile.info.duration);
             recorded += input_end.saturating_sub(start.max(end));
             end = end.max(input_end);

@@ -45,8 +45,8 @@ const CHANGES: [(Color, &str); 5] = [
     (rgb(245, 95, 80), "up by 25% or more"),
 ];
 
-/// Writes a flame graph of `calls`, which must be grouped by name, using its short names if it has
-/// any. Returns a warning if boxes that are wide enough to see had to be omitted.
+/// Writes a flame graph of `call_tree`, which must be grouped by name, using its short names if it
+/// has any. Returns a warning if boxes that are wide enough to see had to be omitted.
 pub fn write(call_tree: &CallTree, info: &Info, out: &mut dyn Write) -> Result<Option<String>> {
     let mut legend = Vec::new();
     let boxes = Boxes::new(call_tree, |node, label| {

@@ -257,8 +257,8 @@ impl Pipeline {
         self.assembler.pause();
     }
 
-    /// Drops exited processes and closes files that have been unmapped for a while. Returns the closed
-    /// files that had samples.
+    /// Drops exited processes and closes files that have been unmapped for a while. Returns the
+    /// closed files that had samples.
     pub fn housekeep(
         &mut self,
         limit: IdleLimit,

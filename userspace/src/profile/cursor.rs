@@ -40,8 +40,8 @@ impl StackCursor {
         }
     }
 
-    /// Descends through `frames`, last first, interning new stacks. Stops at a frame that `locate`
-    /// maps to [`NO_LOCATION`], and returns the frames not consumed.
+    /// Descends through `frames` from the outermost, which is last, interning new stacks. Stops at
+    /// a frame that `locate` maps to [`NO_LOCATION`], and returns the frames not consumed.
     #[inline]
     pub fn descend<'a, T: Copy>(
         &mut self,

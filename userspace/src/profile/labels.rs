@@ -39,7 +39,7 @@ impl Profile {
 }
 
 impl<'a> ThreadLabels<'a> {
-    /// Returns the innermost systemd unit, which distinguishes the units inside `user@.service`.
+    /// Returns the cgroup's innermost systemd unit. Units nest, for example in `user@.service`.
     pub fn unit(&self) -> &'a str {
         const KINDS: [&str; 5] = [".service", ".scope", ".socket", ".mount", ".swap"];
         let is_unit = |part: &&str| KINDS.iter().any(|kind| part.ends_with(kind));

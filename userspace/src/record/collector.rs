@@ -379,8 +379,8 @@ impl Drop for Collector {
 
 /// Raises the process's limit on open files, and derives the limit on idle files from it.
 fn idle_limit() -> IdleLimit {
-    // An eighth, as the symbolizer's queue holds several times as many files open: up to half of
-    // all fds. The rest are for mapped files and counters.
+    // Use an eighth of all fds, since the symbolizer's queue holds several times as many files
+    // open: up to half of all fds. The rest are for mapped files and counters.
     IdleLimit {
         files: MAX_IDLE_FILES.min(sys::inherited::raise_file_limit() / 8),
         nanoseconds: IDLE_FILE_NS,

@@ -34,7 +34,8 @@ fn after_exec_the_same_addresses_belong_to_the_new_program() {
 
 #[test]
 fn processes_that_exit_before_their_samples_are_read_are_symbolized() {
-    // With small stack copies, all of one process's samples fit in a ring.
+    // Each round waits until the recorder is idle, then keeps it stopped while `other` runs. With
+    // small stack copies, all of one process's samples fit in a ring.
     let line = "for n in 1 2 3; do printf . >&0; head -c1 >/dev/null
         kill -STOP $PPID; ./other spin </dev/null; kill -CONT $PPID; done";
     let stacks = scratch().record(&["--stack-size", "8k", "sh", "-c", line]);

@@ -93,6 +93,7 @@ fn pprof(functions: &[(String, usize)], stacks: impl Iterator<Item = Vec<u64>>) 
     profile
 }
 
+/// Returns one function with an inline depth of `frames`, then `count` ordinary ones.
 fn functions(name: String, frames: usize, count: u64) -> Vec<(String, usize)> {
     let plain = (0..count).map(|it| (format!("f{it}"), 1));
     std::iter::once((name, frames)).chain(plain).collect()

@@ -1,5 +1,5 @@
-//! Checks the import graph: the reader's layers import only lower ones, and no sibling modules of
-//! the reader or the kernel module import one another in a cycle.
+//! Checks the imports of the reader (this crate) and of the kernel module: each layer imports only
+//! lower ones, and no sibling Rust modules import one another in a cycle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -163,6 +163,7 @@ impl Program {
 #[test]
 fn a_program_may_claim_a_hundred_million_sections() {
     let program = Program::new();
+    // If `e_shnum`, at 0x3c, is 0, then section 0's size is the section count.
     program.set_extent(program.header(None), 0, 100_000_000);
     program.patch(0x3c, &[0, 0]);
     program.shell("truncate -s 8G app");

@@ -1,4 +1,4 @@
-//! Tests `top` on a process that the test starts.
+//! Tests `top` on a process that the test starts. In a terminal, `$S` is the binary.
 
 use crate::support::tmux::Terminal;
 use crate::support::{Scratch, words};

@@ -1,4 +1,4 @@
-//! Tests `view` in a real terminal. The snapshot tests of its screens are in `src/ui/view`.
+//! Tests `view` in a real terminal, where `$S` is the binary. `src/ui/view` has snapshot tests.
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

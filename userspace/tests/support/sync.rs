@@ -1,9 +1,9 @@
 //! Deterministic recording: samples the page faults that a test program takes at known points.
 //!
 //! The program's stdin is a socket. Before each fault, `sync_with_test()` in `programs/work.h`
-//! writes a byte to it (a request) and blocks. The test replies once the recorder (`sysprof-rs`)
-//! is idle. So no ring overflows and every mapping is processed in time, however the program and
-//! the recorder are scheduled.
+//! writes a byte to it (a request) and blocks. The test answers once the recorder (`sysprof-rs`) is
+//! idle. So no ring overflows and every mapping is processed in time, however the program and the
+//! recorder are scheduled.
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
@@ -21,14 +21,14 @@ use super::recording::{Running, Stacks, poll_until};
 pub const FAULTS: u64 = 10;
 /// Flags that sample every page fault.
 pub const EVERY_FAULT: [&str; 2] = ["-epage-faults", "-c1"];
-/// Polling interval; longer than the recorder's sleep during a burst of mmap records.
+/// Longer than the recorder's sleep during a burst of mmap records, which must not look idle.
 const QUIET_TIME: Duration = Duration::from_millis(3);
 
 /// A test program that blocks before each page fault until the test resumes it.
 pub struct SyncedApp {
     pub process: Running,
     socket: UnixStream,
-    /// Whether a request awaits its reply.
+    /// Whether a request awaits its answer.
     is_waiting: bool,
 }
 

@@ -136,7 +136,7 @@ impl JitMap {
             Some(last) if last.size > size => checkpoints.clear(),
             _ => {}
         }
-        // Some filesystems keep only whole seconds.
+        // Backdate the checkpoint to the mtime, unless the filesystem keeps only whole seconds.
         let age = metadata
             .modified()
             .ok()

@@ -8,7 +8,7 @@ use super::lines::{find_in_line_table, find_in_location_table};
 pub struct CodeObject {
     /// The ID by which sampled frames refer to this code object.
     pub key: u64,
-    /// The qualified name since Python 3.11.
+    /// The function's name, which is qualified in Python 3.11 and later.
     pub name: String,
     pub path: String,
     first_line: u32,

@@ -43,7 +43,7 @@ pub enum SymbolizeMode {
     Final,
     /// Resolve everything, and keep the tables for the next call.
     Repeated,
-    /// Use the results available by this time. Work continues in the background for the next call.
+    /// Wait at most this long for results. Work continues in the background for the next call.
     Timeout(Duration),
 }
 
@@ -75,8 +75,8 @@ impl Symbolizer {
         profile
     }
 
-    /// Like [`Self::symbolize`], but leaves splitting reused JIT addresses to the caller, which
-    /// holds the samples.
+    /// Like [`Self::symbolize`], but the caller, which holds the samples, must assign those at
+    /// reused JIT addresses to their functions with [`ReusedAddresses::split`].
     pub fn symbolize_unsplit(
         &self,
         raw: RawProfile,

@@ -15,11 +15,12 @@ fn leaf() -> Rule {
     Rule::Compact(CompactRule::leaf(0))
 }
 
-/// GCC's frame of 32 bytes, whose record is at its bottom.
+/// GCC's layout of a 32-byte frame: the frame record (saved FP and LR) is at `sp`.
 fn framed() -> Rule {
     Rule::Compact(CompactRule::with_frame_record(false, 32, 24))
 }
 
+/// Returns the callers' function numbers. Function `n` has `rules[n]`, and is at `0x100 * (n + 1)`.
 fn unwind(rules: &[Rule], bp: u64, lr: u64, words: &[u64]) -> (Vec<u64>, StackEnd) {
     let registers = Registers {
         bp,
@@ -70,8 +71,8 @@ impl CodeLookup for ScanCounter {
     }
 }
 
-/// The scan itself uses lookahead. If lookahead scanned too, the two would recurse for as long as
-/// forged frames last.
+/// A stack scan validates each candidate by unwinding ahead from it. If that lookahead scanned too,
+/// the two would recurse through any number of forged frames.
 #[test]
 fn lookahead_does_not_scan_for_a_leafs_caller() {
     let scanned = |lookahead| {
@@ -115,7 +116,7 @@ fn table_pages_match_the_cfi_of_libc() {
     assert_mostly_simple(LIBC.as_ref());
 }
 
-/// Checks that nearly all FDEs take the fast decoder.
+/// Checks that the fast decoder reaches the last row (of length `u64::MAX`) of nearly all FDEs.
 fn assert_mostly_simple(path: &Path) {
     let image = Image::trusted(path.into());
     let entries = image

@@ -1,7 +1,6 @@
-//! The inner loop of x86-64 unwinding, which takes nearly all steps and most of the time.
+//! The inner loop of x86-64 unwinding, which handles nearly all frames and takes most of the time.
 //!
-//! It uses the same stepper as the general loop, but skips that loop's checks and its lookups in
-//! files. That makes a frame ten times cheaper: see "Fast paths" in `docs/benchmarks.md`.
+//! It applies rules as the general loop does, but skips that loop's checks and its file lookups.
 
 use sysprof_abi::table::{self as abi, Base, Step};
 
@@ -13,9 +12,8 @@ use crate::code::address::Address;
 /// Frames are buffered on the stack, this many at a time, so the loop never checks a capacity.
 const BATCH: usize = 48;
 
-/// Unwinds for as long as each rule is a [`Rule::Compact`] and each caller is in the address cache.
-/// Appends the callers' site IDs (instruction IDs), and returns the rule of the frame where it
-/// stops.
+/// Unwinds while each rule is a [`Rule::Compact`] and each caller is in the address cache. Appends
+/// the callers' site IDs (instruction IDs), and returns the rule of the last frame reached.
 #[inline(never)]
 pub fn unwind_fast(
     code: &impl CodeLookup,
@@ -24,7 +22,7 @@ pub fn unwind_fast(
     registers: &mut Registers,
     callers: &mut Vec<SiteId>,
 ) -> Rule {
-    // The rotation turns a misaligned address, like one below the copy, into a huge index.
+    // A misaligned address (by the rotation) or one below the stack copy gives a huge index.
     let read = |address: u64| {
         let index = usize::try_from(address.wrapping_sub(base).rotate_right(3)).ok()?;
         words.get(index).copied()

@@ -18,7 +18,7 @@ use crate::code::image::{CfiRow, Image, RowScratch, SimpleFde};
 /// A shorter gap between two functions is alignment padding, and isn't looked up.
 const MAX_PADDING_BYTES: u64 = 16;
 
-/// Returns the rows of the table page at a file offset. The first always starts at offset 0.
+/// Returns the rows (start offset and rule) of the table page at a file offset. The first is at 0.
 pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
     let mut page = TablePage {
         rows: vec![abi::Row::new(0, abi::Rule::Stop)],
@@ -55,7 +55,7 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
 
 struct TablePage {
     rows: Vec<abi::Row>,
-    /// The last row's rule, as a row that starts at 0.
+    /// The last row with its start set to 0, for comparing rules.
     last: abi::Row,
     /// The ELF address of the table page's first byte, according to the current segment.
     origin: u64,
@@ -63,7 +63,7 @@ struct TablePage {
 }
 
 impl TablePage {
-    /// Addresses must ascend. A rule replaces an earlier one for the same address.
+    /// Adds a rule from `address` on, replacing any at that address. Addresses must ascend.
     #[inline(always)]
     fn push(&mut self, address: u64, rule: abi::Rule) {
         let start = address.wrapping_sub(self.origin) as u16;
@@ -222,7 +222,8 @@ fn needs_other_registers(row: &CfiRow) -> bool {
     let dwarf = row.machine.dwarf_numbers();
     let is_other = |register| ![dwarf.ip, dwarf.sp, dwarf.bp, dwarf.bx].contains(&register);
     let mut rules = row.registers.iter().map(|(_, rule)| rule).chain([&row.ip]);
-    // An operand may be mistaken for `DW_OP_bregN`, which only costs a larger sample.
+    // The bytes are not decoded, so an operand may be mistaken for `DW_OP_bregN`. That only costs a
+    // larger sample.
     let is_other_in_expression = |&byte: &u8| match byte {
         0x70..0x90 => is_other(gimli::Register((byte - 0x70).into())),
         _ => byte == dw::DW_OP_bregx.0,

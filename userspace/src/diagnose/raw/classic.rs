@@ -1,4 +1,4 @@
-//! Reads traces (raw samples) from the kernel module's classic (sysprof 1.x) mmap ring, by
+//! Reads raw samples ([`Trace`]s) from the kernel module's classic (sysprof 1.x) mmap ring, by
 //! following its `head` index.
 
 use std::sync::atomic::{Ordering, fence};

@@ -22,7 +22,7 @@ pub fn request(selection: &Selection) -> Result<Vec<u8>> {
     Ok(encode(selection, &parts, ThreadDetail::Ids))
 }
 
-/// Encodes a request for one part, without pids and tids.
+/// Encodes one of the agent's requests: a size-limited part of a profile, without pids and tids.
 pub fn push_request(part: &Part) -> Vec<u8> {
     encode(
         part.selection,

@@ -1,8 +1,7 @@
 //! Parses the `perf.data` header: event attributes, and feature sections with the metadata.
 //!
-//! ```text
-//! 0 magic   8 header size   16 size of an attribute   24 attributes   40 data   72 feature bits
-//! ```
+//! Byte offsets: magic at 0, header size at 8, size of an attribute at 16, attributes section at
+//! 24, data section at 40, feature bits at 72.
 //!
 //! A section is an (offset, size) pair. After the data comes a table with one section for each
 //! feature bit that is set. Pipe mode has no sections: attributes and features arrive as records.
@@ -28,6 +27,7 @@ const MAX_EVENTS: usize = 256;
 const MAX_SECTION_BYTES: u64 = 64 << 20;
 const HEADER_BYTES: u64 = 104;
 
+// Feature bits: perf's `HEADER_*`.
 const BUILD_ID: u64 = 2;
 const HOSTNAME: u64 = 3;
 const OSRELEASE: u64 = 4;
@@ -83,7 +83,7 @@ impl Attribute {
                 },
                 // The two bits of `precise_ip`.
                 is_precise: word(40) >> 15 & 3 != 0,
-                // `perf inject` adds build ids without changing the attributes.
+                // Ignore `attr.build_id`: `perf inject` adds build ids without setting it.
                 no_build_ids: false,
             },
             name: None,
@@ -261,7 +261,7 @@ impl Header {
                 let words: Option<Vec<_>> = (0..fields.try_get_u32_le().ok()?)
                     .map(|_| string(fields))
                     .collect();
-                // The first word is perf's own path.
+                // Skip perf's own path.
                 let arguments = words?.get(1..)?.join(&b' ');
                 self.info.target = Name::new([b"perf ", &arguments[..]].concat());
             }

@@ -91,7 +91,7 @@ fn parse_time(word: &str) -> Option<u64> {
 impl<'a> Header<'a> {
     /// Returns `None` unless the line has a timestamp, or a tid followed by an event.
     pub fn parse(line: &'a str) -> Option<Self> {
-        // perf prints a space after the event, and another before a frame.
+        // Unstripped perf output has a space after the event, and another before a frame.
         let is_padded = line.ends_with(": ") || line.contains(":  ");
         let line = line.trim_ascii();
         if let Some((before, time, rest)) = find_word(line, |_, word| parse_time(word)) {
@@ -147,8 +147,8 @@ impl<'a> Header<'a> {
         header
     }
 
-    /// Consumes the period. An address may consist of decimal digits too, but it is wider, and no
-    /// event follows it.
+    /// Consumes the period. An address may consist of decimal digits too, but it is at least 16
+    /// columns wide, and no event follows it.
     fn take_period(&mut self) {
         let (word, after) = first_word(self.rest);
         let width = self.rest.len() - after.len();

@@ -151,7 +151,7 @@ fn mark_complete_go_stacks(profile: &mut Profile) {
     }
 }
 
-/// A sample type: its index in `Sample::value`, and how a value converts to a weight.
+/// A pprof sample type: its index in `Sample::value`, and how its values convert to weights.
 struct Column {
     index: usize,
     event: EventKind,

@@ -25,7 +25,8 @@ const STRINGS: [&str; 9] = [
     "a.c",
 ];
 
-/// Returns a profile in which `inner`, inlined into `main`, calls an unsymbolized address.
+/// Returns a profile in which `inner`, inlined into `main`, calls an unsymbolized address. Names,
+/// types and units are indices into [`STRINGS`].
 pub fn message() -> Profile {
     let kind = |r#type, unit| ValueType { r#type, unit };
     let line = |function_id| Line {

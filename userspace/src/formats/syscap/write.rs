@@ -48,6 +48,7 @@ const GLOBAL: FrameHeader = FrameHeader {
     time: START_NS,
 };
 
+/// Returns a note for the user if the weights had to be scaled.
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<Option<String>> {
     let (profile, unit) = (selection.profile, selection.measure.unit);
     let total: u64 = selection.samples().map(|(_, weight)| weight).sum();

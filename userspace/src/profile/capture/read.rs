@@ -257,6 +257,7 @@ impl Parser {
                 identity: FileIdentity::from_numbers(kind, [input.varint()?, input.varint()?]),
                 segments: Vec::new(),
             };
+            // A file has at most 256 segments.
             for _ in 0..input.index(257)? {
                 self.charge(1, size_of::<Segment>())?;
                 file.segments.push(Segment {

@@ -16,7 +16,7 @@ const MAX_ENTRIES: usize = 1 << 20;
 
 pub struct RawCut {
     pub unsymbolized: RawProfile,
-    /// Start timestamp on the event clock, in nanoseconds.
+    /// Start timestamp, in sample-clock nanoseconds.
     pub start: u64,
     pub in_flight: InFlightGuard,
 }
@@ -34,7 +34,7 @@ pub struct Cutter {
     interval: Duration,
     cuts: Sender<RawCut>,
     n_in_flight: Arc<AtomicUsize>,
-    /// Start and due timestamps of the current cut. `None` until the first batch.
+    /// Timestamps of the current cut's start and scheduled end. `None` until the first batch.
     start_and_due: Option<(u64, u64)>,
     /// Number of leading notes that apply to the whole recording, and are repeated in every cut.
     pub(super) n_global_notes: usize,

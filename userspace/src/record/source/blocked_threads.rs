@@ -20,7 +20,7 @@ use crate::record::host::kallsyms::KernelFunctions;
 use crate::record::host::{cgroup, procfs};
 use crate::record::settings::{EventType, Settings, Unwind};
 
-/// Large, because these stack copies do not pass through a ring.
+/// The stack copy size. It can be large, because these copies do not pass through a ring.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 
 pub struct BlockedThreads {
@@ -50,8 +50,8 @@ impl BlockedThreads {
         })
     }
 
-    /// Adds a sample per blocked thread. Context switches must already be recorded, or a wake-up
-    /// could be missed.
+    /// Adds a sample per blocked thread. Call it once context switches are being recorded, or a
+    /// wake-up could be missed.
     pub fn add_threads(
         &self,
         settings: &Settings,

@@ -59,7 +59,7 @@ impl Tables {
         json!({"parentDistance": out.add(distances), "location": out.add(locations)})
     }
 
-    /// Encodes the samples and their wake-ups. Call [`Self::encode_stacks`] first.
+    /// Encodes the samples (rows) and their wake-ups. Call [`Self::encode_stacks`] first.
     pub fn encode_rows(&mut self, rows: &[Row], out: &mut Columns) -> Value {
         let samples = || rows.iter().map(|row| &row.sample);
         let mut last_time = 0;

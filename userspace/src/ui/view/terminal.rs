@@ -29,7 +29,7 @@ impl Screen {
         Ok(())
     }
 
-    /// From now on, termination signals restore the terminal and then take their default action.
+    /// Takes over the terminal. Termination signals will restore it before their default action.
     pub fn open() -> Result<Self> {
         Self::check()?;
         let report_panic = std::panic::take_hook();

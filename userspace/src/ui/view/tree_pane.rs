@@ -65,7 +65,7 @@ impl TreePane {
         self.tree[ROOT].call.symbol()
     }
 
-    /// Returns the symbol under the cursor, with the self and total of that node.
+    /// Returns the symbol under the cursor, with its node's self and total weight.
     pub fn under_cursor(&self) -> Option<(SymbolId, u64, u64)> {
         let line = self.rows[self.cursor.index];
         let node = &self.tree[line.node];

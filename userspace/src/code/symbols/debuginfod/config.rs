@@ -11,9 +11,9 @@ const DEFAULT_MISS_SECONDS: u64 = 600;
 
 #[derive(Clone)]
 pub struct Server {
-    /// Has no trailing slash.
+    /// The base URL, without a trailing slash.
     pub url: String,
-    /// The server is listed under `ima:enforcing`.
+    /// The server follows `ima:enforcing` in `DEBUGINFOD_URLS`, so its files must be signed.
     pub needs_signature: bool,
 }
 

@@ -13,7 +13,7 @@ const MIN_LOADS_PER_ADDRESS: usize = 8;
 /// Limit on (record, address) matches. In a crafted file every record could cover every address.
 const MAX_MATCHES: usize = 1 << 26;
 
-/// A function was loaded at some time within `loaded`, in nanoseconds of the sample clock.
+/// One load of a function. It happened at some time within `loaded`, in sample-clock nanoseconds.
 #[derive(Clone, Debug, PartialEq)]
 struct Load<N> {
     /// `None` represents all earlier loads, which were evicted.

@@ -12,7 +12,7 @@ use crate::code::symbols::ResolvedFrame;
 use crate::code::symbols::intern::FunctionIndex;
 use crate::profile::{Location, LocationId, Node, Profile, StackId};
 
-/// The locations of a profile that had more than one function.
+/// The JIT locations whose address held more than one function during a profile.
 #[derive(Default)]
 pub struct ReusedAddresses {
     /// Timestamp of the profile's start, in nanoseconds.
@@ -34,8 +34,8 @@ impl ReusedAddresses {
         self.histories.is_empty()
     }
 
-    /// Splits the reused locations. `profile` must have the location table that was symbolized, and
-    /// its samples must have timestamps.
+    /// Gives each reused location one copy per function, and updates the stacks. `profile` must
+    /// have the location table that was symbolized, and its samples must have timestamps.
     pub fn split(&self, profile: &mut Profile) {
         if self.is_empty() {
             return;

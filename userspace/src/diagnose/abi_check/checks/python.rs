@@ -69,6 +69,7 @@ fn interpreter() -> Result<(Workload, SysprofPython)> {
     let heap = Memory::low(page_size())?;
     let at = |object: u64| heap.address() + 64 * object;
     let workload = Workload::new(BUSY_LOOP.thread_pointer(thread_offset))?;
+    // A runtime, an interpreter, a thread state, two frames, a code object and its name.
     let objects: [&[u64]; 7] = [
         &[at(1)],
         &[0, at(2)],
@@ -91,7 +92,7 @@ fn interpreter() -> Result<(Workload, SysprofPython)> {
     Ok((workload, layout))
 }
 
-/// Returns the Python data of the workload's next trace, if any.
+/// Returns the header and words of the Python stack ("part") in the workload's next trace, if any.
 fn next_part(
     cx: &Context,
     session: &mut RingReader,

@@ -20,7 +20,7 @@ use crate::record::settings::{EventType, Settings};
 use crate::record::source::target_scope::TargetScope;
 use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
-/// Half of perf's maximum, because wake-ups are frequent and each occupies this much of a ring.
+/// Stack copy size: half of perf's maximum, as wake-ups are frequent and would fill a ring.
 const DEFAULT_STACK_BYTES: u32 = 32 << 10;
 /// Wake-ups per second per CPU that the rings are sized for.
 const ASSUMED_RATE: u64 = 1000;
@@ -39,7 +39,7 @@ pub struct Wakers {
 }
 
 impl Wakers {
-    /// Opens the counters disabled, if `off-cpu` is recorded. An error includes the remedy.
+    /// Opens the counters, not yet enabled, if `off-cpu` is recorded. An error includes the remedy.
     pub fn open(settings: &Settings, scope: &TargetScope) -> Result<Option<Self>> {
         let Some(event) = settings.event_index(EventType::OffCpu) else {
             return Ok(None);

@@ -23,12 +23,12 @@ pub fn loop_code(kind: Loop, address: u64) -> [u64; 2] {
     [u64::from_le_bytes(bytes), segment << 32 | address]
 }
 
-/// Loads `registers` and jumps to the loop at `code`.
+/// Loads `registers` and jumps to the loop at `code`. `buffer` is for the loop's `getrandom`.
 ///
 /// # Safety
 ///
-/// `code` must hold [`loop_code`], and `buffer` must have `bytes` that nothing else uses. Both must
-/// stay mapped for ever. The thread must have blocked all signals.
+/// `code` must hold [`loop_code`], and `buffer` must point to `bytes` bytes that nothing else uses.
+/// Both must stay mapped for ever. The thread must have blocked all signals.
 pub unsafe fn enter_loop(code: u64, registers: Registers, buffer: u64, bytes: u64) -> ! {
     const SET_FS: u64 = 0x1002;
     // SAFETY: The thread never returns or runs a signal handler, so nothing needs its registers.
