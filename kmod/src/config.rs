@@ -220,7 +220,7 @@ fn payload_bytes(config: &SysprofExtendedConfig, sources: &[Source]) -> Result<u
             bytes => bytes.next_power_of_two().max(PAGE_SIZE),
         });
     }
-    // Twice the largest payload also leaves space for the registers.
+    // Requiring twice the largest payload also leaves space for the registers.
     let is_enough = requested as usize >= (2 * max_payload).max(min_bytes).max(PAGE_SIZE);
     if !requested.is_power_of_two() || !is_enough || requested > abi::MAX_PAYLOAD_BYTES {
         return Err(EINVAL);

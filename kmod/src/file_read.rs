@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Records a trace (one sample in a ring), with the file's path, for each readahead that misses the
-//! page cache.
+//! Records a sample, with the file's path, for each readahead that misses the page cache.
 
 use kernel::page::PAGE_SIZE;
 use kernel::prelude::*;

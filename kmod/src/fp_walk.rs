@@ -206,7 +206,7 @@ struct Cursor {
 /// [`Stack::follow_chain`] handles the frame that stops it. `cursor.min_frame` must be the end of a
 /// frame record in `buffered`.
 ///
-/// This is most of a sample's cost. It is not inlined, so that all its values stay in registers.
+/// Most of a sample's time is spent here. Not inlined, so that all its values stay in registers.
 #[inline(never)]
 fn follow_fast(base: u64, buffered: &[AtomicU64], cursor: &mut Cursor, out: &[AtomicU64]) -> usize {
     // Exclude frames whose end address would wrap.

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! `/proc/sysprof-trace`: a classic (sysprof 1.x) session that returns one trace per `read`.
+//! `/proc/sysprof-trace`: the classic (sysprof 1.x) interface, with one stack trace per `read`.
 
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 

@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Adds CPython frames to traces (the samples in a ring). User space registers each Python process
-//! and its struct offsets with `IOCTL_SET_PYTHON`; `abi::python_walk` walks the frames.
+//! Adds CPython frames to samples. User space registers each Python process and its struct offsets
+//! with `IOCTL_SET_PYTHON`; `abi::python_walk` walks the frames.
 
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
@@ -76,7 +76,8 @@ impl Interpreters {
         }
     }
 
-    /// Handles `IOCTL_SET_PYTHON`. The caller must serialise calls.
+    /// Handles `IOCTL_SET_PYTHON`, whose `style` selects a CPython version's frame layout, or with
+    /// `PYTHON_NONE` unregisters the process. The caller must serialise calls.
     pub(crate) fn set(&self, words: [u64; PYTHON_WORDS]) -> Result {
         let request = SysprofPython::from_words(words);
         if !request.is_valid() {
@@ -109,8 +110,9 @@ impl Interpreters {
         self.table.as_ref().is_some()
     }
 
-    /// Writes the current task's Python frames, if any, to the trace being written. IRQ or NMI
-    /// context.
+    /// Appends the current task's Python frames, if any, and the names and line tables of new code
+    /// objects ("descriptions") to the sample being written. A `SysprofPythonPart` records their
+    /// location, and in `end` why the walk stopped. IRQ or NMI context.
     #[inline(never)]
     pub(crate) fn write(
         &self,

@@ -29,7 +29,7 @@ pub(crate) struct CpuRing {
     pub(crate) walk_buffer: Pages,
     pub(crate) unwind_state: Option<CpuState>,
     pub(crate) python_workspace: Option<Pages>,
-    /// Set while a trace is being written, so that a nested NMI does not write another.
+    /// Set while a sample is being written, so that a nested NMI does not write another.
     pub(crate) is_writing: AtomicBool,
     /// Value of `payload_reserved` when the consumer was last woken.
     pub(crate) reserved_at_wakeup: AtomicU64,

@@ -101,7 +101,8 @@ impl Session {
         let mut reply = config.base;
         reply.ring_bytes = rings.ring_bytes() as u64;
         reply.n_cpus = hotplug::nr_cpu_ids() as u32;
-        // This is the last step that the caller can make fail, and the session is still unchanged.
+        // The write-back is the last step that bad arguments can fail, so it precedes any state
+        // change.
         UserSlice::new(argument, size_of_val(&reply))
             .writer()
             .write(&reply)?;

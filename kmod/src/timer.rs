@@ -8,10 +8,10 @@ use crate::sys::counter::Overflow;
 
 pub(crate) const NSEC_PER_SEC: u64 = 1_000_000_000;
 
-/// Combined rate of all sessions, in Hz per CPU, below which even the slowest samples leave a CPU
-/// most of its time.
+/// Sampling is not throttled up to this combined rate of all sessions, in Hz per CPU: even the
+/// slowest samples then leave a CPU most of its time.
 const MAX_UNTHROTTLED_RATE: u64 = 2_000;
-/// Above that total rate, sampling is limited to a CPU's time divided by this.
+/// Above that rate, sampling may use at most 1 / `CPU_SHARE_DIVISOR` of a CPU's time.
 const CPU_SHARE_DIVISOR: u64 = 4;
 
 /// Returns the interval before a clock's first sample. Inherited counters start with it too.
@@ -36,7 +36,8 @@ pub(crate) fn rearm(context: &Context, overflow: &Overflow, period: u64, start: 
 
     let total_rate = limits::total_rate();
     if total_rate > MAX_UNTHROTTLED_RATE {
-        // Scale the interval so that sampling stays within budget if all samples cost this much.
+        // If all samples cost this much, `load` / `NSEC_PER_SEC` is the factor by which sampling
+        // exceeds its budget. Lengthen the interval by that factor, up to 100.
         let sample_ns = context.now().saturating_sub(start);
         let load = sample_ns
             .saturating_mul(CPU_SHARE_DIVISOR)

@@ -23,7 +23,7 @@ use crate::sys::counter::Overflow;
 use crate::uretprobe::Uretprobes;
 use crate::user_stack::{self, user_regs, Payload, Unwound};
 
-/// Leaves most of a trace for user frames.
+/// Limit that leaves most of a trace's addresses for user frames.
 const MAX_KERNEL_FRAMES: usize = 128;
 
 /// The data that an overflow handler or tracepoint supplies for a sample.
@@ -74,7 +74,7 @@ pub(crate) fn record(rings: &Rings, context: &Context, input: SampleInput<'_>) -
         ring,
         task,
     };
-    // A session with `CONFIG_PYTHON` has a payload ring even if it never uses it.
+    // Don't test the payload ring's size: with `CONFIG_PYTHON` it exists even if it is never used.
     let has_payloads = rings.options.stack_bytes != 0
         || !input.file_path.is_empty()
         || rings.interpreters.is_in_use();
@@ -103,7 +103,7 @@ struct Writer<'a> {
 struct Remainder {
     /// Registers of its innermost frame, or `None` if nothing remains.
     regs: Option<UserRegs>,
-    /// The remainder starts at the sampled frame, so all of the sampled registers are valid for it.
+    /// The remainder is the entire user stack, so all of the sampled registers are valid for it.
     is_entire_stack: bool,
     /// Number of table-unwound frames before it in the trace.
     n_unwound: usize,

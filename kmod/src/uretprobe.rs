@@ -25,7 +25,7 @@ pub(crate) struct ReturnInstance {
 }
 
 pub(crate) trait Uretprobes {
-    /// The trampoline is page-aligned.
+    /// The memory page size, to which the trampoline is aligned.
     const PAGE_BYTES: u64;
 
     /// Returns the pending instances, innermost first. The kernel keeps at most 64.
@@ -38,7 +38,8 @@ pub(crate) trait Uretprobes {
         address != 0 && address % Self::PAGE_BYTES == 0
     }
 
-    /// Patches `words`, copied from `base`, on x86: the return address is at the entry `sp`.
+    /// Patches `words`, a stack copy from address `base`, on x86, where the return address is at
+    /// the entry `sp`.
     fn restore_pushed(&self, base: u64, words: &[AtomicU64], is_64_bit: bool) {
         let (word_size, mask) = if is_64_bit {
             (8, u64::MAX)

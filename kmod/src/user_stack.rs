@@ -128,8 +128,8 @@ pub(crate) struct Payload<'a> {
     pub(crate) sp: u64,
     pub(crate) max_stack_bytes: usize,
     pub(crate) has_registers: bool,
-    /// If the stack does not fit, use half of the stack copy for its outer end. The usual cause is
-    /// a single large frame, which user space can then step over.
+    /// If the stack does not fit, copy its innermost and outermost parts, half each. The usual
+    /// cause is a single large frame in between, which user space can then step over.
     pub(crate) copy_both_ends: bool,
 }
 

@@ -19,7 +19,7 @@ row() { printf '| %s ' "$@" && echo '|'; }
 
 heading() { echo && row "$@" && printf '|---%.0s' "$@" && echo '|'; }
 
-# ratio_cells SYSPROF PEER [MAX]: prints the ratio and its target as two table cells.
+# ratio_cells SYSPROF PEER [MAX]: prints SYSPROF / PEER and its intended maximum as two table cells.
 ratio_cells() {
     calc '%.2fx | ' "$1 / $2"
     [[ -z ${3:-} ]] || printf '%sx' "$3"

@@ -53,7 +53,7 @@ static void on_translation(uint64_t id, void *block)
         uint64_t address = qemu_plugin_insn_vaddr(instruction);
         /* Only the workloads, which are not PIE, are mapped below 4 GB. */
         if (address >> 32)
-            qemu_plugin_register_vcpu_insn_exec_inline(instruction, 0, count_of(address), 1);
+            qemu_plugin_register_vcpu_insn_exec_inline(instruction, 0 /* add */, count_of(address), 1);
         else if (qemu_plugin_insn_size(instruction) == 7 && !memcmp(qemu_plugin_insn_data(instruction), mark, 7))
             qemu_plugin_register_vcpu_insn_exec_cb(instruction, on_marker, 0, NULL);
     }

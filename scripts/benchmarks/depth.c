@@ -10,7 +10,7 @@ NOIPA static void descend(int depth)
     if (depth > 1)
         descend(depth - 1);
     else
-        WORK(166667);
+        WORK(166667); /* six instructions per turn */
 }
 
 static void one_round(int depth)

@@ -1,5 +1,5 @@
-// Times an HTML report in headless Chromium. Prints a line per action: target, wall time and main-thread CPU time in
-// ms, then a title. The times are the medians in the slowest view.
+// Times an HTML report in headless Chromium. Prints a line per action: time budget, wall time and main-thread CPU time
+// in ms, then a title. Each time is the median of five runs, in the slowest view.
 
 import { Browser } from "../../userspace/tests/host/browser/browser.mjs";
 
@@ -63,7 +63,7 @@ for (const view of ["view=flame", "inverted=true", "view=functions", "view=sourc
   selections.push(await medians((run) => timeAction(() => select(run))));
 }
 const slowest = (all) => [0, 1].map((column) => Math.max(...all.map((it) => it[column])));
-print(200, slowest(ranges), "a new range");
-print(200, slowest(selections), "a new selection");
+print(200, slowest(ranges), "selecting a time range");
+print(200, slowest(selections), "selecting a function");
 await browser.chromium.close();
 if (browser.errors.length > 0) throw new Error(browser.errors.join("\n"));

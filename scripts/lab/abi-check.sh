@@ -7,7 +7,7 @@ use_debug_build() {
     export SYSPROF_READER=$BUILT/debug/sysprof-rs
 }
 
-# abi_check COMMANDS SKIPPED [scripts/vm OPTION..]: runs COMMANDS, which must create /dev/sysprof-trace, then abi-check.
+# abi_check SETUP SKIPPED [scripts/vm OPTION..]: runs the commands SETUP to create /dev/sysprof-trace, then abi-check.
 # Fails if a check fails, or if the skipped checks, apart from x86-only ones, differ from SKIPPED.
 abi_check() {
     local disk=$ROOT/build/abi-check.img output status=0

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Selects the test VM's architecture from SYSPROF_ARCH, and sets its name for each tool. Needs common.sh.
+# Selects the test VM's architecture from SYSPROF_ARCH, and sets each tool's name for it. Needs common.sh.
 
 case $(uname -m) in
     aarch64) HOST_ARCH=arm64 ;;

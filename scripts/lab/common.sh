@@ -155,5 +155,5 @@ build_tests() {
         --message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\/'"$1"'-[0-9a-f]*\)".*/\1/p'
 }
 
-# With fewer targets, cargo resolves different dependency features than for the tests, and builds everything twice.
+# Builds the examples too: otherwise cargo resolves other dependency features than for the tests, and builds twice.
 build_debug() { cargo build --locked --quiet --manifest-path "$ROOT/Cargo.toml" --workspace --bins --examples; }

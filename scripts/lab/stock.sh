@@ -87,7 +87,7 @@ stock_drivers() {
         -a virtio_pci virtio_console 9pnet_virtio 9p overlay virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ { print $2 }')
 }
 
-# Prints the Debian release that ships SYSPROF_KERNEL_SERIES if that is too old for the module, else nothing.
+# If SYSPROF_KERNEL_SERIES is too old for the module, prints the Debian release that ships it.
 old_suite() {
     case ${SYSPROF_KERNEL_SERIES:-} in
         5.10) echo bullseye ;;

@@ -3,8 +3,8 @@
 //! The ABI for CPython frames: user space supplies struct offsets, and the kernel module returns
 //! frames.
 //!
-//! A trace is one sample in a ring. Its Python part is in the payload ring, which holds
-//! variable-length data, before the trace's other payload:
+//! A trace is one sample in a ring. Its Python data (its "Python part") is stored in the payload
+//! ring, which holds variable-length data, before the rest of the trace's payload:
 //!
 //! ```text
 //! | frames, innermost first: key, position | descriptions of new code objects |
@@ -32,8 +32,8 @@ pub const PYTHON_DESCRIPTION_NS: u64 = 1 << 30;
 
 /// `style` that removes the process's entry.
 pub const PYTHON_NONE: u32 = 0;
-/// `style` of CPython 3.10: each frame has its own eval loop call, and its instruction field is a
-/// 32-bit index of two-byte code units.
+/// `style` of CPython 3.10: each frame runs in its own call of the eval loop, and its instruction
+/// field is a 32-bit index of two-byte code units.
 pub const PYTHON_FRAME_OBJECTS: u32 = 1;
 /// `style` of CPython 3.11: [`Field::FrameMark`] is non-zero in an eval loop call's first frame.
 pub const PYTHON_ENTRY_FLAG: u32 = 2;
@@ -100,7 +100,7 @@ pub const PYTHON_INDIRECT: u32 = 1 << 0;
 pub struct SysprofPython {
     /// The process ID in the PID namespace of the process that opened the device.
     pub pid: u32,
-    /// The frame layout, such as [`PYTHON_ENTRY_FLAG`].
+    /// The CPython version's frame layout, such as [`PYTHON_ENTRY_FLAG`].
     pub style: u32,
     /// [`PYTHON_INDIRECT`], or zero.
     pub flags: u32,
@@ -195,7 +195,7 @@ pub struct SysprofPythonPart {
     pub description_bytes: u32,
     /// Number of frames, each two words long.
     pub n_frames: u16,
-    /// One of `PYTHON_END_*`.
+    /// Why the walk ended: one of `PYTHON_END_*`.
     pub end: u8,
     /// Zero.
     pub padding: u8,

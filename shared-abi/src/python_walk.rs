@@ -69,7 +69,7 @@ pub struct Walked<'a> {
     pub frames: &'a [AtomicU64],
     /// Descriptions of the code objects that this workspace has not described recently.
     pub descriptions: &'a [AtomicU64],
-    /// One of `PYTHON_END_*`.
+    /// Why the walk ended: one of `PYTHON_END_*`.
     pub end: u8,
 }
 
@@ -338,7 +338,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             lines: self.get(CodeLines),
             first_line: self.get(CodeFirstLine) as u32,
         };
-        // The instruction count, or in 3.10 the argument count.
+        // This field holds the instruction count, or in 3.10 the argument count.
         let size = field(self.object, SIZE_OFFSET);
         let key = self.compute_key(code, size).unwrap_or(0);
         *self.codes.slot(address) = (address, key);
@@ -412,7 +412,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         })
     }
 
-    /// Appends a code object's description if it fits. Otherwise a later walk will.
+    /// Appends a code object's description if it fits. Otherwise a later walk appends it.
     #[cold]
     #[inline(never)]
     fn describe(&mut self, key: u64, code: Code) -> Option<()> {

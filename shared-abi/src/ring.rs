@@ -62,7 +62,7 @@ pub const UNWIND_OUTERMOST: u8 = 1;
 pub const UNWIND_FULL: u8 = 2;
 /// The code is file-backed, and its table page (the rules for 64 kB of it) is missing or stale.
 pub const UNWIND_NO_TABLE: u8 = 3;
-/// The rule leaves this frame to user space, or the address is not in file-backed code.
+/// The unwind rule is `Stop` or `Restart`, or the address is not in file-backed code.
 pub const UNWIND_NO_RULE: u8 = 4;
 /// The process's VMAs were being modified.
 pub const UNWIND_BUSY: u8 = 5;
@@ -168,7 +168,7 @@ pub struct SysprofRingControl {
     pub throttled: u64,
     /// Zero, except at [`CONTROL_N_RINGS`].
     pub reserved: [u64; 12],
-    /// The slots.
+    /// The metadata of the trace in each slot.
     pub samples: [SysprofSample; N_TRACES],
 }
 
@@ -341,7 +341,7 @@ impl<'a> Ring<'a> {
         );
     }
 
-    /// Sets `end` in a sample that was written with `end` = 0.
+    /// Sets `end`, the `END_*` status of the walk, in a sample that was written with `end` = 0.
     #[inline]
     pub fn set_end(&self, number: u64, end: u8) {
         let sizes = &self.sample_words(number)[3];

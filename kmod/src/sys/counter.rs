@@ -106,7 +106,8 @@ impl Overflow {
 }
 
 pub(crate) trait Handler: Send + Sync + 'static {
-    /// Runs with IRQs off: in an NMI (hardware events) or under scheduler locks (context switches).
+    /// Runs with IRQs off, and possibly in an NMI (hardware events) or under scheduler locks
+    /// (context switches).
     fn overflow(&self, context: &Context, overflow: &Overflow);
 
     /// Receives a hardware counter's enabled and running nanoseconds just before its release.

@@ -16,13 +16,13 @@ pub(crate) const N_ENTRIES: usize = 1 << BITS;
 /// Fibonacci hashing multiplier: 2^64 divided by the golden ratio.
 pub(crate) const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Maximum number of buffered stack words that the fast loop uses. The two sentinels below exceed
-/// any frame that fits in so few words, so the bounds check on a stack word also rejects them.
+/// Maximum number of buffered stack words that the fast loop uses. The two sentinels below index
+/// past any frame in so few words, so the loop's bounds checks also reject the sentinels.
 const MAX_BUFFERED_WORDS: usize = 256;
 const NOT_FROM_SP: u32 = u32::MAX;
 const NOT_SAVED: u8 = u8::MAX;
 
-/// Frame size from which it is cheaper to read only the top of each frame than the entire stack.
+/// For frames this large, reading only the top of each is cheaper than reading the entire stack.
 pub(crate) const LARGE_FRAME_WORDS: u32 = 96;
 /// Words at the top of a frame: the return address and all callee-saved registers.
 const FRAME_TOP_WORDS: usize = 7;
@@ -100,7 +100,7 @@ impl RuleCache<'_> {
     /// read from `base`. Writes the unwound frames to `out` and returns their count. May overwrite
     /// one further word of `out`.
     ///
-    /// This is most of a sample's cost. It is not inlined, so that its values stay in registers.
+    /// Most of a sample's time is spent here. Not inlined, so that its values stay in registers.
     #[inline(never)]
     pub(crate) fn unwind_fast(
         &self,

@@ -110,7 +110,7 @@ impl Unwinder {
         if request.flags != 0 || u64::from(request.n_rows) > table::TABLE_PAGE_BYTES {
             return Err(EINVAL);
         }
-        // Check that the argument is writable: a table whose ID is not returned cannot be dropped.
+        // Check now that the argument is writable: a table cannot be dropped without its number.
         UserSlice::new(argument, output.len())
             .writer()
             .write(&request)?;
@@ -189,10 +189,9 @@ impl Unwinder {
         })
     }
 
-    /// Returns whether user space should unwind again from the sampled frame, which needs a stack
-    /// copy that reaches the frame where unwinding stopped. Tables track only `sp`, `bp` and `bx`.
-    /// The remaining frames may need another register, and those are known only at the sampled
-    /// frame.
+    /// Returns whether user space should unwind again from the sampled frame. Tables track only
+    /// `sp`, `bp` and `bx`, but the remaining frames may need other registers, which are known only
+    /// at the sampled frame. The stack copy must then reach the frame where unwinding stopped.
     fn should_restart(&self, task: &Task, walked: &Walked) -> bool {
         let stack_size = user_stack::bytes_to_stack_top(task, task.sp);
         let copy_bytes = match walked.end {

@@ -130,7 +130,7 @@ pub(super) struct Store {
     max_bytes: u64,
     /// Randomises slots, so that a table's number does not leak the inode's address.
     seed: u64,
-    /// Also serialises changes to the tables.
+    /// This mutex also serialises changes to the tables.
     #[pin]
     usage: Mutex<Usage>,
     _memory: Charge,
@@ -158,14 +158,13 @@ impl Store {
         KBox::pin_init(store, GFP_KERNEL)
     }
 
-    /// Returns the probe sequence for `key`.
     #[inline]
     fn probe_sequence(&self, key: u64) -> impl Iterator<Item = usize> {
         let first = (mix(mix(self.seed, key), self.seed) >> (64 - SLOT_BITS)) as usize;
         (first..first + MAX_PROBES).map(|slot| slot % N_SLOTS)
     }
 
-    /// Returns the generation. After this load, tables from earlier generations are not found.
+    /// Returns the generation. Later lookups cannot find tables removed in earlier generations.
     #[inline]
     pub(super) fn generation(&self) -> u64 {
         self.generation.load(Acquire)

@@ -86,7 +86,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Stack<'a, F> {
 
     #[inline(never)]
     fn refill(&mut self, address: u64, sp: u64) -> Option<u64> {
-        // Stay within this page: the one below may be untouched, and a copy stops at such a page.
+        // Don't start in the page below: it may not be present, and the copy would stop there.
         let below = SAVED_BYTES.min(address % PAGE_BYTES) & !7;
         self.base = address.wrapping_sub(below);
         let into = match self.scratch.get(..SHORT_READ_WORDS) {

@@ -2,7 +2,7 @@
 //
 // The data is one line of JSON followed by the column bytes, gzipped and base64-encoded. Timestamps
 // are µs since the start of the recording. A *row* is a sample or a complete wait (off-CPU
-// interval). A *packed symbol* is `symbol index << 1 | isInlined`.
+// interval). A *frame key* is `symbol index << 1 | isInlined`.
 
 /** @typedef {[start: number, count: number]} Column LEB128 numbers in the column bytes. */
 /** @typedef {"samples" | "events" | "microseconds"} Unit */
@@ -24,7 +24,7 @@
  * @typedef {object} Measure
  * @property {string} name
  * @property {Unit} unit
- * @property {number[]} factors Weight multiplier for each event.
+ * @property {number[]} factors Weight multiplier for each event; 0 excludes the event.
  * @property {number} unfiltered Total weight before the command-line filters.
  * @property {string[]} quality The lines of the report's Quality section.
  */
@@ -42,23 +42,24 @@
  * @typedef {object} Thread
  * @property {number} tid
  * @property {string} name
- * @property {number} process
- * @property {number} processSymbol The pseudo-frame above its stacks: its process, or the root.
+ * @property {number} process Index into `tasks.processes`.
+ * @property {number} processSymbol The pseudo-frame that its stacks start with: process or root.
  */
 
 /**
  * @typedef {object} Instruction
  * @property {string} address
  * @property {string} text
- * @property {string | null} target The function that it callTree or jumps to.
+ * @property {string | null} target The function that it calls or jumps to.
  * @property {string | null} inlined The inlined function that it was compiled from.
- * @property {number | null} path
+ * @property {number | null} path Index into `Recording.paths`.
  * @property {number} line
- * @property {number[]} locations
+ * @property {number[]} locations The sampled locations at this address.
  * @property {number} skipped Number of omitted instructions before this one.
  */
 
 /**
+ * The embedded source text and disassembly of one function.
  * @typedef {object} Code
  * @property {number} symbol
  * @property {[path: number, line: number, text: string][]} text
@@ -69,7 +70,7 @@
 
 /**
  * @typedef {object} Recording
- * @property {string} target
+ * @property {string} target The profiled command or processes.
  * @property {string | null} recorded A sentence that gives the date, host and labels.
  * @property {string} backend
  * @property {string} kernel
@@ -84,7 +85,7 @@
  * @property {boolean} noSource
  * @property {boolean} hasCode
  * @property {{processes: Process[], threads: Thread[]}} tasks
- * @property {Record<"parentDistance" | "location", Column>} stacks Numbered from 1; 0 is empty.
+ * @property {Record<"parentDistance" | "location", Column>} stacks A prefix tree; 0 is empty.
  * @property {Record<FrameColumn, Column>} frames
  * @property {Record<RowColumn | WakeColumn, Column>} rows
  * @property {Code[]} code
@@ -92,7 +93,7 @@
  * @property {Sym[]} symbols
  */
 
-/** @typedef {"count" | "frameKey" | "path" | "line"} FrameColumn `count` is per location. */
+/** @typedef {"count" | "frameKey" | "path" | "line"} FrameColumn `count`: frames per location. */
 /**
  * @typedef {"timeDelta" | "thread" | "event" | "stack" | "weight" | "bytes" | "multiplicity"
  * } RowColumn
@@ -100,7 +101,7 @@
 /** @typedef {"wakeRow" | "wakeTimeOffset" | "wakeThread" | "wakeStack"} WakeColumn */
 
 /**
- * A weight before and after. `isSignificant` is set if the change exceeds the noise.
+ * A weight before and after. `isSignificant`: the change exceeds `noise`, its margin of error.
  * @typedef {{before: number, after: number, noise: number, isSignificant: boolean}} Delta
  */
 /** @typedef {{symbol: number, self: Delta, total: Delta}} Change */
@@ -120,7 +121,7 @@
 /** @typedef {{recordings: Recording[], comparison: Comparison | null, bytes: Uint8Array}} Data */
 
 /**
- * Returns the packed symbol of a function that was not inlined.
+ * Returns the frame key of a call that was not inlined.
  * @param {number} symbol
  */
 export function frameKeyOf(symbol) {

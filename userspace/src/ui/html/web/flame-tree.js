@@ -65,7 +65,7 @@ export function bottomUp(selection) {
     nodes.forEach((node, index) => {
       if (node === ROOT) return;
       const group = getOrInsert(groups, tree.symbol(node), create);
-      // There is one box per function. Its inlined bit stays set only if every call was inlined.
+      // ANDing from -1 keeps the symbol, and keeps the inlined bit only if every call was inlined.
       group.frameKey &= tree.frameKey[node];
       group.total += weights[index];
       group.callers.push(tree.parent[node]);

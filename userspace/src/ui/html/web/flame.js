@@ -15,7 +15,7 @@ import { applyInput, navigate, state } from "./state.js";
  * @property {FlameNode} root
  * @property {Sym[]} symbols
  * @property {number} symbol The selected symbol, or -1.
- * @property {boolean[] | null} matches
+ * @property {boolean[] | null} matches Search result per symbol; null without a search.
  * @property {(node: FlameNode) => string} color
  * @property {(node: FlameNode) => string} suffix Text after the name, if it fits.
  * @property {(node: FlameNode) => Child[]} tooltipContent
@@ -32,7 +32,7 @@ export class Flame {
   #source;
   /** @type {Box[][]} Indexed by depth, then left to right. */
   #levels = [];
-  /** @type {number[]} Packed symbols from the root to the keyboard cursor's box. */
+  /** @type {number[]} Frame keys from the root to the keyboard cursor's box. */
   #cursorPath = [];
   #zoomDepth = 0;
   #canvas = el("canvas");
@@ -167,7 +167,7 @@ export class Flame {
     return level?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width);
   }
 
-  /** Returns the last box selected here or, if the symbol has changed, that symbol's widest box. */
+  /** Returns the box last selected here, or the widest box of a symbol selected elsewhere. */
   #cursor() {
     const symbol = this.#source?.symbol;
     /** @param {Box} box */

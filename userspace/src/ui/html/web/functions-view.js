@@ -43,7 +43,7 @@ export class FunctionList {
 
 /** @typedef {Cost & {node: number, depth: number}} TreeRow */
 
-/** A node starts expanded if it has this share of the root's weight, up to this depth. */
+/** A node starts expanded if it has at least this share of the root's weight, up to this depth. */
 const OPEN_SHARE = 0.1;
 const OPEN_DEPTH = 24;
 
@@ -183,7 +183,7 @@ export class FunctionsView {
     }
     this.#functions.show(viewState, columns, viewState.symbol);
 
-    const symbol = Math.max(viewState.symbol, 0);
+    const symbol = Math.max(viewState.symbol, 0); // the root, if no function is selected
     this.#callers.setColumns([
       shareColumn("Self", selection, true),
       shareColumn("Total", selection, true),

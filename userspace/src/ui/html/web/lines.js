@@ -122,7 +122,7 @@ export function instructionsOf(selection, instructions) {
 }
 
 /**
- * Returns the functions that contain `symbol`'s machine code, inlined or not, heaviest first.
+ * Returns the non-inlined functions that contain `symbol`'s machine code, heaviest first.
  * @param {Selection} selection
  * @param {number} symbol
  */

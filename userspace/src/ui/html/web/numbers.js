@@ -23,7 +23,7 @@ export function pluralize(number, noun, plural = `${noun}s`) {
  * @param {number} decimals
  */
 function fixed(number, decimals) {
-  const exact = number.toFixed(decimals + 30);
+  const exact = number.toFixed(decimals + 30); // 30 more digits tell a tie from a near tie
   const isTieAfterEven = /[02468]50{29}$/.test(exact);
   return isTieAfterEven ? exact.slice(0, -30) : number.toFixed(decimals);
 }

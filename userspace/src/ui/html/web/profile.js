@@ -21,7 +21,7 @@ export class Profile {
     this.symbols = recording.symbols;
     this.threads = recording.tasks.threads;
     this.hasTimes = recording.duration > 0;
-    /** Per event, whether its rows are waits, whose weight is their duration. */
+    /** Per event, whether its rows are waits. A wait's weight is its duration. */
     this.isWaitEvent = recording.events.map((event) => event.unit === "microseconds");
     this.rows = {
       count: rows.timeDelta[1],
@@ -137,7 +137,7 @@ export class CallTree {
     return this.profile.symbols[this.tree.symbol(node)];
   }
 
-  /** @param {number} frame */
+  /** @param {number} frame Hidden if it is an inlined call and those are switched off. */
   isVisible(frame) {
     return this.withInlined || !isInlinedCall(this.profile.frames.frameKey[frame]);
   }
@@ -161,7 +161,7 @@ export class CallTree {
 
 /**
  * @template {Float64Array | Int32Array} Numbers
- * @param {Numbers} numbers Modified in waitSite.
+ * @param {Numbers} numbers Modified in place.
  */
 function runningSums(numbers) {
   for (let index = 1; index < numbers.length; index++) numbers[index] += numbers[index - 1];

@@ -19,7 +19,7 @@ import { Table } from "./table.js";
  * @property {"code" | "heading"} kind
  * @property {string} number Line number or address.
  * @property {string} text
- * @property {number[]} lines The `lineKey`s that link the source and disassembly panes.
+ * @property {number[]} lines Its source lines, as `lineKey`s, which link the two panes.
  */
 
 /** @typedef {CodeText & Weights} CodeRow */
@@ -40,8 +40,8 @@ function headingRow(text, number = "") {
 function sourceRows(selection, symbol, code) {
   const weights = linesOf(selection, symbol);
   const texts = new Map(code?.text.map(([path, line, text]) => [lineKey(path, line), text]));
-  // Show only the runs of lines around this function's sampled lines. The other embedded lines
-  // belong to inlined code, and are there for the disassembly pane.
+  // Show only the embedded lines that adjoin this function's sampled lines. The others belong to
+  // inlined code, and are embedded for the disassembly pane.
   const keys = new Set();
   for (const key of weights.keys()) {
     keys.add(key);

@@ -4,7 +4,7 @@
 const DEFAULTS = {
   /** In a comparison: `before`, `after`, or empty for the difference. */
   side: "",
-  /** In a comparison: the side that determines the flame graph's widths. */
+  /** In a comparison: the side whose weights set the widths of the flame graph's boxes. */
   shape: "after",
   event: "",
   view: "flame",
@@ -18,7 +18,7 @@ const DEFAULTS = {
   symbol: -1,
   /** The ID of the selected wait site: a call stack at which threads blocked. */
   waitSite: -1,
-  /** Packed symbols from the root to the zoomed flame graph box. */
+  /** Frame keys from the root to the zoomed flame graph box. */
   zoom: /** @type {number[]} */ ([]),
   inverted: false,
   inlined: true,

@@ -7,10 +7,11 @@ import { navigate, state } from "./state.js";
 /** @import { ViewState } from "./view-state.js" */
 
 const MIN_TICK_PIXELS = 80;
-/** A drag starting this close to a range edge moves the edge. A shorter drag is a click. */
+/** A drag that starts this close to an edge moves it. Also the minimum length of a drag. */
 const GRIP_PIXELS = 4;
 
 /**
+ * Creates the labels of the time axis.
  * @param {number[]} window
  * @param {number} width
  */

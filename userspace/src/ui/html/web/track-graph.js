@@ -135,7 +135,7 @@ export class TrackGraphs {
     /**
      * @param {Float32Array} layer
      * @param {string} color
-     * @param {Float32Array} below Pixels already filled in each bin; updated in waitSite.
+     * @param {Float32Array} below Pixels already filled in each bin; updated in place.
      */
     const drawLayer = (layer, color, below) => {
       context.fillStyle = resolveColor(color);

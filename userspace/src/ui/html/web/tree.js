@@ -14,7 +14,7 @@ export class Tree {
   // ROOT is never a child or sibling, so it terminates these lists.
   firstChild = new Int32Array(1024);
   nextSibling = new Int32Array(1024);
-  /** @type {Map<number, number>} */
+  /** @type {Map<number, number>} The other children, keyed by `parent * 2 ** 26 + frameKey`. */
   #olderChildren = new Map();
 
   /** @param {number} symbol The root's symbol. */

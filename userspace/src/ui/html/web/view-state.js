@@ -31,7 +31,7 @@ const selectPart = memo(
    * @param {Selection} overall
    * @param {number} from
    * @param {number} to
-   * @param {string} trackIds Comma-separated, so that `memo` can compare by value.
+   * @param {string} trackIds Comma-separated, so that `memo` can compare them by value.
    */
   ({ callTree, measure, profile }, from, to, trackIds) => {
     const ids = new Set(trackIds.split(","));

@@ -53,8 +53,8 @@ function threadName({ threads }, thread) {
 }
 
 /**
- * Renders a stack, innermost frame first. The library function that the application called stays
- * visible, and the frames inside it are collapsed.
+ * Renders a stack, innermost frame first. The title frame and its callee (usually a library
+ * function) stay visible, and deeper frames are collapsed.
  * @param {ViewState} viewState
  * @param {number[]} stack
  */

@@ -85,7 +85,7 @@ function summarizeSite(callTree, id, waits) {
   const { multiplicity, stack } = callTree.profile.rows;
   waits.sort((a, b) => b.length - a.length || a.start - b.start);
   const count = waits.reduce((sum, wait) => sum + multiplicity[wait.row], 0);
-  let middle = 0;
+  let middle = 0; // index of the median, counting each wait `multiplicity` times
   for (
     let longer = multiplicity[waits[0].row];
     longer <= count / 2;
@@ -107,7 +107,7 @@ function summarizeSite(callTree, id, waits) {
 }
 
 /**
- * Groups a site's waits by waker stack, largest total first. Each group has the thread that ended
+ * Groups a site's waits by waker stack, largest total first. A group's `thread` is the waker of
  * its longest wait.
  * @param {CallTree} callTree
  * @param {WaitSite} site
