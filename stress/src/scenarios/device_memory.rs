@@ -20,8 +20,8 @@ pub fn never_read(_: &Run) -> String {
     add_rule(&sessions[2].file, &own_program(), RETURN_ADDRESS_AT_SP);
     let device = kernel::open_read_write(TEST_DEVICE).expect("scripts/vm --pmu");
 
-    // Map two pages. The second is RAM in the first pass, and device memory in the others. One
-    // stack starts in each page.
+    // Map two pages: the first is RAM, and the second is RAM in the first pass and device memory
+    // later. One forged stack lies in the second page, and one starts just below it.
     for offset in [None].into_iter().chain(OFFSETS.map(Some)) {
         let mut region = Region::populated(2);
         if let Some(offset) = offset {
@@ -47,7 +47,7 @@ pub fn never_read(_: &Run) -> String {
                 assert_eq!(copied.payload.len(), 2 * n_in_ram);
                 assert!(!unwound.payload.contains(&SECRET));
             }
-            // The rule reads the return address from `sp`.
+            // The unwind rule reads the return address at `sp`, so it works only if that is in RAM.
             let has_stepped = unwound.unwind.end != abi::UNWIND_BROKEN;
             assert_eq!(has_stepped, is_ram || n_in_ram != 0, "{unwound:x?}");
         }

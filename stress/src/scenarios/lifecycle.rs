@@ -1,5 +1,5 @@
-//! Races loading and unloading the kernel module against the life of a session (one open file):
-//! open, configure, `mmap` and close.
+//! Races loading and unloading the kernel module against the operations on a session (one open of
+//! its device): open, configure, `mmap` and close.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -43,7 +43,7 @@ fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
     Ok(())
 }
 
-/// Checks that the module is pinned exactly as long as something refers to a session.
+/// Checks that the module cannot be unloaded while anything refers to a session, and can after.
 pub fn pinned(_: &Run) -> String {
     let assert_pinned = |by: &str| assert_eq!(errno(kernel::unload()), libc::EWOULDBLOCK, "{by}");
     let reload = || {
@@ -139,7 +139,8 @@ pub fn unload(run: &Run) -> String {
     format!("{rounds} rounds, {sessions} sessions, {too_late} too late, rmmod failed {busy} times")
 }
 
-/// Kills processes at random points in their sessions, and checks that no quota leaks.
+/// Kills processes at random points in their sessions. Their share of the module's global limits
+/// must be released.
 pub fn kill(run: &Run) -> String {
     let (rounds, mut random) = (run.size(10, 50), run.random(0));
     for round in 0..rounds {

@@ -1,5 +1,4 @@
-//! The list of scenarios. Each returns a summary line, and leaves the kernel module loaded and
-//! unused.
+//! The stress scenarios. Each returns a summary line, and leaves the module loaded and unused.
 
 mod access;
 mod arguments;

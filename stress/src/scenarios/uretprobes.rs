@@ -15,8 +15,8 @@ const TRACEFS: &str = "/sys/kernel/tracing";
 /// The faulting `ip`, and the return addresses of ten calls of `descend` and one of `run`.
 const N_FRAMES: usize = 12;
 
-/// Returns the program's output, and its fault's trace from three sessions: with frame pointers
-/// only, with a stack copy, and with unwind tables.
+/// Runs `probed.c`. Returns its output (function offset, fault address, return address), and its
+/// page fault as sampled with frame pointers only, with a stack copy, and with unwind tables.
 fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
     let mut sessions = [(0, 0), (0, 4096), (abi::CONFIG_UNWIND, 0)].map(|(flags, stack_bytes)| {
         let settings = Settings::this_thread(&[FAULTS]).stack(stack_bytes);
@@ -40,8 +40,7 @@ fn traces(program: &Path) -> ([u64; 3], [Trace; 3]) {
     (output, traces)
 }
 
-/// Checks that both stack walkers and the stack copy give the same addresses with and without a
-/// probe.
+/// Checks that all three ways of sampling a stack give the same addresses with and without a probe.
 pub fn restored(run: &Run) -> String {
     for name in ["probed", "probed32"] {
         let program = run.program(name);
@@ -66,6 +65,7 @@ pub fn restored(run: &Run) -> String {
             .iter()
             .flat_map(|&it| [it as u32, (it >> 32) as u32]);
         let in_copy = halves.filter(|&it| u64::from(it) == return_address).count();
+        // Nine of the ten calls of `descend` are recursive, and so have this return address.
         assert_eq!(in_copy, 9, "{copied:x?}");
         let is_32_bit = unwound.sample.flags & abi::SAMPLE_32_BIT != 0;
         assert!(is_32_bit || usize::from(unwound.unwind.n_unwound) >= N_FRAMES - 1);

@@ -49,7 +49,7 @@ impl<'a> UserPtr<'a> {
         Self(region.address() + offset as u64, std::marker::PhantomData)
     }
 
-    /// Returns an address outside the user address range.
+    /// Returns a non-user address: `bits` with the top bit set.
     pub fn outside_user_space(bits: u64) -> Self {
         Self(bits | (1 << 63), std::marker::PhantomData)
     }

@@ -1,7 +1,8 @@
-//! The agent's directory of cuts (the profile of each interval), which doubles as the push queue.
+//! The agent's directory of captures, one per interval (a "cut"). It doubles as the push queue.
 //!
 //! A cut is named by start time and sequence number: `20260504T031000Z-000123.sysprof`. Cuts are
-//! ordered by number, since the clock may be set back. Other files are never touched.
+//! ordered by number, since the clock may be set back. A [`Ledger`] file records what has been
+//! pushed. Other files are never touched.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ use super::ledger::{Ledger, RequestId};
 use crate::formats::CAPTURE_EXTENSION;
 use crate::sys::output::{Access, Output, is_temp_file};
 
-/// The subdirectory for cuts that the server rejected, or that kept failing.
+/// The subdirectory for cuts that the server rejected, or whose push failed repeatedly.
 const REFUSED: &str = "refused";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
 
@@ -281,7 +282,7 @@ impl CutDir {
     pub fn finish_cut(&mut self, number: u64) {
         let range = RequestId::first_of(number)..RequestId::first_of(number + 1);
         self.ledger.done.insert(range);
-        // Also mark evicted cuts as done, or they would leave permanent gaps in the set.
+        // Also mark evicted cuts as done, or they would leave permanent gaps in the ledger.
         let oldest = self.queue().next().unwrap_or(self.last_number + 1);
         (self.ledger.done).insert(RequestId::default()..RequestId::first_of(oldest));
         self.save_ledger(true);
@@ -313,7 +314,6 @@ impl CutDir {
         }
     }
 
-    /// Records a clean shutdown.
     pub fn close(&mut self) {
         self.ledger.is_running = false;
         self.save_ledger(true);

@@ -1,4 +1,4 @@
-//! The agent's writer thread: labels each cut (the profile of one interval) and saves it to disk.
+//! The agent's writer thread: labels each interval's profile (a "cut") and saves it as a capture.
 
 use anyhow::Result;
 
@@ -37,11 +37,11 @@ pub fn run(shared: &Shared, cuts: Cuts, labels: &Labels) {
 
 fn write(state: &mut State, profile: &Profile) -> Result<()> {
     let info = &profile.info;
-    // The last cut is empty if the agent stops just as that cut starts.
+    // The last profile is empty if the agent stops just as its interval starts.
     if info.duration == 0 && profile.samples.is_empty() {
         return Ok(());
     }
-    // Serialise in memory first: the size decides how many old cuts must be deleted.
+    // Serialise in memory first: the size decides how many old captures must be deleted.
     let mut bytes = Vec::new();
     capture::Writer::save(&mut bytes, profile)?;
     state.dir.add(info.started, &bytes, Clocks::read())?;

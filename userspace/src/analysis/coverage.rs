@@ -10,7 +10,7 @@ const MIN_RESOLUTION_MULTIPLE: u64 = 20;
 const TICK_NS: u64 = 10_000_000;
 /// The smallest unsampled share that is reported.
 const MIN_UNSAMPLED_SHARE: f64 = 0.1;
-/// A cause is reported if it explains at least 1/N of the unsampled time.
+/// A cause is reported only if it explains at least a quarter of the unsampled time.
 const MIN_CAUSE_ONE_IN: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,7 @@ fn causes(info: &Info, unsampled_ns: u64, period_ns: u64) -> Vec<UnsampledCause>
         let per_cpu_ns = usage.threads_started.saturating_mul(period_ns);
         estimates.push((UnsampledCause::ShortThreads, per_cpu_ns.saturating_mul(2)));
     }
-    // Kernel time accounting is not available for every kind of target.
+    // Assign the remainder. A `kernel_ns` of 0 may mean that the target has no such accounting.
     let rest = if setup.user_only && usage.kernel_ns == 0 {
         UnsampledCause::Kernel
     } else if info.losses.throttles > 0 {

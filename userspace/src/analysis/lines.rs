@@ -20,8 +20,8 @@ pub struct PositionCost {
     pub total: u64,
 }
 
-/// Accumulates self and total. A stack that is added several times in a row, because of recursion,
-/// counts once towards the total.
+/// Accumulates self and total weight. A stack that is added several times in a row, because of
+/// recursion, counts once towards the total.
 #[derive(Default)]
 pub(super) struct WeightSums {
     pub self_weight: u64,
@@ -40,8 +40,8 @@ impl WeightSums {
     }
 }
 
-/// Returns the cost of each sampled position in `function`, in source order. The list is empty for
-/// a pseudo-frame such as a process.
+/// Returns the weights of each sampled position in `function`, in source order. The list is empty
+/// for a pseudo-frame such as a process.
 pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCost> {
     let profile = selection.profile;
     let is_wanted = |frame: &Frame| frame.function == function;

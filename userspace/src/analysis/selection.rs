@@ -38,12 +38,11 @@ pub struct Filter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CpuMode {
     Kernel,
-    /// Selecting this also keeps waits, although their stacks always end in the kernel. Their
-    /// kernel frames are hidden.
+    /// This also keeps waits, although their stacks end in the kernel. Kernel frames are hidden.
     User,
 }
 
-// Per-stack flags.
+// Per-stack flags, set if any frame has the property. `IN_NAMED_PROCESS` tests only the root.
 const FOCUSED: u8 = 1;
 const IGNORED: u8 = 2;
 const KERNEL: u8 = 4;
@@ -112,7 +111,6 @@ impl<'a> Selection<'a> {
         })
     }
 
-    /// Returns this selection with CPython's runtime-internal frames visible.
     pub fn with_python_internals(&self) -> Result<Self> {
         let filter = Filter {
             show_python_internals: true,
@@ -181,11 +179,11 @@ impl<'a> Selection<'a> {
     /// Returns the number of samples that `sample` represents.
     pub fn count(&self, sample: &Sample) -> u64 {
         match self.measure.unit {
-            // An imported count may overflow `Sample::count`.
+            // Use the weight, since an imported count may not fit in `Sample::count`.
             Unit::Samples => sample.weight,
             _ if sample.weight == 0 => 0,
-            // A long wait is stored as several samples, and only the first has a count. Here that
-            // first sample is outside the time range.
+            // A long wait is stored as several samples, and only the first has a count. If that one
+            // is before the time range, count this one instead.
             _ if sample.count == 0 && self.starts_before_range(sample) => 1,
             _ => sample.count.into(),
         }

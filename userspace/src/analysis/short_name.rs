@@ -12,7 +12,7 @@ use super::{Kind, Symbol};
 use crate::profile::Name;
 use crate::profile::name::CANDIDATE_SEPARATOR;
 
-/// The maximum width of a disambiguated name. Wider names get a `#N` suffix in any column.
+/// The maximum width of a disambiguated name. Beyond it, `#N` is used however wide the column is.
 const MAX_DISTINCT_WIDTH: usize = 80;
 
 /// Above this many colliding names (typical of container methods), all get a `#N` suffix.
@@ -47,7 +47,7 @@ pub struct ShortName {
     has_collision: bool,
     /// The length in bytes of the longest suffix that `bare` shares with another bare name.
     shared_suffix: usize,
-    /// The 1-based index among the functions whose bare names have the same last component.
+    /// The N of `#N`. It counts the functions whose bare names have the same last component.
     number: usize,
 }
 
@@ -62,7 +62,7 @@ impl ShortName {
     pub fn fit(&self, width: usize) -> String {
         if !self.has_collision {
             let elided = elide_scope(&self.bare, width);
-            // The remaining suffix, with its leading `::`, may also end another name.
+            // After elision, the remaining suffix (with its leading `::`) may match another name.
             let is_ambiguous = |tail: &str| tail.len() + 2 <= self.shared_suffix;
             if !elided.strip_prefix('…').is_some_and(is_ambiguous) {
                 return elided;

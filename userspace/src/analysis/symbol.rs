@@ -52,7 +52,7 @@ pub enum Kind {
     Placeholder,
     Sleeping,
     Preempted,
-    /// A file that was read, or swap.
+    /// The file that a read or a page fault accessed, or swap.
     Disk,
 }
 

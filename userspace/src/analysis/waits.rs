@@ -28,11 +28,12 @@ pub struct Wait {
     pub wake: Option<Wakeup>,
 }
 
-/// The waits of one site that were woken from the same stack.
+/// Statistics of those waits at one site that were woken from the same stack.
 #[derive(Clone, Debug)]
 pub struct Waker {
-    /// The waker of the longest wait, or `None` for an IRQ.
+    /// The thread that ended the longest of them, or `None` for an IRQ.
     pub thread: Option<ThreadId>,
+    /// The number of distinct waking threads besides `thread`.
     pub other_threads: usize,
     /// Outermost first.
     pub functions: Vec<FunctionId>,
@@ -151,7 +152,7 @@ pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
     wakes.sort_by_key(|wake| (wake.wakee_tid, wake.time));
     let with_wake = |(wait, end): (Wait, u64)| {
         let tid = profile.threads[wait.thread].tid;
-        // Start and length are rounded separately, so the end may be 1 µs early.
+        // Start and length are rounded separately, so the end may be 1 µs before the wake-up.
         let latest = (tid, end.saturating_add(1));
         let after = wakes.partition_point(|wake| (wake.wakee_tid, wake.time) <= latest);
         let wake = after.checked_sub(1).map(|last| *wakes[last]);

@@ -14,7 +14,6 @@ pub enum Machine {
     Arm64,
 }
 
-/// The running kernel's architecture.
 impl Default for Machine {
     fn default() -> Self {
         Self::NATIVE
@@ -46,8 +45,7 @@ impl Machine {
         }
     }
 
-    /// Returns a task's architecture, given that `self` is the kernel's. 32-bit Arm code is not
-    /// unwound.
+    /// Returns a task's architecture under a kernel of `self`. `None` for 32-bit Arm (unsupported).
     #[inline]
     pub fn of_task(self, is_32_bit: bool) -> Option<Self> {
         match self {

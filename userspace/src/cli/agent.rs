@@ -127,7 +127,7 @@ impl Args {
         Server::new(protocol, url, self.push_headers.clone(), self.push_timeout)
     }
 
-    /// Returns the environment variables with push credentials, to hide from the command.
+    /// Returns the environment variables with push credentials, to hide from the profiled command.
     fn secret_vars(&self) -> Vec<&str> {
         let is_otlp = self.push.as_ref().is_some_and(|it| it.starts_with("otlp="));
         let otlp_var = is_otlp.then_some(OTLP_HEADERS_VARIABLE);
@@ -169,7 +169,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         &args.secret_vars(),
         &mut settings,
     )?;
-    let mut supervisor = Supervisor::new(child, false, true)?;
+    let mut supervisor = Supervisor::new(child, /* snapshots */ false, /* quiet */ true)?;
     let (target, rate) = (settings.target.clone(), settings.rate);
     let (mut collector, cuts) = Collector::continuous(settings, args.every);
     // Start sampling first, so that a permission error leaves no directory behind.

@@ -108,8 +108,8 @@ impl Destination {
             Ok(path) => path,
             Err(cause) => return save_fallback(&mut finished.profile, Detail::Totals, cause),
         };
-        // If JIT code reused an address for several functions, rewrite the capture to separate them
-        // by time. If that fails, the address keeps all the symbols it ever had.
+        // If a JIT reused an address for several functions, rewrite the capture to attribute each
+        // sample by its timestamp. If that fails, the address keeps all the symbols it ever had.
         if let Some(capture) = self
             .streamed
             .as_ref()
@@ -160,7 +160,7 @@ impl Destination {
         if let Some(output) = self.initial.take() {
             return Ok(output);
         }
-        // Only a FIFO can get a new consumer. Other streams would concatenate two profiles.
+        // A named FIFO can be reopened for a new consumer. Other streams would get two profiles.
         let is_named_pipe = self.is_pipe && fs::canonicalize(&self.path).is_ok();
         anyhow::ensure!(
             self.is_file || is_named_pipe,
@@ -179,7 +179,7 @@ impl Destination {
         }
     }
 
-    /// Renames `output` into place, first backing up a file that the user did not ask to replace.
+    /// Renames `output` into place. First backs up an earlier snapshot or the default output file.
     fn commit(&self, output: Output, is_first: bool) -> Result<()> {
         if let Some(old) = output.target().filter(|it| it.is_file()) {
             let backup = if is_first {

@@ -73,8 +73,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut destination = Destination::open(path, args.export.options(settings.search.clone()))?;
     let mut supervisor = Supervisor::new(child, args.last.is_some(), args.quiet)?;
     Supervisor::set_on_stop_signal(&destination.is_stopping)?;
-    // A recording with no end stops once its output has moved to a fallback file. Otherwise it
-    // would fill one filesystem after another.
+    // A recording with no command or duration stops once a write error has moved its output to a
+    // fallback file. Otherwise it would fill one filesystem after another.
     if args.command.is_empty() && args.duration.is_none() {
         supervisor.stop = destination.has_moved.clone();
     }
@@ -104,7 +104,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .flatten()
     {
         match args.write(&mut destination, &mut profile) {
-            Ok(it) => args.print_status(&written(&profile, &it.path)),
+            Ok(it) => args.print_status(&end_message(&profile, &it.path)),
             Err(error) => super::print_error(&error),
         }
         reason = supervisor.next(&collector, &target, deadline)?;
@@ -149,7 +149,7 @@ pub fn prepare_command(
     Ok(child)
 }
 
-/// Lets the command `exec`. On failure, prints the error and returns a shell's exit status for it.
+/// Lets the command `exec`. On failure, prints the error and returns 126 or 127, like a shell.
 pub fn release_command(supervisor: &mut Supervisor, command: &[OsString]) -> Option<ExitCode> {
     let error = supervisor.child.as_mut()?.release().err()?;
     let name = Name::new(command[0].as_encoded_bytes());
@@ -204,7 +204,7 @@ fn start_message(args: &Args, collector: &Collector) -> String {
     text
 }
 
-fn written(profile: &Profile, path: &Path) -> String {
+fn end_message(profile: &Profile, path: &Path) -> String {
     let count = pluralize(profile.sample_count(), "sample");
     let file = fs::metadata(path).ok().filter(|file| file.is_file());
     let size = file
@@ -215,7 +215,7 @@ fn written(profile: &Profile, path: &Path) -> String {
 
 fn summarize(profile: &Profile, path: &Path) -> Result<()> {
     let mut text = Vec::new();
-    writeln!(text, "sysprof-rs: {}", Name::new(written(profile, path)))?;
+    writeln!(text, "sysprof-rs: {}", Name::new(end_message(profile, path)))?;
     if profile.samples.is_empty() {
         write_advice(profile, &mut text)?;
     } else {

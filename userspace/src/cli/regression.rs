@@ -7,7 +7,7 @@ use crate::sys::stderr;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
 
-/// Fails if the total time rose by more than `limit` percent, and by more than noise.
+/// Fails if the total time rose by more than `limit` percent, and beyond the margin of error.
 pub fn check_time(diff: &Diff, limit: f64) -> Result<()> {
     ensure!(
         diff.comparison.scale.is_some(),
@@ -58,7 +58,7 @@ pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
     Ok(())
 }
 
-/// Fails if a function's share of the profile rose significantly, by more than `limit` points.
+/// Fails if a function's share rose significantly, by more than `limit` percentage points.
 pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
         [("self", change.self_share), ("total", change.total_share)]

@@ -1,6 +1,5 @@
 //! Caches the mapped code files and their *sites*: the distinct instructions seen in stacks, each
-//! with an ID and an unwind rule. It is independent of any profile, so it is kept when a continuous
-//! recording starts its next profile.
+//! with an ID and an unwind rule. It outlives the individual profiles of a continuous recording.
 //!
 //! Only this cache holds the files open. It counts each file's mappings. A file with none is
 //! *idle*, and stays open for a while because the same program is often run again.
@@ -44,7 +43,7 @@ pub struct ClosedFile {
 
 struct OpenFile {
     source: CodeSource,
-    /// The file's profile entry. It needs the ELF headers, so it is created at the first sample.
+    /// The entry for a profile's file table. It needs the ELF headers, so the first sample sets it.
     entry: Option<File>,
     mappings: usize,
     /// Keyed by [`CodeOffset::offset`].
@@ -64,8 +63,7 @@ struct CachedSite {
 pub struct AddressCaches {
     /// For unwinding stack copies.
     pub sites: AddressCache<Site>,
-    /// For frames that are already unwound. Keyed by the frame as the sample holds it, flags
-    /// included.
+    /// For frames that are already unwound. The key is the raw frame word, with its flag bits.
     pub site_ids: AddressCache<SiteId>,
 }
 
@@ -86,7 +84,7 @@ pub struct CodeCache {
     /// Keyed by [`CodeSource::identity`].
     ids_by_source: FxHashMap<usize, CodeFileId>,
     last_id: u64,
-    /// Files without mappings, and when [`Self::close_idle`] first saw each idle.
+    /// Files without mappings, and the timestamp at which [`Self::close_idle`] first saw each.
     idle: FxHashMap<CodeFileId, Option<u64>>,
     /// Indexed by [`SiteId`].
     positions: Vec<CodeOffset>,
@@ -246,7 +244,7 @@ impl CodeCache {
             .collect()
     }
 
-    /// Stale sites can stay in the address caches: their versions match no live address space.
+    /// The file's sites may stay in `by_address`: they are tagged with outdated mapping versions.
     fn close(&mut self, id: CodeFileId) -> Option<ClosedFile> {
         self.idle.remove(&id);
         let file = self.files.remove(&id)?;

@@ -18,11 +18,11 @@ pub(super) struct Merger {
     pub builder: Builder,
     /// Processes with no recorded exit, by boot id and origin (host and labels), and then by pid.
     running: FxHashMap<(Name, Origin), FxHashMap<u32, ProcessId>>,
-    /// Whether the profiles differ in their hosts or labels.
+    /// Whether the profiles differ in host or labels, so that each process must store its own.
     has_origins: bool,
 }
 
-/// Concatenates profiles by start time. Symbolize them first: their boots or builds may differ.
+/// Concatenates profiles by start time. Symbolize them first, as their binaries may differ.
 pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     if profiles.len() == 1 {
         return Ok(profiles.remove(0));
@@ -53,7 +53,7 @@ fn is_unnamed(event: &EventKind) -> bool {
     &*event.name == "samples"
 }
 
-/// Treats all clock events (perf's `cpu-clock`, our `cpu`, unnamed) as equal, at any frequency.
+/// Compares events. All clocks (`cpu-clock`, `cpu` and unnamed events) are equal, at any rate.
 fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
     let may_be_clock = |event: &EventKind| event.period_ns.is_some() || is_unnamed(event);
     a.unit == b.unit && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
@@ -148,7 +148,7 @@ impl Merger {
         }
     }
 
-    /// Adds a profile, offsetting its timestamps by `start`. The caller sets the merged duration.
+    /// Adds a profile, shifting its timestamps by `start`. The caller sets the merged duration.
     pub fn add(&mut self, from: &Profile, start: u64) -> Result<()> {
         self.add_info(&from.info);
         let profile = &mut self.builder.profile;

@@ -1,5 +1,5 @@
-//! Encodes requests for Pyroscope's `push.v1.PusherService/Push` (`api/push/v1/push.proto`): a
-//! series' labels and a pprof profile.
+//! Encodes requests for Pyroscope's `push.v1.PusherService/Push` (`api/push/v1/push.proto`). Each
+//! holds one pprof profile and its labels.
 
 use std::collections::BTreeMap;
 use std::io::Write;

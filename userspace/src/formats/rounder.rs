@@ -2,7 +2,7 @@
 
 use crate::profile::Unit;
 
-/// Divides weights by a fixed step, carrying each remainder into the next weight.
+/// Converts weights to counts of `step`, carrying each remainder into the next weight.
 pub struct WeightRounder {
     step: u64,
     unit: Unit,
@@ -27,7 +27,7 @@ impl WeightRounder {
         sum / self.step
     }
 
-    /// Returns a note on the weight of one count, unless that is one sample or one event.
+    /// Returns a note on how much weight one count represents, unless it is one sample or event.
     pub fn note(&self) -> Option<String> {
         let unit = match self.unit {
             Unit::Samples | Unit::Events if self.step == 1 => return None,

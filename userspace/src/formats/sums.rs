@@ -15,7 +15,6 @@ pub struct Sum {
     pub bytes: u64,
 }
 
-/// Returns the sums, sorted by thread and then by stack.
 pub fn sums(selection: &Selection) -> Vec<Sum> {
     let mut sums = aggregate(selection.samples().map(|(sample, weight)| Sum {
         thread: sample.thread,

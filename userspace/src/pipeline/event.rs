@@ -10,8 +10,7 @@ use crate::code::image::{Image, JitMap};
 use crate::profile::{Losses, Name, Usage};
 use crate::sys::device::Device;
 
-/// The events of one time range, in any order. Interpreting them never needs an event from a later
-/// batch.
+/// The events of one time range, in any order. They never depend on an event of a later batch.
 #[derive(Default)]
 pub struct Batch {
     pub events: Vec<Event>,
@@ -23,12 +22,10 @@ pub struct Batch {
     pub usage: Usage,
     /// Warnings for [`crate::profile::Info::notes`].
     pub notes: Vec<Name>,
-    /// The kernel module's device, to upload unwind tables to. Set only in a recording's first
-    /// batch from that device.
+    /// The kernel module's device, for uploading unwind tables. Set only in its first batch.
     pub table_device: Option<Device>,
-    /// Whether the module copied a stack because a table page (the unwind rules for 64 kB of a
-    /// file) was missing. It keeps doing so until this batch is processed and the rules are
-    /// uploaded.
+    /// Whether the module had to copy a stack because it had no unwind rules for some code. It
+    /// keeps doing so until this batch is processed and the rules are uploaded.
     pub needs_tables: bool,
     /// Python code objects, in the module's encoding.
     pub python_code: Vec<u64>,
@@ -46,8 +43,8 @@ impl Batch {
         });
     }
 
-    /// Adds a sample whose cause is [`Cause::Count`]. Most batches hold only such samples, and
-    /// [`Self::only_counter_samples`] lets several passes over those batches be skipped.
+    /// Adds a sample whose cause is [`Cause::Count`]. Most batches hold only such samples, which
+    /// lets the pipeline skip several passes: see [`Self::only_counter_samples`].
     #[inline(always)]
     pub fn push_counter_sample(&mut self, time: u64, pid: u32, tid: u32, sample: RawSample) {
         debug_assert!(matches!(sample.cause, Cause::Count(_)));
@@ -77,8 +74,8 @@ impl Batch {
         before - self.events.len()
     }
 
-    /// Moves the events with a timestamp after `time` to `later`. The samples must be perf's, which
-    /// have no frames that the kernel module unwound.
+    /// Moves the events with a timestamp after `time` to `later`. Only for samples from perf: it
+    /// does not move frames that the kernel module unwound.
     pub fn move_events_after(&mut self, time: u64, later: &mut Self) {
         for mut event in self.events.extract_if(.., |event| event.time > time) {
             if let EventData::Sample(sample) = &mut event.data {
@@ -91,7 +88,7 @@ impl Batch {
         }
     }
 
-    /// Returns the size of the batch's buffers, which the limits on batches and their queue use.
+    /// Returns the bytes in use, which count towards the memory limits of a drain and of the queue.
     pub fn bytes(&self) -> usize {
         let words = self.words.len() + self.python_code.len();
         size_of_val(&self.events[..]) + words * size_of::<u64>()
@@ -170,7 +167,7 @@ pub struct RawSample {
     /// Each list of frames is an instruction pointer followed by return addresses.
     pub first_word: usize,
     pub n_kernel_frames: u16,
-    /// The fields after this one describe the user stack from the frame where the module stopped.
+    /// The module's partial unwind, if any. The fields below describe the rest of the user stack.
     pub unwound: InKernelUnwind,
     pub n_chain_frames: u16,
     pub n_stack_words: u32,
@@ -242,9 +239,9 @@ pub struct InKernelUnwind {
     pub n_frames: u16,
     pub end: UnwindEnd,
     pub python: PythonSpan,
-    /// Bytes of stack omitted between the two halves of the copy.
+    /// If only the two ends of a large stack were copied, the bytes omitted between them.
     pub stack_gap: u32,
-    /// Address where unwinding ended. In a caller frame, the return address minus one.
+    /// Address at which unwinding stopped. For a caller, this is the return address minus one.
     pub address: u64,
 }
 
@@ -255,7 +252,7 @@ pub enum UnwindEnd {
     Outermost,
     /// Reached the frame limit.
     TooDeep,
-    /// The table page for this address has not been uploaded.
+    /// The unwind rules for this address have not been uploaded.
     NoTable,
     /// Any other frame that the module leaves to user space.
     Stopped,
@@ -282,7 +279,7 @@ pub enum Cause {
     /// A major page fault at this address.
     MajorFault(u64),
     Read(Box<FileRead>),
-    /// The thread is being switched out. Its next `SwitchIn` determines the weight.
+    /// The thread is being switched out. The weight is the time until its next `SwitchIn`.
     Switch,
     /// The thread, or an IRQ that interrupted it, wakes another thread.
     Wake {
@@ -296,7 +293,7 @@ pub struct FileRead {
     pub path: Arc<Path>,
     pub offset: u64,
     pub bytes: u64,
-    /// Caused by a page fault, which gets its own sample if the thread had to wait.
+    /// Whether a page fault caused the read. The fault gets its own sample if the thread blocked.
     pub in_fault: bool,
 }
 

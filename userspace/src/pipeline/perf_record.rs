@@ -27,9 +27,9 @@ pub struct RecordLayout {
     /// The kernel's limit on callchain length.
     pub max_frames: usize,
     pub is_precise: bool,
-    /// The event is known not to have `build_id` set, so its `MMAP2` records hold inodes whatever
-    /// their header says. Since Linux 5.12, many kernels leak `PERF_RECORD_MISC_MMAP_BUILD_ID` to
-    /// every event served after one that requested it, such as another perf instance's.
+    /// Whether the event is known not to have `build_id` set, so that its `MMAP2` records hold
+    /// inodes whatever their header says. Since Linux 5.12, many kernels leave the header's build
+    /// ID flag set for all events after one that requested it, even in another perf instance.
     pub no_build_ids: bool,
 }
 
@@ -43,8 +43,8 @@ pub struct PerfSample<'a> {
     pub data_address: u64,
     pub in_kernel: bool,
     in_guest: bool,
-    /// `ip` is the instruction that caused the event, whereas the callchain starts at the later one
-    /// that was interrupted (skid).
+    /// Whether `ip` is the exact instruction that caused the event. The callchain starts at the
+    /// later instruction that was interrupted (skid).
     is_precise: bool,
     ip: u64,
     chain: &'a [u64],
@@ -67,7 +67,7 @@ pub struct MapEntry {
     /// Major and minor.
     pub device: (u32, u32),
     pub inode: u64,
-    /// Replaces `device` and `inode` if the event has `build_id` set.
+    /// Set instead of `device` and `inode` if the perf event requested build IDs.
     pub build_id: Vec<u8>,
     pub path: Vec<u8>,
 }
@@ -141,7 +141,7 @@ impl RecordLayout {
         self.sample_type & u64::from(field) != 0
     }
 
-    /// Returns the word index of a record's timestamp, given `PERF_SAMPLE_TIME` and
+    /// Returns the word index of a record's timestamp. Needs `PERF_SAMPLE_TIME` and
     /// `sample_id_all`.
     pub fn time_index(&self, header: Header) -> Option<usize> {
         let count = |fields: u32| (self.sample_type & u64::from(fields)).count_ones() as usize;
@@ -359,7 +359,7 @@ impl PerfSample<'_> {
             cause,
             in_kernel: self.in_kernel,
             first_word,
-            // A record is at most 64 kB.
+            // The counts fit, since a record is at most 64 kB.
             n_kernel_frames: kernel.len() as u16,
             unwound: Default::default(),
             n_chain_frames: user.len() as u16,

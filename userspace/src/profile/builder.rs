@@ -108,7 +108,7 @@ impl Builder {
         })
     }
 
-    /// Adds a location that may be symbolized already.
+    /// Interns a location from another profile, keeping its frames if it is symbolized already.
     pub(super) fn copy_location(&mut self, location: Location) -> LocationId {
         let id = self.location(location.file, location.offset);
         let existing = &mut self.profile.locations[id];
@@ -135,10 +135,9 @@ impl Builder {
         self.symbolic_location(function, false)
     }
 
-    /// Extends `stack` by `frames`, last first, and returns the number of frames consumed. This
-    /// fast path needs no hashing, because it only handles nodes that directly follow their parent
-    /// in the table, or can be appended there. It stops at any other frame, or one without a
-    /// location.
+    /// Extends `stack` by `frames`, outermost (last) first, and returns how many it consumed. This
+    /// fast path needs no hashing: it only handles nodes that directly follow their parent in the
+    /// table, or can be appended there. It stops at any other frame, or one without a location.
     #[inline(always)]
     pub fn extend_run<T: Copy>(
         &mut self,
@@ -152,7 +151,7 @@ impl Builder {
         let (new_frames, existing_frames) = frames.split_at(frames.len() - n_existing);
         let following = &following[..n_existing];
         for count in 0..n_existing {
-            // No node has `NO_LOCATION`, so the comparison below covers that case.
+            // No node has `NO_LOCATION`, so a frame without a location fails the comparison too.
             let location = locate(existing_frames[n_existing - 1 - count]);
             if following[count].location != location
                 || following[count].parent != stack.after(count)

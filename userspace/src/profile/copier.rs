@@ -30,7 +30,7 @@ impl<'a> Copier<'a> {
         }
     }
 
-    /// Copies all stacks, and maps the threads to `threads`, which the builder has already.
+    /// Copies all stacks. `threads` holds the builder's existing id for each thread of the source.
     pub fn with_all_stacks(mut self, threads: Vec<ThreadId>) -> Self {
         self.threads = threads.into_iter().map(Some).collect();
         for (index, node) in self.from.stacks.iter().enumerate() {
@@ -40,7 +40,6 @@ impl<'a> Copier<'a> {
         self
     }
 
-    /// Copies all samples and wake-ups.
     pub fn with_all_samples(mut self) -> Self {
         for sample in &self.from.samples {
             let sample = self.sample(sample);

@@ -38,7 +38,7 @@ fn redact(line: &str, comm: Option<&str>) -> Name {
     // The arguments were joined with spaces, so a word may be only part of an argument.
     let words: Vec<&str> = line.split(' ').collect();
     let first_word = base_name(words[0]);
-    // The first word may be a fragment of a path with spaces, or a title set by the process.
+    // Prefer the comm if the first word differs: it may be part of a path, or a process title.
     let program = comm.filter(|comm| !line.is_empty() && !first_word.starts_with(comm));
     let mut kept = vec![program.unwrap_or(first_word)];
     let mut follows_secret_option = false;
@@ -54,7 +54,7 @@ fn redact(line: &str, comm: Option<&str>) -> Name {
 }
 
 /// Redacts a process name if it may contain arguments: npm and others copy theirs into the comm,
-/// and some formats name a process by its command line. `line` is `None` for an imported profile.
+/// and some formats name a process by its command line. `command_line` is `None` if imported.
 fn redact_name(name: &str, line: Option<&str>) -> Option<Name> {
     let mut words = name.split(' ');
     let (first, second) = (words.next()?, words.next()?);

@@ -32,8 +32,8 @@ pub struct Setup {
     pub accounted_by_ticks: bool,
 }
 
-/// The target's CPU time as the kernel accounts it, and how much of it was sampled. All fields
-/// cover the same time ranges, so they stay comparable when summed over any set of intervals.
+/// The target's CPU time as the kernel accounts it, and how much of it was sampled. All fields are
+/// measured over the same time range, so they stay comparable when profiles are merged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Usage {
@@ -42,10 +42,11 @@ pub struct Usage {
     pub sampled_ns: u64,
     /// Approximate part of `cpu_ns` spent in the kernel.
     pub kernel_ns: u64,
-    /// Part of `cpu_ns` that per-thread counters miss: process teardown and setuid programs.
+    /// Part of `cpu_ns` spent after the kernel detached a thread's perf counters, as it does in
+    /// process teardown and for setuid programs.
     pub detached_ns: u64,
     pub threads_started: u64,
-    /// CPU time of children that existed before attaching. Not included in `cpu_ns`.
+    /// CPU time of the target's children that predate the recording. Not included in `cpu_ns`.
     pub children_ns: u64,
 }
 

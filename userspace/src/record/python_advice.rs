@@ -25,7 +25,7 @@ pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
     }
 }
 
-/// Returns `None` if the file can no longer be read.
+/// Detects the interpreter in `file`. Returns `None` if the file can no longer be read.
 fn inspect_interpreter(file: &File) -> Option<Result<Interpreter, Unsupported>> {
     let image = program::image_of(file);
     image.elf().ok()?;

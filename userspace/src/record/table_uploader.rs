@@ -1,8 +1,8 @@
-//! Uploads unwind tables to the kernel module on demand, one table page (the rules for 64 kB of a
-//! file) at a time, and drops them when their files are closed.
+//! Uploads unwind tables to the kernel module on demand, and drops them when their files close. The
+//! unit of upload is a "table page": the CFI rows for 64 kB of a file, not a memory page.
 //!
-//! Uploads are only an optimisation. A sample that needs a table page which the module does not
-//! have (a miss) carries a stack copy, which is unwound in user space.
+//! Uploads are only an optimisation. If the module needs rows that it does not have (a miss), the
+//! sample carries a stack copy instead, which is unwound in user space.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -64,8 +64,8 @@ impl TableUploader {
             let file = self.files.entry(id).or_default();
             let is_due = match (file.table_pages.get(&offset), missed_at) {
                 (None, _) => true,
-                // The module has dropped the table page, as it does when the inode changes.
-                (Some(&sent), Some(missed)) => missed > sent + RESEND_INTERVAL_NS,
+                // A miss well after the upload: the module dropped it, as when the inode changes.
+                (Some(&sent), Some(missed_at)) => missed_at > sent + RESEND_INTERVAL_NS,
                 (Some(_), None) => false,
             };
             if !is_due {
@@ -78,14 +78,14 @@ impl TableUploader {
             }
             self.upload_table_page(id, image, offset);
         }
-        for (id, image, missed) in readahead {
-            for offset in self.unsent_neighbours(id, image, missed) {
+        for (id, image, miss_offset) in readahead {
+            for offset in self.unsent_neighbours(id, image, miss_offset) {
                 self.upload_table_page(id, image, offset);
             }
         }
     }
 
-    /// Returns unsent table pages of the segment that contains `missed`, nearest first.
+    /// Returns the offsets of unsent table pages in the segment of `miss_offset`, nearest first.
     fn unsent_neighbours(&self, id: CodeFileId, image: &Image, missed: u64) -> Vec<u64> {
         let (Ok(elf), Some(file)) = (image.elf(), self.files.get(&id)) else {
             return Vec::new();
@@ -137,7 +137,7 @@ impl TableUploader {
 
     pub fn drop_tables(&mut self, files: &[CodeFileId]) {
         let sent = files.iter().filter_map(|id| self.files.remove(id)?.table);
-        // This fails only when out of memory, and closing the session then releases them.
+        // This fails only when out of memory. Closing the session still frees the tables.
         let _ = self.device.drop_tables(&sent.collect::<Vec<_>>());
     }
 }

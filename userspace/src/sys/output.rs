@@ -123,7 +123,7 @@ impl Output {
         self.writer.stop_flag = self.is_pipe().then(|| flag.clone());
     }
 
-    /// Returns a second handle, for an output that keeps growing after its commit.
+    /// Returns a second handle, for an output that keeps growing after [`Self::commit`].
     pub fn file(&self) -> io::Result<OutputFile> {
         Ok(OutputFile {
             file: self.writer.file.try_clone()?,
@@ -143,7 +143,7 @@ impl Output {
         (self.writer.file.sync_data()).with_context(|| cannot_write(&self.path))
     }
 
-    /// Renames the temporary file to the destination.
+    /// Gives the temporary file, if there is one, the destination's path.
     pub fn commit(self) -> Result<()> {
         let Some((temp, target)) = self.temp else {
             return Ok(());

@@ -1,4 +1,5 @@
-//! Tests that the known call graphs of `shapes.c` yield complete stacks and exact weights.
+//! Tests that the known call graphs of `shapes.c` yield complete stacks and exact weights. The
+//! workloads take a fixed number of page faults, each of which is sampled.
 
 use crate::support::recording::Stacks;
 use crate::support::sync::FAULTS;

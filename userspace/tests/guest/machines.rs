@@ -1,5 +1,4 @@
-//! Tests recording under memory limits, across cgroup re-creation and CPU hotplug, and on idle
-//! CPUs.
+//! Tests recording under memory limits, across cgroup re-creation and CPU hotplug, and when idle.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -37,7 +36,8 @@ fn with_cgroup() -> Scratch {
     scratch.with_cleanup("rmdir tree/group; umount tree")
 }
 
-/// A `faulter serve` process, which sleeps between requests.
+/// A `faulter serve PAGES [STACK_KB]` process. It sleeps between requests: `t` to touch the pages,
+/// `s` to spin.
 struct Faulter(Running);
 
 impl Faulter {
@@ -265,7 +265,7 @@ fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
                 reading.is_some()
             });
             faulter.touch();
-            // Longer than one step of the rescan.
+            // Outlast one step of the rescan, so that the recorder drains its rings in between.
             std::thread::sleep(Duration::from_millis(3));
         }
         drop(listener);
@@ -285,8 +285,8 @@ fn cpu_hotplug_is_followed_without_sysfs_or_overruns() {
     );
 }
 
-/// When the offlining fails at this step, the kernel has already detached the CPU's counters, and
-/// it sends no uevent.
+/// Makes the offlining fail at the `smpboot/threads` state. By then the kernel has detached the
+/// CPU's counters, and it sends no uevent.
 #[test]
 fn an_aborted_cpu_offline_is_followed() {
     assert_hotplug_is_followed(
@@ -341,8 +341,7 @@ fn the_agent_sends_an_idle_cpu_no_ipis() {
     }
 }
 
-/// Softirqs cannot be sampled by page faults, only by a timer, so this test waits for a minimum
-/// sample count.
+/// Only a timer can sample softirqs (they take no page faults), so this waits for five samples.
 #[test]
 fn softirqs_on_an_idle_cpu_are_shown_but_idle_time_is_not() {
     for backend in BACKENDS {

@@ -44,7 +44,7 @@ fn record_with(scratch: &Scratch, variable: (&str, &str), arguments: &[&str]) {
     succeed(&mut fake_recorder(scratch, &[variable], &[], arguments));
 }
 
-/// Records [`FAULTER`] with [`on_machine`] and returns the weight of [`TOUCH`].
+/// Records [`FAULTER`] with a [`fake_recorder`], and returns the weight of [`TOUCH`].
 fn touch_weight(
     scratch: &Scratch,
     variables: &[(&str, &str)],
@@ -110,7 +110,7 @@ fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
     for module in ["kvm_intel", "kvm_amd"] {
         assert!(excludes_guests(&[("FAKE_VM", "starting")], module, "Y\n"));
     }
-    // If sysfs does not show the mediated PMU, the error from `perf_event_open` does.
+    // If sysfs does not show that the PMU is mediated, the error from `perf_event_open` does.
     assert!(excludes_guests(&[("FAKE_VM", "running")], "kvm_intel", ""));
 }
 
@@ -152,7 +152,7 @@ fn hybrid_cpus_count_on_both_pmus_or_get_a_note() {
         ("sys/bus/event_source/devices/cpu_atom/type", "10\n"),
     ];
     let options = ["-ecycles", "-c100", "taskset", "-c", "1"];
-    // CPU 1 counts cycles only with the given PMU type.
+    // CPU 1 counts cycles only for this PMU type. 10 is `cpu_atom`'s; 99 matches no PMU.
     let record = |pmu| touch_weight(&scratch, &[("FAKE_CPU1_PMU", pmu)], &files, &options);
     assert_eq!(record("10"), 1000);
     assert!(!scratch.notes().contains("cannot count"));

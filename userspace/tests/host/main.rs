@@ -1,4 +1,4 @@
-//! Command-line tests that run on the host, without the kernel module. Tests that need root are
+//! Command-line tests on the host, without the kernel module. Those that need root are
 //! `#[ignore]`d.
 
 #[path = "../support/mod.rs"]

@@ -40,7 +40,6 @@ pub fn scratch() -> Scratch {
     scratch
 }
 
-/// Creates a scratch directory with `three_to_one.c` compiled as `app`.
 pub fn with_app() -> Scratch {
     let scratch = Scratch::new();
     scratch.shell(r#"cc -O1 -g -fno-omit-frame-pointer -o app "$SOURCES/three_to_one.c""#);

@@ -52,7 +52,6 @@ impl Scratch {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    /// Builds a command that runs in this directory.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command
@@ -113,7 +112,6 @@ impl Drop for Scratch {
     }
 }
 
-/// Splits a command line at whitespace.
 pub fn words(line: &str) -> Vec<&str> {
     line.split_whitespace().collect()
 }

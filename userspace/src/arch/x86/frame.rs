@@ -100,6 +100,7 @@ impl FrameInstruction for X86Instruction {
     fn allows_depth(&self, depth: u64) -> bool {
         match self.0.mnemonic() {
             Mnemonic::Ret => depth == 0,
+            // The x86-64 ABI aligns `sp` to 16 bytes at a call; the return address takes 8.
             Mnemonic::Call => self.1 != 8 || depth % 16 == 8,
             _ => true,
         }

@@ -39,7 +39,7 @@ pub struct CfiRow {
     pub registers: Vec<(Register, RegisterRule<usize>)>,
     /// The bytes that the rules' expressions refer to.
     pub expressions: Vec<u8>,
-    /// The next frame was interrupted by a signal, so its `ip` is not a return address.
+    /// Whether this is a signal frame. If so, the next frame's `ip` is not a return address.
     pub is_signal_frame: bool,
 }
 
@@ -229,7 +229,7 @@ impl CfiTable {
     }
 
     /// Yields the range of each function that overlaps `range`, with its FDE if that is a
-    /// [`SimpleFde`]. A function with any other FDE is assumed to extend to the next.
+    /// [`SimpleFde`]. Any other function is assumed to extend to the start of the next one.
     pub fn entries(
         &self,
         machine: Machine,

@@ -152,8 +152,8 @@ impl Interpreter {
         self.minor_version >= 12
     }
 
-    /// Returns the layout to send to the kernel module for a process that maps the file's `offset`
-    /// at `mapped`. Returns `None` unless the mapping contains the eval loop.
+    /// Returns the layout for the kernel module, relocated for a process whose address range
+    /// `mapped` starts at file offset `offset`. `None` unless that range has the eval loop.
     pub fn layout_in_process(
         &self,
         pid: u32,
@@ -203,9 +203,8 @@ impl Interpreter {
                 *entries.entry(function).or_default() += 1;
             }
         }
-        // Require three distinct jump targets in a function. Bytes that only look like a jump
-        // rarely point into a function at all, and tail calls to a function all have the same
-        // target.
+        // A cold part has at least three distinct jump targets. Bytes that only look like a jump
+        // rarely point into a function at all, and all tail calls to a function share one target.
         entries.retain(|_, count| *count >= 3);
         Some(entries.into_keys().collect())
     }

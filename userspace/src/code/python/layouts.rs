@@ -7,7 +7,7 @@ use sysprof_abi::python::Field;
 #[derive(Clone, Copy)]
 pub enum Offset {
     Fixed(u16),
-    /// Stored at this byte offset in `_Py_DebugOffsets`, at the start of `_PyRuntime`.
+    /// Read from `_Py_DebugOffsets` (at the start of `_PyRuntime`), at this byte offset.
     InTable(usize),
 }
 

@@ -22,7 +22,7 @@ pub fn find_in_line_table(table: &[u8], first_line: u32, offset: u32) -> Option<
 /// Looks up a line in the format of Python 3.11+. Only an entry's first byte has the top bit set:
 ///
 /// ```text
-/// | 1 | form: 4 bits | two-byte units, less one: 3 bits |  then lines and columns, by the form
+/// | 1 | form: 4 bits | length in two-byte units - 1: 3 bits |  then the form's lines and columns
 /// ```
 pub fn find_in_location_table(table: &[u8], first_line: u32, offset: u32) -> Option<u32> {
     let mut line = i64::from(first_line);
@@ -30,6 +30,7 @@ pub fn find_in_location_table(table: &[u8], first_line: u32, offset: u32) -> Opt
     for entry in table.chunk_by(|_, next| next & 0x80 == 0) {
         let (&header, rest) = entry.split_first()?;
         line += match header >> 3 & 15 {
+            // Forms 10 to 12 encode a line delta of 0 to 2; 13 and 14 are followed by one.
             form @ 10..=12 => i64::from(form - 10),
             13 | 14 => signed_varint(rest)?,
             _ => 0,

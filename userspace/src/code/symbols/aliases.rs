@@ -48,7 +48,7 @@ fn are_libc_aliases(aliases: &[Alias]) -> bool {
         || public.iter().any(is_in_reserved)
 }
 
-/// Returns the display name for symbols at one address. The preferred symbol comes first.
+/// Returns the display name for the symbols at one address, which must be in order of preference.
 pub fn display_name<'a>(aliases: impl Iterator<Item = Alias<'a>>) -> Option<Name> {
     let mut aliases: Vec<Alias> = aliases.take(MAX_ALIASES).collect();
     if are_libc_aliases(&aliases) {

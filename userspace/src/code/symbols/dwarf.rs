@@ -30,7 +30,6 @@ pub struct DebugInfo {
     names: NameCache,
 }
 
-/// Interned function names and source paths.
 #[derive(Default)]
 struct NameCache {
     /// Keyed by mangled name.
@@ -87,7 +86,7 @@ impl DebugInfo {
         let package = dirs.iter().find_map(|dir| {
             let elf = open_elf(&dir.join(&package_name))?;
             let empty = read(&elf, None).ok()?;
-            // Load every section: the package index requires all that it lists.
+            // Load every section: gimli fails if one that the package's index lists is missing.
             DwarfPackage::load(|id| read(&elf, id.dwo_name()), empty).ok()
         });
         Self::new(dwarf.into(), package, dirs)

@@ -1,7 +1,7 @@
 //! A `gimli::Reader` that works around two problems in addr2line.
 //!
-//! - It recurses without limit on nested inlined calls, and a level takes only one byte of input.
-//!   Each DIE starts with a ULEB128, so the stack depth is checked whenever one is read.
+//! - It recurses without limit on nested inlined calls, so a crafted file could overflow the stack
+//!   with one byte per level. Each DIE starts with a ULEB128, so reading one checks the depth.
 //! - It attributes the lines of discarded code to the start of the program: see [`ZeroAddress`].
 
 use std::borrow::Cow;

@@ -1,5 +1,4 @@
-//! Symbolizes addresses in the kernel and its loadable modules, from `/proc/kallsyms` or a vmlinux
-//! file.
+//! Symbolizes addresses in the kernel and its modules, from `/proc/kallsyms` or a vmlinux file.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -14,7 +13,7 @@ use crate::code::image::{Elf, Image};
 use crate::profile::{File, FileIdentity, FileKind, KERNEL, Name, RelocSymbol, SymbolStatus};
 
 const KALLSYMS: &str = "/proc/kallsyms";
-/// A real kernel has a few hundred thousand short symbols, but an imported list is untrusted.
+/// Limits for an imported, untrusted list. A real kernel has a few hundred thousand short symbols.
 const MAX_SYMBOLS: usize = 1 << 21;
 const MAX_LINE_BYTES: usize = 16 << 10;
 /// kallsyms has no sizes. An address further than this from a symbol is not attributed to it.
@@ -62,7 +61,7 @@ pub fn scan_kallsyms(
     input: impl BufRead,
     mut visit: impl FnMut(&[u8], Range<u64>) -> ControlFlow<()>,
 ) {
-    // Symbols that share an address share their end.
+    // The symbols at `start`. They are visited once the next address, their end, is known.
     let mut names: Vec<Vec<u8>> = Vec::new();
     let mut start = 0;
     for text in input.split(b'\n').map_while(Result::ok) {
@@ -114,7 +113,7 @@ struct Symbol {
     address: u64,
     /// Among symbols at one address, the lowest rank is shown.
     rank: u8,
-    /// Offset of its line in `Kallsyms::text`.
+    /// Byte offset of the symbol's line in `Kallsyms::lines`.
     line: usize,
 }
 
@@ -125,7 +124,7 @@ pub struct Kallsyms<R> {
     symbols: Vec<Symbol>,
     /// Address range of the core kernel symbols read so far. They come first and are sorted.
     covered: Option<(u64, u64)>,
-    /// No loadable module's symbol has been read yet.
+    /// Whether all symbols read so far belong to the core kernel, and none to a loadable module.
     is_in_core_kernel: bool,
 }
 
@@ -215,7 +214,7 @@ pub struct KernelResolver {
     /// The vmlinux file's resolver, and the KASLR offset.
     vmlinux: Option<(ElfResolver, u64)>,
     kallsyms: Option<Kallsyms<BufReader<fs::File>>>,
-    /// Modules and BPF programs may have been loaded or unloaded since `kallsyms` was read.
+    /// Whether modules or BPF programs may have been loaded or unloaded since `kallsyms` was read.
     pub(super) is_stale: bool,
 }
 

@@ -48,7 +48,7 @@ pub struct SearchOptions {
     pub max_debug_info: Option<u64>,
 }
 
-/// The file or JIT symbol files that describe mapped code, held open since the code was mapped.
+/// The source of mapped code's symbols: its ELF file, or a JIT's symbol files. It is held open.
 #[derive(Clone)]
 pub enum CodeSource {
     Image(Arc<Image>),
@@ -76,7 +76,7 @@ impl CodeSource {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ResolvedFrame {
     name: Name,
-    /// `name` comes from a symbol, and is not a placeholder.
+    /// Whether `name` comes from a symbol, as opposed to being a placeholder.
     named: bool,
     inlined: bool,
     source: Option<(Name, u32)>,

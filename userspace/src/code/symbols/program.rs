@@ -54,7 +54,7 @@ impl ElfResolver {
     ) -> Self {
         let is_unknown = file.build_id.is_empty() && file.identity == FileIdentity::Unknown;
         let image = match file.symbol_status {
-            // The recorder could not open it, so don't trust the file now at its path.
+            // The recorder could not open or identify the file, so don't trust what is at its path.
             status @ (SymbolStatus::Missing | SymbolStatus::Changed) if is_unknown => {
                 Image::opened(file.path.clone(), Err(status)).into()
             }
@@ -134,15 +134,15 @@ impl ElfResolver {
         };
         if let Ok(elf) = self.image.elf()
             && let Some(function) = self.image.go_table().and_then(|it| it.function(address))
-            // Go's internal linker also lists C functions, but with only a name.
+            // Go's internal linker also lists C functions in Go's table, but with only a name.
             && function.frame_sizes().next().is_some()
         {
             return go_frames(elf, &function, address);
         }
-        let function = || self.image.eh_frame()?.function(address);
+        let fde_range = || self.image.eh_frame()?.function(address);
         let symbol = plt_name(&self.image, &mut self.symbols, address)
             .or_else(|| unpadded_trampoline(&self.image, &mut self.symbols, address))
-            .or_else(|| self.symbols.find(address, function))
+            .or_else(|| self.symbols.find(address, fde_range))
             .or_else(|| signal_trampoline(&self.image, &mut self.symbols, address));
         // After identical code folding, DWARF describes only one of the merged functions.
         if let Some(name) = symbol
@@ -155,7 +155,7 @@ impl ElfResolver {
         let outermost = match symbol {
             Some(name) => ResolvedFrame::named(name),
             None if frames.first().is_some_and(|frame| frame.named) => return frames,
-            None => placeholder(function().map_or(address.0, |function| function.start)),
+            None => placeholder(fde_range().map_or(address.0, |range| range.start)),
         };
         match frames.first_mut() {
             Some(first) => {
@@ -206,9 +206,9 @@ fn signal_trampoline(
     symbol.or_else(|| is_sigreturn().then(|| Name::new(NAME)))
 }
 
-/// Symbolizes a signal trampoline on arm64, where it may have no padding, so that the byte before
-/// it is another function's last. No instruction starts at that byte, so the address can only mean
-/// the trampoline.
+/// Symbolizes a signal trampoline on arm64, which may have no padding before it. The frame's
+/// address (the return address minus one) is then another function's last byte. No instruction
+/// starts there, so the address can only mean the trampoline.
 fn unpadded_trampoline(
     image: &Image,
     symbols: &mut SymbolTable,

@@ -19,7 +19,7 @@ pub const MAX_SCANNED_WORDS: u64 = 256;
 /// The lower scan limit for a candidate that follows an indirect call, and so is weaker evidence.
 /// Code seldom pushes much more than its known frame size.
 const MAX_SCANNED_WORDS_INDIRECT: u64 = 12;
-/// Minimum and maximum number of further unwind steps that confirm a guess.
+/// Minimum and maximum number of further unwind steps that are taken to confirm a guessed caller.
 const MIN_CONFIRMING_STEPS: usize = 3;
 const MAX_CONFIRMING_STEPS: usize = 16;
 
@@ -70,8 +70,7 @@ pub fn may_reach(code: &impl CodeLookup, return_address: u64, callee: Address) -
     reachability(code, return_address, callee) >= Some(Reachability::Maybe)
 }
 
-/// Accepts `caller` if its call reaches `frame`'s function with a certainty of at least
-/// `min_reach`.
+/// Accepts `caller` if its call reaches `frame`'s function with at least `min_reach` certainty.
 pub fn validate_caller(
     code: &impl CodeLookup,
     frame: &Frame,
@@ -175,7 +174,7 @@ impl UserStack<'_> {
             }
             first_rejected.get_or_insert(slot);
         }
-        // A function may also be jumped to with its frame already set up, as V8's builtins are.
+        // The function may have been jumped to with a frame already set up, like V8's builtins.
         let inherited = by_frame_pointer().ok().filter(|caller| {
             first_rejected.is_none_or(|slot| slot > bp)
                 && may_reach(code, caller.registers.ip, callee)
@@ -201,7 +200,7 @@ impl UserStack<'_> {
             Err(UnwindError::Unreadable(address)) => stack.ends_before(address),
             Err(_) => false,
         };
-        // Only an interrupted function can have its return address at `sp`: calls align the stack.
+        // Calls align the stack, so the return address can be at `sp` only in an interrupted frame.
         let first_index = u64::from(!frame.is_interrupted);
         let last_index = if is_plausible {
             1
@@ -272,8 +271,8 @@ impl UserStack<'_> {
             if !frame.is_interrupted && !may_reach(code, ip, callee.address()) {
                 return false;
             }
-            // Unwinding through `candidate_bp` succeeds whichever function it belongs to, so it
-            // proves nothing. If this step did so, also require the frame size to match.
+            // An unwind step through `candidate_bp` succeeds whichever function owns that frame
+            // pointer, so it proves nothing. After such a step, the frame size must match too.
             let uses_candidate_bp =
                 candidate_bp.is_some_and(|bp| bp.wrapping_add(2 * word_size) == sp);
             if uses_candidate_bp

@@ -52,7 +52,6 @@ impl SiteId {
     }
 }
 
-/// An instruction's ID and its unwind rule.
 #[derive(Clone, Copy)]
 pub struct Site {
     pub id: SiteId,
@@ -83,7 +82,7 @@ pub struct UserStack<'a> {
     pub registers: Registers,
     /// The values of [`Registers::others`].
     pub other_registers: &'a [u64],
-    /// The instruction pointer is a return address: the kernel module has unwound the inner frames.
+    /// Whether the instruction pointer is a return address, as the module unwound the inner frames.
     pub starts_at_caller: bool,
     pub copy: StackCopy<'a>,
     /// The frame-pointer chain: the instruction pointer, then return addresses.
@@ -104,8 +103,7 @@ impl UserStack<'_> {
         if let Some(end) = self.walk(code, first_rule, &mut frame, callers) {
             return end;
         }
-        // Few stacks need more than four registers, so the others are tracked only in a second
-        // pass.
+        // Few stacks need more than `ip`, `sp`, `bp` and `bx`, so only this retry tracks the rest.
         callers.truncate(before);
         self.unwind_with_all_registers(code, first_rule, callers)
     }
@@ -160,8 +158,7 @@ impl UserStack<'_> {
                 Ok(caller) => *frame = caller,
                 Err(UnwindError::NeedsAllRegisters) => return None,
                 // A null frame pointer ends a chain, but doesn't prove that the stack is complete.
-                // Likewise, a failure with a `bp` that wasn't sampled doesn't prove that it is
-                // broken.
+                // Nor does a failure prove that the stack is broken, if `bp` wasn't sampled.
                 Err(_) if rule == Rule::FramePointer && frame.registers.bp == 0 => {
                     return Some(StackEnd::Unknown);
                 }
@@ -189,7 +186,7 @@ impl UserStack<'_> {
         }
     }
 
-    /// Takes one unwind step.
+    /// Takes one unwind step: returns the caller of `frame`.
     fn caller(
         &self,
         code: &mut impl CodeLookup,
@@ -225,7 +222,7 @@ impl UserStack<'_> {
                 self.guess_by_frame_record(code, frame)
             }
             Rule::FramePointer => self.guess_jit_caller(code, frame, lookahead),
-            // Only the frame-pointer chain leads back to the previous stack.
+            // After a stack switch, only the frame-pointer chain leads back to the previous stack.
             Rule::OnOtherStack | Rule::Outermost => Err(UnwindError::NoCaller),
         }
     }

@@ -1,5 +1,5 @@
-//! Reads a sample's stack copy: the bytes of the user stack (perf's `PERF_SAMPLE_STACK_USER`). Of a
-//! stack too large to copy, it may hold the two ends, with a gap between them.
+//! Reads a sample's stack copy: the bytes of the user stack (perf's `PERF_SAMPLE_STACK_USER`). If
+//! the stack was too large, the copy may hold only its two ends, with a gap between them.
 
 use super::frame::UnwindError;
 use crate::arch::Registers;
@@ -60,7 +60,7 @@ impl<'a> StackCopy<'a> {
             .copied()
     }
 
-    /// Returns the caller's value of a register that was saved at `slot` and is now `current`. In
+    /// Returns the caller's value of a register, given its save `slot` and its `current` value. In
     /// an epilogue, CFI still refers to a slot that was popped: that slot is below the copy, and
     /// the register is already restored.
     #[inline]
@@ -80,7 +80,6 @@ impl<'a> StackCopy<'a> {
         offset.wrapping_sub(size_of_val(self.words) as u64) < self.gap_bytes
     }
 
-    /// Like [`Self::read`], but an unreadable address is an error.
     #[inline]
     pub(super) fn try_read(&self, address: u64) -> Result<u64, UnwindError> {
         self.read(address).ok_or(UnwindError::Unreadable(address))

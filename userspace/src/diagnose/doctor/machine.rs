@@ -122,7 +122,7 @@ fn try_module() -> io::Result<bool> {
         config: 0,
         period: 1,
     };
-    Device::open_idle(device::PATH)?.configure(&mut config, &[], &[1])?;
+    Device::open_idle(device::PATH)?.configure(&mut config, &[], /* CPU mask */ &[1])?;
     Ok(config.flags & abi::CONFIG_KERNEL != 0)
 }
 

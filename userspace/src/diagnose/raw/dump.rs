@@ -31,8 +31,8 @@ impl<W: Write> Dump<'_, W> {
     pub fn classic(mut self, device: &Device) -> Result<()> {
         let (mut reader, mut accounted) = (ClassicReader::new(device)?, 0);
         while self.wait(device)? {
-            // `head` cannot show that the ring was lapped, but the count in fdinfo can. Losses are
-            // whole laps of 256 traces, so round to the nearest lap.
+            // The ring's `head` wraps, so it cannot show an overrun, but the count in fdinfo can.
+            // An overrun loses whole laps of 256 traces, so round to the nearest lap.
             let total = produced(device)?;
             let traces = reader.drain()?;
             accounted += traces.len() as u64;
@@ -43,8 +43,7 @@ impl<W: Write> Dump<'_, W> {
         Ok(())
     }
 
-    /// Configures a session and prints its traces. If `unwinds` is set, uploads unwind tables on
-    /// demand.
+    /// Configures a session and prints its traces. With `use_tables`, it uploads unwind tables too.
     pub fn configured(mut self, device: Device, rate: u64, unwinds: bool) -> Result<()> {
         let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
         let mut session = if unwinds {
@@ -64,8 +63,7 @@ impl<W: Write> Dump<'_, W> {
             let lost = session.lost();
             let mut records = session.drain()?;
             records.sort_by_key(|record| record.sample.time);
-            // Upload a table only for the newest trace that lacked one, to keep the next drain
-            // prompt.
+            // Serve only the newest table miss, so that the next drain is not delayed.
             let is_table_miss = |record: &&Record| record.unwind.end == abi::UNWIND_NO_TABLE;
             if let Some(record) = records.iter().rfind(is_table_miss) {
                 tables.upload(&session.device, record.sample.tid, record.unwind.address);

@@ -50,7 +50,6 @@ impl Setup {
         self
     }
 
-    /// Adds this process's main thread as a target.
     pub fn main_thread(self) -> Self {
         self.thread(std::process::id() as i32)
     }
@@ -87,7 +86,7 @@ impl Setup {
     }
 }
 
-/// One trace with its metadata and its payload (`name`, `stack` and `registers`).
+/// One trace (the addresses of a sample), its metadata and its variable-length payload.
 #[derive(Clone, Debug)]
 pub struct Record {
     pub cpu: usize,
@@ -95,7 +94,7 @@ pub struct Record {
     pub trace: Trace,
     pub sample: SysprofSample,
     pub unwind: SysprofUnwind,
-    /// The path of the file, for a file-read event.
+    /// The payload starts here. `name` is the file's path, for a file-read event.
     pub name: Vec<u8>,
     pub stack: Vec<u64>,
     pub registers: Vec<u64>,
@@ -211,7 +210,7 @@ impl RingReader {
         self.device.stop().context("STOP failed")
     }
 
-    /// Reads each ring in turn, at most one lap of each in case the writer is faster.
+    /// Reads each ring in turn, but at most `N_TRACES` from each, in case the module writes faster.
     pub fn drain(&mut self) -> Result<Vec<Record>> {
         if self.rings[0].view().n_rings().get() > self.rings.len() as u64 {
             self.map_rings()?;

@@ -12,7 +12,7 @@ use crate::code::unwind::table_page;
 use crate::record::host::procfs;
 use crate::sys::device::{Device, TableFile, TableId};
 
-/// All tables are dropped at this many files, since `dump` does not track which are in use.
+/// On reaching this many files all tables are dropped, as `dump` does not track which are in use.
 const MAX_FILES: usize = 128;
 
 #[derive(Default)]

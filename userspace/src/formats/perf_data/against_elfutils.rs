@@ -25,6 +25,7 @@ struct Stack {
     is_complete: bool,
 }
 
+/// Runs `script` in `dir`, with [`TESTS`] as `$0` and [`QUERY`] as `$1`. Returns its stdout.
 fn shell(dir: &Path, script: &str) -> String {
     let mut command = Command::new("sh");
     command.args(["-ec", script, TESTS, QUERY]).current_dir(dir);
@@ -145,7 +146,7 @@ fn stacks_of_real_programs_match_elfutils() {
     }
 }
 
-/// elfutils sees the library's CFI but sysprof does not, so it must unwind heuristically.
+/// The library's CFI is zeroed after elfutils has used it, so sysprof must unwind heuristically.
 #[test]
 fn a_real_library_without_cfi_gets_no_false_caller() {
     let dir = dir_with_unwinder();

@@ -24,7 +24,7 @@ fn is_kernel_address(address: u64) -> bool {
     address >> 48 == 0xffff
 }
 
-/// Returns the contents of the parentheses that `text` starts with. They may nest in a path.
+/// Returns the contents of the parentheses that `text` starts with. A path in them may have more.
 fn parenthesized(text: &str) -> Option<&str> {
     let inside = text.strip_prefix('(')?;
     let mut depth = 1;
@@ -73,7 +73,8 @@ impl<'a> Frame<'a> {
         })
     }
 
-    /// Extracts the frame from the rest of a header line, dropping the surrounding fields.
+    /// Extracts the frame from the rest of a sample's header line, where perf prints it if there is
+    /// no callchain. Drops the surrounding fields.
     pub fn in_header(rest: &str) -> &str {
         // A branch's target follows the arrow.
         let rest = rest.split(" => ").next().unwrap_or(rest);
@@ -93,7 +94,7 @@ impl<'a> Frame<'a> {
             remaining = after;
         }
         let frame = frame[..frame.len() - end].trim_ascii_start();
-        // Without an offset or file, only padding separates a physical address from the symbol.
+        // If the frame has no offset or file, only padding separates it from a physical address.
         frame.split("   ").next().unwrap_or(frame)
     }
 

@@ -1,8 +1,7 @@
 //! Tracks processes and threads from side-band events (mmap, comm, fork and exit). Events are
-//! applied in timestamp order, so the comms and address spaces are those in effect at the next
-//! sample.
+//! applied in timestamp order, so the comms and address spaces are valid for the next sample.
 //!
-//! `T` is the caller's per-thread cache, reset when the thread's comm or process version changes.
+//! `T` is the caller's cached data for a thread, reset when a comm or a code mapping changes.
 
 mod address_space;
 mod lifetime;

@@ -1,4 +1,5 @@
-//! Parses `mountinfo` to turn the kernel module's filesystem-relative file names into paths.
+//! Parses `mountinfo`, to turn a path relative to its filesystem's root (as the kernel module
+//! reports it) into an absolute one.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -9,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::procfs::unescape;
 
-/// A mount of the filesystem's directory `root` at `point`.
+/// A mount of the filesystem's directory `root` at `mount_point`.
 pub struct Mount {
     root: PathBuf,
     point: PathBuf,

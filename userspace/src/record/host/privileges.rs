@@ -8,7 +8,7 @@ const CAP_IPC_LOCK: i32 = 14;
 const CAP_SYS_ADMIN: i32 = 21;
 const CAP_PERFMON: i32 = 38;
 
-/// Above this `perf_event_paranoid` level, Debian and Ubuntu kernels require `CAP_SYS_ADMIN`.
+/// The highest mainline `perf_event_paranoid`. Above it, Debian and Ubuntu require `CAP_SYS_ADMIN`.
 const HIGHEST_MAINLINE_LEVEL: i64 = 2;
 
 /// This process's privileges. As in the kernel's perf checks, being root and having capabilities

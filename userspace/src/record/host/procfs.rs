@@ -67,7 +67,7 @@ pub fn online_cpus() -> Vec<u16> {
     cpus("online")
 }
 
-/// Returns an empty list if sysfs is not mounted.
+/// Returns the offline CPUs, or none if sysfs is not mounted.
 pub fn offline_cpus() -> Vec<u16> {
     parse_cpu_list(&text("/sys/devices/system/cpu/offline").unwrap_or_default())
 }
@@ -151,7 +151,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
-/// Cheaper than [`stat`] for a process with many threads, as the kernel doesn't sum their times.
+/// Like [`stat`], but cheaper if there are many threads, as the kernel doesn't sum their times.
 pub fn thread_stat(pid: u32, tid: u32) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/task/{tid}/stat")).ok()
 }
@@ -165,7 +165,7 @@ pub fn is_running(tid: u32) -> bool {
     !has_exited(tid, tid)
 }
 
-/// Returns false if the state cannot be read, for example when this process is out of fds.
+/// Returns whether a thread is a zombie or gone. False if unreadable, as when we are out of fds.
 pub fn has_exited(pid: u32, tid: u32) -> bool {
     match thread_stat(pid, tid) {
         Some(stat) => matches!(stat.state, 'Z' | 'X'),

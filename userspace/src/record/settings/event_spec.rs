@@ -48,7 +48,7 @@ pub const CACHE_EVENTS: [[&str; 2]; 3] = [
     ["prefetches", "prefetch-misses"],
 ];
 
-/// Samples per second assumed for an event with a fixed period, other than a clock.
+/// The samples per second assumed for a fixed-period event other than a clock: its rate is unknown.
 const ASSUMED_RATE: u64 = 10_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -157,7 +157,7 @@ impl EventSpec {
     pub(super) fn counter(&self, period: Option<u64>, rate: f64) -> CounterSpec {
         let software = |config: u32| (abi::PERF_TYPE_SOFTWARE, u64::from(config));
         let ((kind, config), period) = match self.event_type {
-            // Use the CPU clock, as samples of cycles would represent varying durations.
+            // Use the CPU clock: samples of the `cycles` event would represent varying durations.
             EventType::Cpu => (software(abi::PERF_COUNT_SW_CPU_CLOCK), None),
             EventType::Disk => (software(abi::PERF_COUNT_SW_PAGE_FAULTS_MAJ), Some(1)),
             EventType::OffCpu => (software(abi::PERF_COUNT_SW_CONTEXT_SWITCHES), Some(1)),

@@ -11,15 +11,15 @@ pub trait UnreadRecords {
     fn records(&self) -> Box<dyn Iterator<Item = (u64, usize)> + '_>;
 }
 
-/// Returns a timestamp up to which the records need at most `limit` bytes plus two records per
-/// ring. It always admits at least one record. Returns `None` if all records fit.
+/// Returns a timestamp up to which the records need at most `limit` bytes, plus two records per
+/// ring. At least one record is that old. Returns `None` if all records fit.
 pub fn drain_limit<'a>(
     rings: impl Iterator<Item = &'a dyn UnreadRecords>,
     limit: usize,
 ) -> Option<u64> {
     let sized = rings.map(|ring| (ring.max_heap_bytes(), ring));
     let mut rings: Vec<_> = sized.filter(|&(bytes, _)| bytes > 0).collect();
-    // Each ring gets an equal share, and any unused part goes to the fuller rings.
+    // Each ring gets an equal share of `limit`. What it does not need goes to the fuller rings.
     rings.sort_unstable_by_key(|&(bytes, _)| bytes);
     let mut bytes_left = limit;
     let shares = (1..=rings.len()).rev().zip(rings);

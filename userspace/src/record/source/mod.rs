@@ -41,15 +41,15 @@ use crate::profile::{EventKind, Name, Setup};
 
 /// Minimum number of free fds. With fewer, reads of `/proc` fail in misleading ways.
 const MIN_FREE_FDS: usize = 8;
-/// Polling interval for the target cgroup's path in nanoseconds, while it exists and while missing.
+/// How often the target cgroup's path is checked, while it exists and while it is missing.
 const CGROUP_POLL_NS: u64 = 100_000_000;
 const MISSING_CGROUP_POLL_NS: u64 = 10_000_000;
-/// Bounds on the heap used by one drain. Within them it gets an eighth of the heap budget, since
-/// several batches are in flight or kept for reuse at any time.
+/// Bounds on the heap used by one drain (one pass over all rings). Between them, a drain gets an
+/// eighth of the heap budget, since several batches are in flight or kept for reuse at any time.
 const MIN_DRAIN_BYTES: usize = 256 << 10;
 const MAX_DRAIN_BYTES: usize = 16 << 20;
 
-/// The backend, events and configuration that a [`Source`] ended up with.
+/// The backend, events and configuration that a [`Source`] actually uses, after any fallbacks.
 #[derive(Clone, Default)]
 pub struct SourceInfo {
     pub backend: Backend,
@@ -71,7 +71,7 @@ impl SourceInfo {
 /// The drain thread's interface to a [`Source`] and the clock, so that tests can mock them.
 pub trait EventSource {
     fn now(&self) -> u64;
-    /// Waits until a ring needs draining or `time` elapses. Returns false if `stop` is readable.
+    /// Waits until a ring needs draining or `max_wait` passes. Returns false if `stop` is readable.
     fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
     /// Adds all events up to `time`, which must be in the past, or up to an earlier timestamp if
     /// they do not fit in one batch. Returns the timestamp reached.
@@ -139,7 +139,7 @@ impl Source {
         let requested = source.settings.backend;
 
         let mut attempt = |backend| match &side_band_error {
-            // Without side-band records only the module works, and it cannot record `off-cpu`.
+            // Without side-band records, only the module backend works, and not for `off-cpu`.
             Some(side_band_error) if backend == Backend::Perf || needs_switches => {
                 Err(anyhow!("{side_band_error}"))
             }
@@ -193,7 +193,7 @@ impl Source {
         Ok(info)
     }
 
-    /// Opens the counters of `info.backend`. A failure to record wakers only adds a note.
+    /// Opens the counters of `info.backend`, and the optional ones that record who woke a thread.
     fn open_counters(&self, info: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
         let (settings, scope) = (&self.settings, &self.scope);
         let locked_bytes = self.side_band.locked_bytes();
@@ -347,7 +347,7 @@ impl EventSource for Source {
 
     fn drain(&mut self, time: u64, batch: &mut Batch) -> u64 {
         let max_bytes = batch.bytes() + self.max_drain_bytes;
-        // `drain_limit` assumes full-size stack copies, but most are much smaller, so repeat.
+        // `drain_limit` assumes full-size stack copies. Most are smaller, so more may still fit.
         let until = loop {
             let until = self.drain_limit(time).unwrap_or(time);
             self.take_events(until, batch);

@@ -169,7 +169,8 @@ fn a_delayed_recording_counts_only_later_forks() {
     assert_eq!(batch.usage.threads_started, 3);
 }
 
-/// Returns settings for 500 Hz and their randomly scaled period, seeded by `stream`.
+/// Returns settings for 500 Hz, and their sampling period with the random offset that avoids
+/// lockstep with periodic work. `stream` selects the seed.
 fn scaled_period(stream: u64) -> (Settings, u64) {
     fastrand::seed(crate::testing::random(stream).u64(..));
     let settings = Settings::new(Target::Threads(vec![gettid().as_raw() as u32])).rate(500);
@@ -195,7 +196,7 @@ fn periodic_work_is_sampled_in_all_phases() {
             (29_999..=50_001).contains(&period.abs_diff(CYCLE)),
             "{period}"
         );
-        // One sweep through the phases takes 40 to 67 samples, and the last sweep is incomplete.
+        // Samples drift through the cycle once per 40 to 67 samples. The last pass is partial.
         let counts = fifths(period);
         assert!(
             counts.iter().all(|it| (100..=140).contains(it)),

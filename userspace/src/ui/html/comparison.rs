@@ -12,8 +12,7 @@ use crate::formats::svg::omission;
 use crate::profile::Name;
 use crate::ui::report::diff::Diff;
 
-/// The long lists are pre-serialised, because a `Value` takes twenty times the memory of its JSON
-/// text.
+/// The long lists are pre-serialised: a `Value` takes twenty times the memory of its JSON text.
 #[derive(Serialize)]
 pub struct Encoded {
     changes: Vec<Box<RawValue>>,
@@ -27,7 +26,7 @@ fn to_raw_json(value: Value) -> Box<RawValue> {
     to_raw_value(&value).expect("a `Value` can always be serialised")
 }
 
-/// The symbols of both sides, deduplicated by name as in the comparison.
+/// The symbols of both profiles. As in the comparison, the key is (name, is kernel, is process).
 #[derive(Default)]
 struct Symbols {
     keys: Interner<(Name, bool, bool)>,

@@ -18,8 +18,8 @@ pub struct Limits {
     stacks: usize,
 }
 
-/// A sample, or a complete wait (off-CPU interval). A profile stores a long wait as several samples
-/// (fragments), which are merged into one row.
+/// One row of the report's sample table: a sample, or an entire wait (off-CPU interval). A profile
+/// stores a long wait as several samples (fragments), which are merged here.
 #[derive(Clone, Copy)]
 pub struct Row {
     pub sample: Sample,
@@ -105,10 +105,10 @@ pub fn downsample_to_fit(profile: &Profile, rows: &mut Vec<Row>, limits: Limits)
     }
 }
 
-/// Keeps one of every `step` consecutive rows per thread and event. The heaviest rows of each event
-/// are exempt, so that an unusually long wait is neither dropped nor scaled up.
+/// Keeps one of every `factor` consecutive rows per thread and event. The heaviest rows of each
+/// event are exempt, so that an unusually long wait is neither dropped nor scaled up.
 fn downsample(rows: &[Row], factor: usize) -> Vec<Row> {
-    /// At most 1/N of the remaining rows are exempt for being heavy.
+    /// About one in this many of the kept rows may be exempt for being heavy.
     const HEAVY_ONE_IN: usize = 8;
     let mut weights: FxHashMap<u8, Vec<u64>> = FxHashMap::default();
     for Row { sample, .. } in rows {

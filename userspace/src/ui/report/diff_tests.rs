@@ -56,8 +56,7 @@ fn the_overall_change_uses_kernel_accounting() {
     let (text, json) = compared(runs(), &cpu_only());
     assert_snapshot!(text);
     assert_eq!(json["time"]["after"].as_f64().unwrap().round(), 2e6);
-    // The kernel's CPU accounting covers the entire target, so it does not apply to a filtered
-    // subset.
+    // The kernel accounts CPU time for the entire target, so it cannot apply to a filtered part.
     let mut focused = cpu_only();
     focused.focus = Some(regex_lite::Regex::new("paint").unwrap());
     let (_, json) = compared(runs(), &focused);

@@ -4,12 +4,11 @@ use super::numbers::{duration, percent, pluralize};
 use crate::analysis::{Coverage, UnsampledCause};
 use crate::profile::{Info, Profile, Unit};
 
-/// Above this rate in Hz, the kernel module lengthens its sampling period if sampling costs too
-/// much.
+/// Above this rate in Hz, the kernel module itself throttles sampling that costs too much.
 const MODULE_PACED_RATE: u32 = 2000;
 /// Children's CPU time is reported if it reaches both this and a tenth of the target's CPU time.
 const NOTABLE_CHILDREN_NS: u64 = 20_000_000;
-/// In a shorter recording, even a busy target may have no samples.
+/// The shortest recording that is reported as idle: in less, even a busy target may get no samples.
 const MIN_IDLE_MICROSECONDS: u64 = 100_000;
 
 const MORE_LOCKED_MEMORY: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb, or run as root";

@@ -76,7 +76,7 @@ impl Format {
 #[derive(Clone)]
 pub struct Options {
     pub format: Format,
-    /// Emits the format's data as part of the JSON report.
+    /// Whether to print JSON, with the data of `format` as extra keys.
     pub json: bool,
     pub by: Option<GroupBy>,
     pub by_label: Option<String>,
@@ -86,7 +86,6 @@ pub struct Options {
     pub min_percent: Option<f64>,
     /// The maximum number of functions, groups or wait sites to list.
     pub limit: Option<usize>,
-    /// The number of caller levels to show.
     pub depth: usize,
     pub style: Style,
     pub read_source: SourceReader,
@@ -197,8 +196,7 @@ impl<'a> Report<'a> {
         &self.functions[..self.functions.len().min(count)]
     }
 
-    /// Like [`Self::first_functions`], but omits functions without self weight unless they were
-    /// requested.
+    /// Like [`Self::first_functions`], but omits unrequested functions that have no self weight.
     fn hot_functions(&self, default: usize) -> Vec<FunctionCost> {
         let is_hot = |cost: &&FunctionCost| cost.self_weight > 0 || self.has_function_filter;
         self.first_functions(default)

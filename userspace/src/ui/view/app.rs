@@ -99,7 +99,7 @@ impl App {
         Selection::new(&self.profile, &self.filter)
     }
 
-    /// Returns the symbol under the cursor, with the self and total of that row or box.
+    /// Returns the symbol under the cursor, with the self and total weight of that row or box.
     pub fn under_cursor(&mut self) -> Option<(SymbolId, u64, u64)> {
         if !self.shows_flame_graph {
             return self.panes.under_cursor(&self.call_tree);

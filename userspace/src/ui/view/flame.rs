@@ -11,7 +11,7 @@ use crate::analysis::{CallTree, NodeId, ROOT, SymbolId};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Flame {
-    /// The node that spans the full width, along with its callers.
+    /// The node that is zoomed in on: it and its callers span the full width.
     pub zoom: NodeId,
     pub cursor: NodeId,
     scroll: Cursor,

@@ -33,7 +33,7 @@ enum Order {
 pub struct Panes {
     pub focus: Pane,
     order: Order,
-    /// Whether the tree shows callers instead of descendants.
+    /// Whether the right pane shows the tree of callers instead of descendants.
     is_inverted: bool,
     all: Vec<FunctionCost>,
     listed: Vec<FunctionCost>,
@@ -117,7 +117,7 @@ impl Panes {
         }))
     }
 
-    /// Returns the symbol under the focused pane's cursor, with the self and total of that row.
+    /// Returns the symbol under the focused pane's cursor, with its self and total weight.
     pub fn under_cursor(&mut self, call_tree: &CallTree) -> Option<(SymbolId, u64, u64)> {
         match self.focus {
             Pane::Functions => {

@@ -1,4 +1,5 @@
-//! Sends keys to `view` and checks the screen. `INSTA_UPDATE=always cargo test` updates snapshots.
+//! Sends keys (see `keys.rs`) to `view`, and checks the screen. `INSTA_UPDATE=always` updates the
+//! snapshots.
 
 use insta::assert_snapshot;
 use ratatui::Terminal;

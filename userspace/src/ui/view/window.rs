@@ -24,7 +24,6 @@ const MIN_COLUMNS: u16 = 40;
 const MIN_ROWS: u16 = 10;
 const POPUP_COLUMNS: u16 = 76;
 
-/// Display state that does not come from the profile.
 #[derive(Default)]
 pub struct UiState {
     pub colour: bool,

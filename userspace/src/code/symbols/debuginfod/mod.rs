@@ -91,7 +91,7 @@ impl Downloads {
         fs::create_dir_all(&dir).map_err(unwritable)?;
         let mut first_failure = None;
         for server in &config.servers {
-            // The file is anonymous until verified, so being killed leaves nothing behind.
+            // The file has no path until it is verified, so a killed process leaves nothing behind.
             let temp = Arc::new(tempfile::tempfile_in(&dir).map_err(unwritable)?);
             match self.download(config, server, build_id, &temp) {
                 // Prefer the cached copy: dwz's relative links need a file that has a path.

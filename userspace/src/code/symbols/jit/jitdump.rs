@@ -28,8 +28,8 @@ struct CodeRecord {
     timestamp: Option<u64>,
 }
 
-/// Returns each address's history. `clock_offset` is the process's `CLOCK_MONOTONIC` minus the
-/// sample clock. Without it, the jitdump's timestamps are ignored.
+/// Returns the functions that each address has held over time. `clock_offset` is the process's
+/// `CLOCK_MONOTONIC` minus the sample clock. Without it, the jitdump's timestamps are ignored.
 pub fn look_up(
     dump: impl Read + Seek,
     clock_offset: Option<i64>,

@@ -1,7 +1,7 @@
 //! ABI checks of how the kernel module validates the argument of its `CONFIGURE` ioctl.
 //!
 //! Until `CONFIGURE` succeeds, a session (an open of the device) is classic: it has sysprof 1.x's
-//! interface.
+//! interface. Sizes and offsets are literals, so that an accidental ABI change fails a check.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -67,7 +67,8 @@ pub fn default_config() -> SysprofConfig {
     }
 }
 
-/// Calls `CONFIGURE` on a new session, with `change` applied to the default configuration.
+/// Calls `CONFIGURE` on a new session, with `change` applied to the default configuration. The
+/// inner result is the ioctl's; the outer one is the set-up's.
 fn attempt(cx: &Context, change: impl FnOnce(&mut SysprofConfig)) -> Result<nix::Result<()>> {
     attempt_in(cx, &Memory::low(2 * page_size())?, change)
 }
@@ -125,7 +126,7 @@ fn growth(cx: &Context) -> Result<()> {
 
 fn older_size(cx: &Context) -> Result<()> {
     let argument = Memory::low(page_size())?;
-    // A size of 260 ends just after `payload_bytes`.
+    // The base structure has 256 bytes. A size of 260 adds only the next field, `payload_bytes`.
     for (size, next_word) in [(256, u64::MAX), (260, u64::MAX << 32)] {
         argument.store(256, next_word);
         let outcome = attempt_in(cx, &argument, |config| config.size = size)?;

@@ -103,7 +103,7 @@ fn arguments(cx: &Context) -> Result<()> {
 
 fn missing_pages(cx: &Context) -> Result<()> {
     let file = cold_file(cx)?;
-    // The second read spans the pages that the first one cached.
+    // In pages. The second read includes the two that the first one cached, so five are missing.
     for (first, count, missing) in [(10, 2, 2), (8, 7, 5)] {
         let sample = only(read(cx, file.as_file(), first, count)?)?.sample;
         equal(

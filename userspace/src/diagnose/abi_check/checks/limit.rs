@@ -81,8 +81,8 @@ fn memory(cx: &Context) -> Result<()> {
 
 /// The module throttles a clock by stretching its sampling intervals.
 fn stretching(cx: &Context) -> Result<()> {
-    // Throttling starts when a sample's cost times the rate of all sessions is too high. Raise that
-    // rate with a session that targets a stopped thread.
+    // The module throttles when a sample's cost times the total rate of all sessions is too high.
+    // Raise that total with a session that targets a stopped thread.
     let sleeper = fork_stopped(|| ())?;
     let extra_rate =
         cx.configured(&Setup::new(&[clock(25_000), clock(20_000)]).thread(sleeper.pid()))?;

@@ -1,5 +1,5 @@
 //! ABI checks of `SysprofSample`, the metadata that the kernel module stores with each trace (the
-//! addresses of one sample).
+//! addresses of one sample). "The walk" is the module's walk of the frame-pointer chain.
 
 use nix::time::{ClockId, clock_gettime};
 

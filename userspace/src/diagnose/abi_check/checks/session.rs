@@ -95,7 +95,7 @@ fn ends(cx: &Context) -> Result<()> {
 fn idle(cx: &Context) -> Result<()> {
     let workload = Workload::new(BUSY_LOOP)?;
     let device = Device::open_idle(&cx.device)?;
-    // Wait long enough for a classic session to produce a trace.
+    // Use a second, classic session to wait until a running one would have produced a trace.
     cx.trace_of(&mut cx.classic()?, &workload)?;
     expect_fdinfo(&device, "produced", "0")?;
     expect_fdinfo(&device, "session", "idle")?;

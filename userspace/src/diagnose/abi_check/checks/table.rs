@@ -1,6 +1,7 @@
 //! ABI checks of the kernel module's ADD_TABLE and DROP_TABLES ioctls.
 //!
-//! A file's unwind table is uploaded in table pages, each with the rules for 64 kB of the file.
+//! A file's unwind table is uploaded in "table pages": the CFI rows for 64 kB of the file. The
+//! module identifies each table by a number.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
@@ -61,7 +62,7 @@ fn count(session: &RingReader, key: &str) -> Result<u64> {
     Ok(fdinfo(&session.device, key)?.parse()?)
 }
 
-/// Creates a file on a disk and closes it.
+/// Creates a file on disk. It is closed, since the module rejects a file that is open for writing.
 fn file_on_disk(cx: &Context) -> Result<TempPath> {
     let file = NamedTempFile::new_in(&cx.scratch).map_err(|_| {
         skip(format!(
@@ -136,7 +137,7 @@ fn file(cx: &Context) -> Result<()> {
     Ok(())
 }
 
-/// Builds the ioctl arguments from the C header's raw offsets.
+/// Builds the arguments by hand, as words: `SysprofTablePage` for ADD, `SysprofTableList` for DROP.
 fn arguments(cx: &Context) -> Result<()> {
     const ADD: u32 = 0xd504;
     const DROP: u32 = 0xd505;

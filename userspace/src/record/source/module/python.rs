@@ -2,7 +2,7 @@
 //!
 //! Detecting an interpreter means parsing its ELF file, which must not stall the drain. The
 //! pipeline thread would do it too late: a short script may have exited before its batch arrives.
-//! So a worker thread does it, and receives only events about unexamined files and Python
+//! So a dedicated worker thread does it. It is sent only events about unexamined files and Python
 //! processes.
 
 use std::ops::Range;
@@ -19,7 +19,7 @@ use crate::code::python::Interpreter;
 use crate::pipeline::event::{Backing, Event, EventData, Mapping, PythonSpan};
 use crate::sys::device::{self, Device};
 
-/// Even a size-optimised interpreter has more code than this. Few other files do.
+/// Smaller mappings are ignored. Even a size-optimised CPython is larger, and few other files are.
 const MIN_CODE_BYTES: u64 = 1 << 20;
 
 /// The interpreter found in a file, if any. Set once by the worker.
@@ -55,7 +55,7 @@ impl PythonWatcher {
     pub fn start(session: Device) -> Option<Self> {
         let (sender, messages) = mpsc::channel();
         let work = move || {
-            // A script's samples have no Python frames until this thread has run.
+            // Run promptly: a script's samples have no Python frames until it is registered.
             crate::sys::try_to_set_nice(-10);
             let mut worker = Worker {
                 session,
@@ -209,8 +209,8 @@ impl Worker {
     }
 }
 
-/// Appends a trace's Python frames to `words`, and stores its code descriptions in `descriptions`.
-/// Also returns their position in the payload ring, which the caller must check for an overwrite.
+/// Appends the Python frames of sample `number` to `words`, and puts its code objects' metadata in
+/// `descriptions`. Also returns the payload's position, so the caller can check for an overwrite.
 #[inline(never)]
 pub fn copy_frames(
     ring: &Ring<'_>,

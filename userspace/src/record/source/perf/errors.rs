@@ -24,7 +24,7 @@ pub fn explain(failure: OpenError, settings: &Settings) -> anyhow::Error {
     }
 }
 
-/// Returns advice on enabling kernel sampling, after a probe failed with `errno`.
+/// Returns advice on enabling kernel sampling (paranoid level 1), after a probe got `errno`.
 pub fn kernel_advice(errno: Errno) -> String {
     let reason = Privileges::current().denial_reason(errno, 1);
     reason.map_or_else(|| errno.desc().into(), DenialReason::advice)
@@ -35,7 +35,8 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
     let target = &settings.target;
     let is_system_wide = matches!(target, Target::System | Target::Cgroup(_));
     let privileges = Privileges::current();
-    if let Some(reason) = privileges.denial_reason(errno, if is_system_wide { 0 } else { 2 }) {
+    let max_paranoid = if is_system_wide { 0 } else { 2 };
+    if let Some(reason) = privileges.denial_reason(errno, max_paranoid) {
         // Without `CAP_PERFMON`, attaching also requires ptrace read access to the process.
         let is_attach = !is_system_wide && settings.paused_command.is_none();
         if reason == DenialReason::SecurityModule && is_attach && !privileges.has_perfmon {
@@ -46,7 +47,7 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
         }
         return permission_error(reason, is_system_wide.then_some(target));
     }
-    // Auxiliary counters have indices beyond the user's events.
+    // Internal counters have indices beyond the user's events, and are reported as the first event.
     let event = &settings.events.get(index).unwrap_or(&settings.events[0]);
     let name = &event.name;
     match errno {

@@ -25,7 +25,7 @@ impl HotplugWatcher {
 
     /// Returns the CPUs that have gone offline, come online, or both, since the last call.
     pub fn changed_cpus(&mut self) -> Vec<u16> {
-        // Only an optimisation: it avoids failing syscalls, which are many with SMT disabled.
+        // Only an optimisation: probing an offline CPU fails, and with SMT disabled there are many.
         let offline = LazyCell::new(procfs::offline_cpus);
         let mut changed = Vec::new();
         for (cpu, probe) in &mut self.probes {

@@ -25,9 +25,9 @@ use crate::record::host::{clock, procfs};
 enum InodeKey {
     /// The device and inode of the opened file.
     File((u32, u32), u64),
-    /// The device and inode of a mapping whose opened file reports another device. That is normal
-    /// on btrfs and overlayfs, but a process could also arrange it to spoof the symbols of
-    /// another's program. So an alias is used only when a process's own file cannot be opened.
+    /// The device and inode in a mapping record, if `fstat` of its file reports another device.
+    /// That is normal on btrfs and overlayfs, but a process could also arrange it to spoof
+    /// another's symbols. So an alias is used only when a process's own file cannot be opened.
     Alias((u32, u32), u64),
 }
 
@@ -40,7 +40,7 @@ struct CachedImage {
 
 #[derive(Default)]
 pub struct FileOpener {
-    /// A live image holds its file open, so the inode number cannot be reused.
+    /// Keys cannot go stale: a live image holds its file open, so its inode number is not reused.
     images: FxHashMap<InodeKey, Vec<CachedImage>>,
     /// The 64-bit and the 32-bit vDSO.
     vdso: [Option<Arc<Image>>; 2],
@@ -166,8 +166,8 @@ impl FileOpener {
 
     /// Like [`Self::image`], for a file's text that was remapped onto anonymous or huge pages.
     fn remapped_text(&mut self, pid: u32, tid: u32, entry: &MapEntry) -> Option<(Arc<Image>, u64)> {
-        // A JIT maps code very often, so `/proc` is reread only if the cached mappings suggest
-        // remapped text. That needs confirming, as the library may have been unloaded since.
+        // A JIT maps code very often, so use the cached mappings. If they suggest remapped text,
+        // reread `/proc` to confirm, as the library may have been unloaded since.
         let is_fresh = !self.file_mappings.contains_key(&pid);
         let cached = self.file_mappings.entry(pid);
         let mappings = cached.or_insert_with(|| FileMappings::read(tid));
@@ -185,7 +185,7 @@ impl FileOpener {
                 self.file_mappings.remove(&pid);
                 return self.remapped_text(pid, tid, entry);
             }
-            // If the file overlaps the range now, it was mapped after this memory was unmapped.
+            // If a file mapping overlaps the range, it has replaced this memory since the record.
             let overlaps = |it: &MapEntry| entry.start < it.end && it.start < entry.end;
             let is_hole = !neighbours.iter().any(overlaps);
             return image.filter(|_| is_hole).map(|image| (image, offset));
