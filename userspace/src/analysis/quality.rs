@@ -78,10 +78,10 @@ impl Quality {
                 }
                 None => {}
             }
-            let Some(&end) = prefixes.get(sample.stack.index()) else {
+            let Some(&prefix) = prefixes.get(sample.stack.index()) else {
                 continue;
             };
-            let mut outer_frames = physical_frames(profile, end);
+            let mut outer_frames = physical_frames(profile, prefix);
             let (root_callee, root) = match (outer_frames.next(), outer_frames.next()) {
                 (Some(root_callee), Some(root)) => (Some(root_callee), root),
                 (Some(root), None) => (None, root),
@@ -98,7 +98,7 @@ impl Quality {
                     continue;
                 }
                 StackEnd::Unknown => looks_complete(profile, root, root_callee),
-                end => end == StackEnd::Complete,
+                status => status == StackEnd::Complete,
             };
             quality.with_user_stack += count;
             if complete {
@@ -122,7 +122,7 @@ impl Quality {
         quality.defects = defects.into_iter().collect();
         quality.defects.sort_by_key(|&(defect, count)| {
             let tie = match defect {
-                Defect::Truncated(end, file) => (end as u32, file),
+                Defect::Truncated(status, file) => (status as u32, file),
                 Defect::Unsymbolized(file) => (u32::MAX, Some(file)),
                 Defect::SignalStack => (u32::MAX, None),
             };

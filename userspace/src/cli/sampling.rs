@@ -158,7 +158,7 @@ fn parse_processes(text: &str) -> Result<Pids, String> {
     if text.bytes().all(|byte| byte.is_ascii_digit()) {
         let pid = text
             .parse()
-            .map_err(|_| "expected a process's id or name")?;
+            .map_err(|_| "expected a PID or a process name")?;
         return Ok(vec![pid]);
     }
     let pids = procfs::processes_named(text);

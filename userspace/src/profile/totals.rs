@@ -8,7 +8,7 @@ use super::{Sample, StackId};
 #[derive(Default)]
 pub struct Totals {
     pub samples: Vec<Sample>,
-    /// For each stack, by [`StackId::ordinal`], the 1-based index in `samples` of its first total.
+    /// For each stack, by [`StackId::one_based`], the 1-based index in `samples` of its first total.
     /// Most stacks have only one.
     first_totals: Vec<u32>,
     /// The 1-based indices of all further totals, by stack and [`key`].

@@ -32,7 +32,7 @@ fn every_view_matches_report() {
     let after = STACKS.replace("paint 300", "paint 900");
     scratch.write("after.folded", after);
     scratch.write("one.folded", "main 1\n");
-    scratch.write("tangle.folded", recursive_stacks());
+    scratch.write("recursive.folded", recursive_stacks());
 
     let run = |line| stderr(&mut scratch.sysprof(&words(line)));
     run("record -b perf -e wall -o wall.sysprof -- ./indexer 300");
@@ -43,7 +43,7 @@ fn every_view_matches_report() {
     run("export in.folded -o names.html");
     run("export in.folded --focus nothing -o empty.html");
     run("export one.folded -f html -o one.html");
-    run("export tangle.folded -o tangle.html");
+    run("export recursive.folded -o recursive.html");
     run("diff in.folded after.folded -o change.html");
 
     let mut node = scratch.command("node");

@@ -15,7 +15,7 @@ pub struct ClassicReader {
 
 impl ClassicReader {
     pub fn new(device: &Device) -> Result<Self> {
-        let area = device.map(0, AREA_BYTES).context("cannot map the area")?;
+        let area = device.map(0, AREA_BYTES).context("cannot mmap the sample ring")?;
         Ok(Self { area, current: 0 })
     }
 

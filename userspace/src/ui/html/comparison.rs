@@ -111,7 +111,7 @@ fn encode_flame(
         let symbol = symbols.symbol_id(shape.symbol_at(id));
         json!({
             "parent": boxes.get_index_of(&node.parent),
-            "packedSymbol": symbol << 1 | u64::from(node.call.inlined()),
+            "frameKey": symbol << 1 | u64::from(node.call.inlined()),
             "total": node.total,
             "delta": encode_delta(deltas[&id], 0.0),
         })

@@ -95,7 +95,7 @@ impl Tables {
         let paths = sources().map(|source| source.map_or(0, |(path, _)| path_id(path)));
         json!({
             "count": out.add(locations().map(|frames| frames.count() as u64)),
-            "packedSymbol": out.add(frames.iter().map(packed_symbol)),
+            "frameKey": out.add(frames.iter().map(packed_symbol)),
             "path": out.add(paths),
             "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
         })

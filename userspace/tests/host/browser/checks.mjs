@@ -252,10 +252,10 @@ test("the flame graph zooms, inverts and searches, and names are escaped", async
 });
 
 test("recursion, waits and rounding match report", async () => {
-  await browser.open("tangle.html", "#view=functions");
-  await assertFunctions("tangle.folded");
-  for (const name of ["f0", "f1"]) await assertCallers(await select(name), "tangle.folded");
-  const tree = run("report", "tangle.folded", "--function", "f1", "--min-percent", "0");
+  await browser.open("recursive.html", "#view=functions");
+  await assertFunctions("recursive.folded");
+  for (const name of ["f0", "f1"]) await assertCallers(await select(name), "recursive.folded");
+  const tree = run("report", "recursive.folded", "--function", "f1", "--min-percent", "0");
   for (const { short, percents } of await browser.rows("descendants")) {
     const values = percents.join(" +");
     assert.match(tree, new RegExp(`${values} .*${short.replace(/[[\]]/g, "\\$&")}`));

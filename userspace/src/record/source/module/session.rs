@@ -169,7 +169,7 @@ pub fn configure(
                 *info = attempt_info;
                 if denied & abi::CONFIG_KERNEL != 0 {
                     info.note(
-                            "The kernel is locked down, or access is denied: its time is shown as [kernel].",
+                            "No kernel stacks (lockdown or no permission): kernel time is shown as [kernel].",
                         );
                 }
                 return Ok((device, config.base));
