@@ -83,7 +83,7 @@ fn run_scenario(name: &str, body: impl FnOnce() -> String) -> bool {
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let ([form, seed, programs, names @ ..], true) =
+    let ([mode, seed, programs, names @ ..], true) =
         (&arguments[..], Path::new("/run/vm/job").exists())
     else {
         eprintln!("This program can crash the machine that it runs on: use scripts/stress.");
@@ -91,7 +91,7 @@ fn main() -> ExitCode {
     };
     let run = Run {
         seed: seed.parse().expect("the seed is a number"),
-        is_short: form == "short",
+        is_short: mode == "short",
         programs: programs.into(),
     };
     let known = scenarios::ALL.iter().map(|&(name, ..)| name);
@@ -102,7 +102,7 @@ fn main() -> ExitCode {
     }
 
     kernel::mount_filesystems();
-    let detector = kernel::open_kmemleak();
+    let kmemleak = kernel::open_kmemleak();
     for &(name, group, scenario) in scenarios::ALL {
         let is_chosen = names.iter().any(|it| it == name || it == group);
         let checked = || {
@@ -117,6 +117,6 @@ fn main() -> ExitCode {
             return ExitCode::FAILURE;
         }
     }
-    let is_leak_free = run_scenario("kmemleak", || kernel::assert_no_leaks(detector));
+    let is_leak_free = run_scenario("kmemleak", || kernel::assert_no_leaks(kmemleak));
     ExitCode::from(u8::from(!is_leak_free))
 }

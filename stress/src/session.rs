@@ -254,8 +254,8 @@ impl Session {
 /// Checks that no rate or session quota has leaked, by allocating each quota in full.
 pub fn assert_no_quota_leaked() {
     // These sessions wait for an `exec` that never happens, so they take no samples.
-    let idle = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);
-    let fastest = [(); 2].map(|()| Session::new(&idle(abi::MAX_RATE)).unwrap());
+    let on_exec = |rate| Settings::this_thread(&[clock(rate)]).flags(abi::CONFIG_ON_EXEC);
+    let fastest = [(); 2].map(|()| Session::new(&on_exec(abi::MAX_RATE)).unwrap());
     for session in &fastest {
         start(&session.file).expect("the maximum total rate");
     }

@@ -166,9 +166,9 @@ mod tests {
 
     #[test]
     fn a_socks_proxy_that_is_down_is_an_error() {
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let address = port.local_addr().unwrap();
-        let hang_up = std::thread::spawn(move || drop(port.accept()));
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let hang_up = std::thread::spawn(move || drop(listener.accept()));
         let uri = format!("http://{address}").parse().unwrap();
         let proxy = Proxy::new(&format!("socks5h://{address}")).ok();
         let client = client(&uri).proxy(proxy).build().new_agent();

@@ -61,7 +61,7 @@ fn configure(file: &File, random: &mut Rng, buffer: &Region) -> bool {
     assert_ok_or(errno(result), &expected)
 }
 
-fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
+fn map(file: &File, random: &mut Rng, proc_mem: &File) -> bool {
     let offset = match random.u8(..4) {
         0 => edge_value(random) & !(PAGE as u64 - 1),
         1 => (random.usize(..2000) * PAGE) as u64,
@@ -88,8 +88,8 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
     }
     // Through `/proc/self/mem`, a missing page gives an error, not `SIGBUS`, and writes are forced.
     let address = region.address() + random.u64(..bytes as u64);
-    let _ = memory.read_at(&mut [0], address);
-    assert!(memory.write_at(&[1], region.address()).is_err());
+    let _ = proc_mem.read_at(&mut [0], address);
+    assert!(proc_mem.write_at(&[1], region.address()).is_err());
     if bytes < 3 << 20 {
         let _ = region.advise(random.i32(0..26));
         let _ = region.lock();
@@ -101,7 +101,7 @@ fn map(file: &File, random: &mut Rng, memory: &File) -> bool {
 pub fn random(run: &Run) -> String {
     let (files, mut random) = (run.size(20, 150), run.random(0));
     let (random, buffer) = (&mut random, Region::populated(2));
-    let memory = kernel::open_read_write("/proc/self/mem").unwrap();
+    let proc_mem = kernel::open_read_write("/proc/self/mem").unwrap();
     let proc_file = File::open(PROC_FILE).unwrap();
     let (mut calls, mut configured, mut mapped) = (0, 0, 0);
     for _ in 0..files {
@@ -113,22 +113,22 @@ pub fn random(run: &Run) -> String {
             match random.u8(..8) {
                 0..=2 => times_configured += u32::from(configure(&file, random, &buffer)),
                 3 => {
-                    let number = [
+                    let request = [
                         0xd502,
                         random.u32(0xd502..0xd508),
                         edge_value(random) as u32 | 1 << 16,
                     ];
-                    let number = number[random.usize(..3)];
+                    let request = request[random.usize(..3)];
                     let result = sys::ioctl(
                         &file,
-                        number,
+                        request,
                         UserPtr::outside_user_space(edge_value(random)),
                     );
                     let expected = [ENOTTY, EINVAL, ENOENT, EOPNOTSUPP, EDQUOT, ESRCH, EFAULT];
                     assert_ok_or(errno(result), &expected);
                 }
                 4 | 5 if may_map_first || times_configured > 0 => {
-                    mapped += u32::from(map(&file, random, &memory));
+                    mapped += u32::from(map(&file, random, &proc_mem));
                 }
                 6 => match sys::read(
                     &file,

@@ -74,35 +74,36 @@ const INT80: [&str; 3] = ["asm_int80_emulation"; 3];
 /// Checks that a sample in a syscall has the right caller or no user stack, never a stale one.
 pub fn two_calls(run: &Run) -> String {
     let wanted = run.size(20, 500);
-    let counts = [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast)| {
-        let mut command = Command::new(run.program(name));
-        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-        let mut word = |()| {
-            let mut bytes = [0; 8];
-            let output = child.stdout.as_mut().unwrap();
-            output.read_exact(&mut bytes).unwrap();
-            u64::from_ne_bytes(bytes)
-        };
-        let mut entries =
-            [fast, &[INT80]].map(|labels| EntryPath::new(labels, [(); 2].map(&mut word)));
-        let settings = Settings::threads(&[child.id()], &[cycles(500_000)]);
-        let mut session = Session::started(&settings.flags(abi::CONFIG_KERNEL));
-        eventually("samples in each entry's prologue", || {
-            session.drain(|trace| {
-                let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
-                assert_eq!(user.is_empty(), trace.sample.end == abi::END_NO_USER_STACK);
-                assert!(!trace.addresses.is_empty());
-                entries.iter_mut().for_each(|it| it.count(kernel, user));
+    let counts =
+        [("two_calls", &[SYSCALL][..]), ("two_calls32", &COMPAT)].map(|(name, fast_path)| {
+            let mut command = Command::new(run.program(name));
+            let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+            let mut read_word = |()| {
+                let mut bytes = [0; 8];
+                let output = child.stdout.as_mut().unwrap();
+                output.read_exact(&mut bytes).unwrap();
+                u64::from_ne_bytes(bytes)
+            };
+            let mut entries = [fast_path, &[INT80]]
+                .map(|labels| EntryPath::new(labels, [(); 2].map(&mut read_word)));
+            let settings = Settings::threads(&[child.id()], &[cycles(500_000)]);
+            let mut session = Session::started(&settings.flags(abi::CONFIG_KERNEL));
+            eventually("samples in each entry's prologue", || {
+                session.drain(|trace| {
+                    let (kernel, user) = trace.addresses.split_at(trace.sample.n_kernel.into());
+                    assert_eq!(user.is_empty(), trace.sample.end == abi::END_NO_USER_STACK);
+                    assert!(!trace.addresses.is_empty());
+                    entries.iter_mut().for_each(|it| it.count(kernel, user));
+                });
+                entries
+                    .iter()
+                    .all(|it| it.in_prologue.min(it.n_right_caller) >= wanted)
             });
-            entries
-                .iter()
-                .all(|it| it.in_prologue.min(it.n_right_caller) >= wanted)
+            child.kill().and_then(|()| child.wait()).unwrap();
+            entries.map(|it| [it.in_prologue, it.n_right_caller, it.n_wrong_caller])
         });
-        child.kill().and_then(|()| child.wait()).unwrap();
-        entries.map(|it| [it.in_prologue, it.n_right_caller, it.n_wrong_caller])
-    });
     let counts = counts.as_flattened();
-    let text = format!("[in the prologue, right, wrong]: {counts:?}");
-    assert!(counts.iter().all(|it| it[2] == 0), "{text}");
-    text
+    let summary = format!("[in the prologue, right, wrong]: {counts:?}");
+    assert!(counts.iter().all(|it| it[2] == 0), "{summary}");
+    summary
 }

@@ -20,7 +20,7 @@ struct Injector {
     control: File,
     /// Increment of `fail_nth` between attempts. It is above 1 in a short run.
     step: usize,
-    next: usize,
+    fail_nth: usize,
     has_fired: bool,
     injected: usize,
     failed_calls: usize,
@@ -40,7 +40,7 @@ impl Injector {
         Self {
             control,
             step,
-            next: 0,
+            fail_nth: 0,
             has_fired: false,
             injected: 0,
             failed_calls: 0,
@@ -48,8 +48,8 @@ impl Injector {
     }
 
     /// Runs `call`, and makes its `self.fail_nth`th allocation or user copy fail.
-    fn fail<T>(&mut self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
-        let (countdown, mut left) = (self.next.to_string(), [0; 2]);
+    fn inject<T>(&mut self, call: impl FnOnce() -> io::Result<T>) -> Option<T> {
+        let (countdown, mut left) = (self.fail_nth.to_string(), [0; 2]);
         self.control.write_all_at(countdown.as_bytes(), 0).unwrap();
         let result = call();
         // If the countdown has not expired, the fault may hit either of these calls.
@@ -64,16 +64,16 @@ impl Injector {
 
     /// Repeats `attempt`, which calls `inject` once, until each allocation in that call has failed.
     fn for_each_allocation(&mut self, mut attempt: impl FnMut(&mut Self)) {
-        (self.next, self.has_fired) = (1, true);
+        (self.fail_nth, self.has_fired) = (1, true);
         while self.has_fired {
             attempt(self);
-            self.next += self.step;
+            self.fail_nth += self.step;
         }
     }
 }
 
 /// Checks that adding or dropping an unwind table is all-or-nothing, whichever allocation fails.
-fn failing_tables(injector: &mut Injector) {
+fn table_failures(injector: &mut Injector) {
     let settings = Settings::this_thread(&[FAULTS]).flags(abi::CONFIG_UNWIND);
     let program = super::tables::own_program();
     let device = Session::started(&settings).file;
@@ -84,12 +84,12 @@ fn failing_tables(injector: &mut Injector) {
         assert_eq!(session::count(&device, "table-bytes"), 0);
     };
     injector.for_each_allocation(|injector| {
-        injector.fail(add);
+        injector.inject(add);
         assert_none_is_left();
     });
     injector.for_each_allocation(|injector| {
         let table = add().unwrap();
-        let dropped = injector.fail(|| sys::drop_tables(&device, &[table]));
+        let dropped = injector.inject(|| sys::drop_tables(&device, &[table]));
         let n_tables = session::count(&device, "tables");
         assert_eq!(n_tables, u64::from(dropped.is_none()));
         assert_none_is_left();
@@ -102,19 +102,19 @@ pub fn allocations(run: &Run) -> String {
     }
     let mut injector = Injector::new(run.size(7, 1));
     for path in [DEVICE, PROC_FILE] {
-        injector.for_each_allocation(|injector| drop(injector.fail(|| File::open(path))));
+        injector.for_each_allocation(|injector| drop(injector.inject(|| File::open(path))));
     }
     let mut proc_file = File::open(PROC_FILE).unwrap();
     let mut trace = [1; TRACE_BYTES];
     injector.for_each_allocation(|injector| {
         eventually("a trace", || sys::poll(proc_file.as_raw_fd(), 0));
-        injector.fail(|| proc_file.read(&mut trace));
+        injector.inject(|| proc_file.read(&mut trace));
     });
     drop(proc_file);
     injector.for_each_allocation(|injector| {
         let file = File::open(DEVICE).unwrap();
-        let first_word = |area: Region| area.words()[0].load(Relaxed);
-        injector.fail(|| Region::read_only(&file, 0, AREA_BYTES).map(first_word));
+        let first_word = |ring: Region| ring.words()[0].load(Relaxed);
+        injector.inject(|| Region::read_only(&file, 0, AREA_BYTES).map(first_word));
     });
 
     let events = [clock(100), FAULTS, FILE_READS];
@@ -125,7 +125,7 @@ pub fn allocations(run: &Run) -> String {
             .flags(abi::CONFIG_CPU_CLOCKS | abi::CONFIG_LATE_RINGS | abi::CONFIG_UNWIND),
     ] {
         let mut file = File::open(DEVICE).unwrap();
-        injector.for_each_allocation(|injector| match injector.fail(|| settings.apply(&file)) {
+        injector.for_each_allocation(|injector| match injector.inject(|| settings.apply(&file)) {
             Some(_) => file = File::open(DEVICE).unwrap(),
             // A failed ioctl must leave the session in its initial, classic (sysprof 1.x) mode.
             None => assert!(session::fdinfo(&file).contains("classic")),
@@ -134,7 +134,7 @@ pub fn allocations(run: &Run) -> String {
 
         let mut session = Session::new(&settings).unwrap();
         injector.for_each_allocation(|injector| {
-            let started = injector.fail(|| session::start(&session.file));
+            let started = injector.inject(|| session::start(&session.file));
             let is_running = session::count(&session.file, "running") == 1;
             assert_eq!(is_running, started.is_some());
             let traces = session.fault_with(Default::default()).len();
@@ -147,17 +147,17 @@ pub fn allocations(run: &Run) -> String {
         });
         injector.for_each_allocation(|injector| {
             session::start(&session.file).unwrap();
-            injector.fail(|| session::stop(&session.file)).unwrap();
+            injector.inject(|| session::stop(&session.file)).unwrap();
         });
         session::start(&session.file).unwrap();
-        injector.for_each_allocation(|injector| drop(injector.fail(|| Child::try_fork(|| ()))));
+        injector.for_each_allocation(|injector| drop(injector.inject(|| Child::try_fork(|| ()))));
         let file = File::open(run.program("nothing")).unwrap();
         injector.for_each_allocation(|injector| {
             sys::evict(&file);
-            injector.fail(|| file.read_at(&mut [0], 0));
+            injector.inject(|| file.read_at(&mut [0], 0));
         });
     }
-    failing_tables(&mut injector);
+    table_failures(&mut injector);
     session::assert_no_quota_leaked();
 
     // A failed load must not leave any process with an open file of the removed module.
@@ -171,7 +171,7 @@ pub fn allocations(run: &Run) -> String {
     });
     let module = kernel::module_file();
     injector.for_each_allocation(|injector| {
-        if injector.fail(|| sys::load_module(&module)).is_some() {
+        if injector.inject(|| sys::load_module(&module)).is_some() {
             eventually("rmmod", || kernel::unload().is_ok());
         }
         assert!(!fs::exists(PROC_FILE).unwrap());

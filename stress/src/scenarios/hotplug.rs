@@ -44,11 +44,11 @@ impl Sessions {
         let (stack, mark) = (Region::populated(1), 0xc0de_0000 + self.checks);
         stack.words()[1].store(mark, Relaxed);
         let (sp, bp) = (stack.address(), stack.address());
-        let area = Area::new(self.classic_ring.words()).unwrap();
+        let ring = Area::new(self.classic_ring.words()).unwrap();
         let before = self.timer.produced_on(cpu);
         eventually("both timers", || {
             forge::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);
-            let is_marked = |slot| area.trace(slot).room()[1].load(Relaxed) == mark;
+            let is_marked = |slot| ring.trace(slot).room()[1].load(Relaxed) == mark;
             (0..abi::N_TRACES as u64).any(is_marked) && self.timer.produced_on(cpu) > before
         });
         process::set_affinity([0]);
@@ -100,20 +100,20 @@ pub fn late_rings(run: &Run) -> String {
     let n_cpus = kernel::n_cpus();
     let flags = abi::CONFIG_LATE_RINGS | abi::CONFIG_UNWIND;
     let settings = Settings::system(&[clock(100)]).flags(flags);
-    let started = || {
+    let new_session = || {
         let file = File::open(DEVICE).unwrap();
         settings.apply(&file).unwrap();
         session::start(&file).unwrap();
         file
     };
-    let churn = Child::repeat(|| drop(started()));
+    let churn = Child::repeat(|| drop(new_session()));
     for _ in 0..rounds {
         kernel::set_online(n_cpus - 1, false);
-        let early = started();
+        let early = new_session();
         assert_eq!(session::count(&early, "rings"), n_cpus as u64 - 1);
         let racing = std::thread::scope(|scope| {
             scope.spawn(|| kernel::set_online(n_cpus - 1, true));
-            started()
+            new_session()
         });
         for file in [early, racing] {
             eventually("the ring", || {

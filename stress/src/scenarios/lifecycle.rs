@@ -14,7 +14,7 @@ use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, eventually, kernel, random_sleep};
 
-fn any_session(random: &mut fastrand::Rng) -> io::Result<()> {
+fn random_session(random: &mut fastrand::Rng) -> io::Result<()> {
     match random.u8(..4) {
         0 => {
             let mut file = File::open(PROC_FILE)?;
@@ -97,7 +97,7 @@ pub fn unload(run: &Run) -> String {
             round.wait();
             let began = Instant::now();
             // Retry until the module is loaded, or has already been unloaded again.
-            while let Err(error) = any_session(&mut random) {
+            while let Err(error) = random_session(&mut random) {
                 let is_absent = matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV));
                 if !is_absent {
                     eprintln!("a session failed: {error}");
@@ -146,7 +146,7 @@ pub fn kill(run: &Run) -> String {
     for round in 0..rounds {
         let victims = [1, 2].map(|stream| {
             let mut random = run.random(2 * round + stream);
-            Child::repeat(|| any_session(&mut random).unwrap())
+            Child::repeat(|| random_session(&mut random).unwrap())
         });
         for victim in victims {
             random_sleep(&mut random, 400_000);

@@ -160,7 +160,7 @@ fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
 
 /// Checks that the kernel module throttles excessive rates, so that the machine stays responsive.
 pub fn overload(_: &Run) -> String {
-    let new = |rate, stack_bytes| {
+    let new_session = |rate, stack_bytes| {
         let settings = Settings::system(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
         Session::new(&settings.stack(stack_bytes)).unwrap()
     };
@@ -172,7 +172,8 @@ pub fn overload(_: &Run) -> String {
         (abi::MAX_SESSIONS, rate_per_session, 0, 2),
         (1, 2000, abi::MAX_STACK_BYTES, 512),
     ] {
-        let mut sessions: Vec<Session> = (0..count).map(|_| new(rate, stack_bytes)).collect();
+        let mut sessions: Vec<Session> =
+            (0..count).map(|_| new_session(rate, stack_bytes)).collect();
         let took = time_under_load(&mut sessions, stride).as_millis();
         let throttled = |session: &Session| session::count(&session.file, "throttled");
         let throttled: u64 = sessions.iter().map(throttled).sum();

@@ -22,7 +22,7 @@ pub fn nested(run: &Run) -> String {
     let mixed = [cycles(1_700_000), FAULTS, SWITCHES, clock(300)];
     let cycles_only = [cycles(1_100_000)];
     let mut sessions = [started(&mixed[..]), started(&cycles_only[..])];
-    let [lookup, mapping] = ["sysprof_find_vma", "do_mmap"].map(kernel::symbol_range);
+    let [lookup, do_mmap] = ["sysprof_find_vma", "do_mmap"].map(kernel::symbol_range);
     // Each `mmap` invalidates the rule cache. The stack has addresses in two files.
     let code = [
         assert_invariants as *const () as u64,
@@ -58,7 +58,7 @@ pub fn nested(run: &Run) -> String {
                 let is_cycles = trace.sample.event == 0;
                 // Only the second session can sample a VMA lookup: the first drops that as nested.
                 in_lookup += u64::from(index == 1 && is_in(&lookup));
-                in_mmap += u64::from(is_cycles && is_in(&mapping));
+                in_mmap += u64::from(is_cycles && is_in(&do_mmap));
             });
             if random.u8(..4) == 0 {
                 sys::drop_tables(&session.file, &[table]).unwrap();

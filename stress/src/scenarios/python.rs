@@ -111,38 +111,38 @@ fn with_thread_pointer(body: impl FnOnce(u64) -> String + Send + 'static) -> Str
 }
 
 /// Returns the headers of the Python stacks in the rings of a stopped or idle session.
-fn parts(session: &Session) -> Vec<SysprofPythonPart> {
-    let mut parts = Vec::new();
+fn headers(session: &Session) -> Vec<SysprofPythonPart> {
+    let mut headers = Vec::new();
     for (region, _) in &session.rings {
         let ring = Ring::new(region.words()).unwrap();
         let end = ring.produced().get();
         let numbers = end.saturating_sub(Ring::SLOTS)..end;
-        let has_part = |&number: &u64| ring.sample(number).flags & abi::SAMPLE_PYTHON != 0;
-        parts.extend(numbers.filter(has_part).map(|number| ring.python(number)));
+        let has_python = |&number: &u64| ring.sample(number).flags & abi::SAMPLE_PYTHON != 0;
+        headers.extend(numbers.filter(has_python).map(|number| ring.python(number)));
     }
-    parts.iter().for_each(check);
-    parts
+    headers.iter().for_each(check);
+    headers
 }
 
-fn check(part: &SysprofPythonPart) {
-    let n_frames = usize::from(part.n_frames);
-    assert!(part.bytes() <= MAX_PYTHON_BYTES, "{part:?}");
-    match part.end {
-        PYTHON_END_WHOLE => assert!((1..=MAX_PYTHON_FRAMES).contains(&n_frames), "{part:?}"),
+fn check(header: &SysprofPythonPart) {
+    let n_frames = usize::from(header.n_frames);
+    assert!(header.bytes() <= MAX_PYTHON_BYTES, "{header:?}");
+    match header.end {
+        PYTHON_END_WHOLE => assert!((1..=MAX_PYTHON_FRAMES).contains(&n_frames), "{header:?}"),
         // The frame list is full, so the stack is truncated.
         PYTHON_END_FULL => assert_eq!(n_frames, MAX_PYTHON_FRAMES),
         PYTHON_END_BROKEN => assert_eq!(n_frames, 0),
-        _ => panic!("{part:?}"),
+        _ => panic!("{header:?}"),
     }
 }
 
-fn part_of_fault(session: &mut Session) -> Option<SysprofPythonPart> {
+fn header_of_fault(session: &mut Session) -> Option<SysprofPythonPart> {
     let mut traces = session.fault_with(Registers::default());
     let trace = traces.pop().expect("a fault's trace");
     let ring = Ring::new(session.rings[trace.cpu].0.words()).unwrap();
-    let part = ring.python(trace.sample.sequence - 1);
-    let part = (trace.sample.flags & abi::SAMPLE_PYTHON != 0).then_some(part);
-    part.inspect(check)
+    let header = ring.python(trace.sample.sequence - 1);
+    let header = (trace.sample.flags & abi::SAMPLE_PYTHON != 0).then_some(header);
+    header.inspect(check)
 }
 
 /// Checks cyclic and invalid heaps with known results, then random heaps and layouts.
@@ -155,20 +155,23 @@ pub fn garbage(run: &Run) -> String {
         let mut session = Session::started(&settings);
         let pid = std::process::id();
         assert_eq!(set_python(&session, heap.layout(pid, PYTHON_ENTRY_FLAG)), 0);
-        let mut end_after = |object, index, value| {
+        let mut status_after = |object, index, value| {
             heap.fill(thread);
             heap.word(object, index).store(value, Relaxed);
-            part_of_fault(&mut session).map(|part| part.end)
+            header_of_fault(&mut session).map(|header| header.end)
         };
-        assert_eq!(end_after(THREAD, 0, 0), Some(PYTHON_END_WHOLE));
-        assert_eq!(end_after(FRAME, 0, heap.at(FRAME)), Some(PYTHON_END_FULL));
-        assert_eq!(end_after(FRAME, 0, KERNEL_TEXT), Some(PYTHON_END_BROKEN));
-        assert_eq!(end_after(FRAME, 1, u64::MAX), Some(PYTHON_END_BROKEN));
-        assert_eq!(end_after(THREAD, 1, thread + 4096), None);
+        assert_eq!(status_after(THREAD, 0, 0), Some(PYTHON_END_WHOLE));
+        assert_eq!(
+            status_after(FRAME, 0, heap.at(FRAME)),
+            Some(PYTHON_END_FULL)
+        );
+        assert_eq!(status_after(FRAME, 0, KERNEL_TEXT), Some(PYTHON_END_BROKEN));
+        assert_eq!(status_after(FRAME, 1, u64::MAX), Some(PYTHON_END_BROKEN));
+        assert_eq!(status_after(THREAD, 1, thread + 4096), None);
         heap.word(THREAD, 0).store(heap.at(THREAD), Relaxed);
-        assert_eq!(part_of_fault(&mut session), None);
+        assert_eq!(header_of_fault(&mut session), None);
 
-        let mut ends = [0; 3];
+        let mut by_status = [0; 3];
         for _ in 0..rounds {
             let mut layout = heap.layout(pid, random.u32(1..=3));
             assert_eq!(set_python(&session, layout), 0);
@@ -180,12 +183,12 @@ pub fn garbage(run: &Run) -> String {
             for _ in 0..random.u8(1..6) {
                 heap.corrupt(&mut random);
             }
-            if let Some(part) = part_of_fault(&mut session) {
-                ends[usize::from(part.end)] += 1;
+            if let Some(header) = header_of_fault(&mut session) {
+                by_status[usize::from(header.end)] += 1;
             }
         }
-        let [complete, truncated, broken] = ends;
-        assert!(complete > 0 && broken > 0, "{ends:?}");
+        let [complete, truncated, broken] = by_status;
+        assert!(complete > 0 && broken > 0, "{by_status:?}");
         format!("{complete} complete, {truncated} truncated and {broken} broken walks")
     })
 }
@@ -231,7 +234,7 @@ pub fn exits(run: &Run) -> String {
                 child.kill();
             }
             session.stop();
-            walks += parts(&session).len();
+            walks += headers(&session).len();
             assert_eq!(set_python(&session, heap.layout(pid, PYTHON_NONE)), 0);
             crate::session::start(&session.file).unwrap();
         }

@@ -139,8 +139,8 @@ pub fn slow_and_stopped(run: &Run) -> String {
         assert_eq!(delivered + lost, produced);
         assert!(verified > 0 && lost > 0, "the consumer never lost a trace");
         // No fault is missing, and none was mistaken for an unrelated one.
-        let others = produced.checked_sub(faults * EVENTS).expect("all faults");
-        assert!(delivered - verified <= others && others < 200 * EVENTS);
+        let unrelated = produced.checked_sub(faults * EVENTS).expect("all faults");
+        assert!(delivered - verified <= unrelated && unrelated < 200 * EVENTS);
         (all_verified, all_lost) = (all_verified + verified, all_lost + lost);
     }
     let produced: u64 = produced.iter().sum();

@@ -67,7 +67,7 @@ struct FoldedStacks(String);
 impl FoldedStacks {
     /// Returns the folded stacks of the process with this comm. Panics if there are none.
     #[track_caller]
-    fn of(&self, process: &str) -> String {
+    fn of_comm(&self, process: &str) -> String {
         let matches_comm = |line: &&str| line.split(';').next() == Some(process);
         let lines: Vec<&str> = self.0.lines().filter(matches_comm).collect();
         assert!(!lines.is_empty(), "no samples of {process}");
@@ -76,7 +76,7 @@ impl FoldedStacks {
 
     #[track_caller]
     fn assert_has_frame(&self, process: &str, function: &str) {
-        let lines = self.of(process);
+        let lines = self.of_comm(process);
         assert!(lines.contains(function), "no {function} in\n{lines}");
     }
 }
@@ -99,7 +99,7 @@ fn enter_dir(run: &Run) {
 }
 
 /// Runs a build of `victim.c`. `prepare` receives its PID before it starts to spin.
-fn victim(path: &str, arguments: &[&str], prepare: impl FnOnce(u32)) {
+fn run_victim(path: &str, arguments: &[&str], prepare: impl FnOnce(u32)) {
     let mut command = Command::new(path);
     let mut child = command
         .args(arguments)
@@ -111,7 +111,7 @@ fn victim(path: &str, arguments: &[&str], prepare: impl FnOnce(u32)) {
     assert!(child.wait().unwrap().success());
 }
 
-fn copy_named(name: &str) -> String {
+fn copy_honest(name: &str) -> String {
     fs::copy("honest", name).unwrap();
     format!("./{name}")
 }
@@ -128,10 +128,10 @@ pub fn side_band(run: &Run) -> String {
             kernel::set_online(last, true);
             // The recorder polls for new CPUs a few times per second.
             thread::sleep(Duration::from_secs(2));
-            let program = copy_named(&format!("round{round}"));
+            let program = copy_honest(&format!("round{round}"));
             Child::fork(|| {
                 set_affinity([last]);
-                victim(&program, &[], |_| ());
+                run_victim(&program, &[], |_| ());
             })
             .join();
         }
@@ -165,12 +165,12 @@ pub fn hostile_files(run: &Run) -> String {
         let recorder = Recorder::start(backend);
         let jit = |name: &str, line: &str| {
             let line = |pid| format!("P=/tmp/perf-{pid}.map DECOY=$PWD/map; {line}");
-            victim(&copy_named(name), &["jit"], |pid| drop(shell(&line(pid))));
+            run_victim(&copy_honest(name), &["jit"], |pid| drop(shell(&line(pid))));
         };
         for (name, trap) in HOSTILE_FILES {
             jit(&format!("jit-{name}"), trap);
             recorder.while_stopped(|| {
-                victim(&copy_named(name), &[], |_| ());
+                run_victim(&copy_honest(name), &[], |_| ());
                 shell(&format!("P={name} DECOY=decoy; rm $P; {trap}"));
             });
         }
@@ -184,14 +184,14 @@ pub fn hostile_files(run: &Run) -> String {
 
         // A file truncated while mapped, then a path that is too long for the kernel to report.
         shell("cp honest code");
-        victim(&copy_named("truncated"), &["/run/stress/code"], |_| ());
+        run_victim(&copy_honest("truncated"), &["/run/stress/code"], |_| ());
         Child::fork(|| {
             for _ in 0..20 {
                 fs::create_dir("n".repeat(255)).unwrap();
                 std::env::set_current_dir("n".repeat(255)).unwrap();
             }
             fs::copy("/run/stress/honest", "deep").unwrap();
-            victim("./deep", &[], |_| ());
+            run_victim("./deep", &[], |_| ());
         })
         .join();
 
@@ -199,11 +199,11 @@ pub fn hostile_files(run: &Run) -> String {
         assert!(!stacks.0.contains("decoy"), "misled:\n{}", stacks.0);
         assert!(fifo_writer.try_wait().is_none(), "a FIFO was opened");
         for (name, _) in HOSTILE_FILES {
-            stacks.of(&format!("jit-{name}"));
+            stacks.of_comm(&format!("jit-{name}"));
             stacks.assert_has_frame(name, &format!("{name}+0x"));
         }
         for name in ["jit-hard", "jit-other", "deep"] {
-            stacks.of(name);
+            stacks.of_comm(name);
         }
         stacks.assert_has_frame("jit-plain", "generated_[j]");
         stacks.assert_has_frame("jit-huge", "xxx…_[j]");
@@ -232,7 +232,7 @@ pub fn impostor(run: &Run) -> String {
     });
     thread::sleep(Duration::from_secs(2));
     shell("/run/vm/busybox umount -l a");
-    victim("a/app", &[], |_| ());
+    run_victim("a/app", &[], |_| ());
     recorder.finish().assert_has_frame("app", "main;honest");
     shell("/run/vm/busybox umount -l a b");
     "symbols were not spoofed".into()
@@ -253,10 +253,10 @@ fn spawn_many(run: &Run, count: usize) -> String {
     let spawner = |stream| {
         Child::fork(move || {
             for number in 0..count / 2 {
-                let new = (number % 100 == 0).then(|| copy_named(&format!("new{stream}")));
-                let mut command = Command::new(new.as_deref().unwrap_or("./honest"));
+                let copy = (number % 100 == 0).then(|| copy_honest(&format!("new{stream}")));
+                let mut command = Command::new(copy.as_deref().unwrap_or("./honest"));
                 assert!(command.arg("short").env_clear().status().unwrap().success());
-                new.inspect(|path| fs::remove_file(path).unwrap());
+                copy.inspect(|path| fs::remove_file(path).unwrap());
             }
         })
     };
@@ -266,7 +266,7 @@ fn spawn_many(run: &Run, count: usize) -> String {
         usage.push(recorder.usage());
     }
     spawners.into_iter().for_each(Child::join);
-    victim(&copy_named("last"), &[], |_| ());
+    run_victim(&copy_honest("last"), &[], |_| ());
     recorder.finish().assert_has_frame("last", "main;honest");
     let files = usage.iter().map(|&(files, _)| files).max().unwrap();
     let memory = usage.iter().map(|&(_, memory)| memory).max().unwrap() / 1024;
@@ -303,7 +303,7 @@ pub fn vcpu(run: &Run) -> String {
     ));
     let stacks = FoldedStacks(shell("sysprof-rs report capture --format folded"));
     stacks.assert_has_frame("dd", "write;[guest] ");
-    let lines = stacks.of("dd");
+    let lines = stacks.of_comm("dd");
     assert!(!lines.contains("delay"), "{lines}");
     "[guest] under its thread's frames".into()
 }

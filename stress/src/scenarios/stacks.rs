@@ -37,8 +37,8 @@ fn registers_at(address: u64) -> Registers {
 
 /// Fills `words` with frames `stride` words apart. Frame `n` returns to `first + n`, and the last
 /// frame's saved frame pointer is `last_bp`.
-pub fn chain(words: &[AtomicU64], stride: usize, first: u64, end: u64) -> Registers {
-    let mut next = end;
+pub fn chain(words: &[AtomicU64], stride: usize, first: u64, last_bp: u64) -> Registers {
+    let mut next = last_bp;
     for (n, frame) in words.chunks_exact(stride).enumerate().rev() {
         frame[0].store(next, Relaxed);
         frame[1].store(first + n as u64, Relaxed);
@@ -56,7 +56,7 @@ struct Sessions {
 
 impl Sessions {
     #[track_caller]
-    fn expect(&mut self, registers: Registers, frames: u64, end: u8) {
+    fn expect(&mut self, registers: Registers, frames: u64, status: u8) {
         for session in &mut self.sessions {
             let traces = session.fault_with(registers);
             let stack_bytes = session.config.stack_bytes;
@@ -64,9 +64,9 @@ impl Sessions {
                 panic!("{} traces of one fault", traces.len());
             };
             let found = (trace.addresses[1..].to_vec(), trace.sample.end);
-            let expected = ((1..=frames).collect(), end);
+            let expected = ((1..=frames).collect(), status);
             assert_eq!(found, expected, "with a stack copy of {stack_bytes} bytes");
-            assert_eq!(trace.truncated, end == END_FULL);
+            assert_eq!(trace.truncated, status == END_FULL);
             let Registers { sp, bp, .. } = registers;
             assert_eq!((trace.sample.sp, trace.sample.bp), (sp, bp));
         }
@@ -88,7 +88,7 @@ pub fn forged(_: &Run) -> String {
     sessions.expect(chain(&words[..2 * 511], 2, 1, 0), 511, END_OF_CHAIN);
     sessions.expect(chain(&words[..2 * 512], 2, 1, 0), 511, END_FULL);
     let (itself, guard) = (region.address(), region.address() + 3 * PAGE as u64);
-    for (next, end) in [
+    for (next, status) in [
         (itself, END_NO_PROGRESS),
         (itself + 1027, END_NO_PROGRESS),
         (u64::MAX, END_NO_PROGRESS),
@@ -99,7 +99,7 @@ pub fn forged(_: &Run) -> String {
         (8u64.wrapping_neg(), END_UNREADABLE),
         (16u64.wrapping_neg(), END_UNREADABLE),
     ] {
-        sessions.expect(chain(&words[..6], 2, 1, next), 3, end);
+        sessions.expect(chain(&words[..6], 2, 1, next), 3, status);
     }
     for unmapped in [8, guard, KERNEL_TEXT, NOT_CANONICAL, 8u64.wrapping_neg()] {
         sessions.expect(registers_at(unmapped), 0, END_UNREADABLE);

@@ -110,9 +110,9 @@ fn random_rule(random: &mut Rng) -> Rule {
     }
 }
 
-fn random_page(random: &mut Rng) -> Vec<Row> {
-    let gap = 1 << random.u32(4..12);
-    let starts = (0..=u16::MAX).step_by(gap);
+fn random_table_page(random: &mut Rng) -> Vec<Row> {
+    let row_bytes = 1 << random.u32(4..12);
+    let starts = (0..=u16::MAX).step_by(row_bytes);
     starts
         .map(|start| Row::new(start, random_rule(random)))
         .collect()
@@ -126,15 +126,15 @@ pub fn random(run: &Run) -> String {
     let stack = Region::populated(2);
     let settings = Settings::this_thread(&[FAULTS, clock(200)]).stack(4096);
     let mut session = Session::started(&settings.flags(session::UNWIND_FLAGS));
-    let mut ends = [0; abi::UNWIND_BROKEN as usize + 1];
+    let mut statuses = [0; abi::UNWIND_BROKEN as usize + 1];
     let mut deepest = 0;
     for _ in 0..run.size(8, 100) {
-        let mut corrupted = random_page(&mut random);
+        let mut corrupted = random_table_page(&mut random);
         let index = random.usize(..corrupted.len());
         corrupted[index].0 ^= 1 << random.u32(..64);
         let status = errno(sys::add_table(&session.file, &program, 0, &corrupted));
         assert!(matches!(status, 0 | libc::EINVAL), "error {status}");
-        let table = upload_table(&session.file, &program, || random_page(&mut random));
+        let table = upload_table(&session.file, &program, || random_table_page(&mut random));
         for _ in 0..25 {
             let value = |random: &mut Rng, in_code| match random.u8(..32) {
                 0 => random.u64(..),
@@ -147,7 +147,7 @@ pub fn random(run: &Run) -> String {
             let traces = session.fault_with(Registers { sp, bp, bx });
             assert_eq!(traces.len(), 1);
             assert_invariants(&traces[0]);
-            ends[usize::from(traces[0].unwind.end)] += 1;
+            statuses[usize::from(traces[0].unwind.end)] += 1;
             deepest = deepest.max(traces[0].unwind.n_unwound);
         }
         sys::drop_tables(&session.file, &[table]).unwrap();
@@ -162,7 +162,7 @@ pub fn random(run: &Run) -> String {
     stack.words()[21].store(code.address(), Relaxed);
     let traces = session.fault_with(Registers::with_sp(stack.address()));
     assert_eq!(traces[0].unwind.end, abi::UNWIND_FULL);
-    format!("ends {ends:?}, up to {deepest} frames")
+    format!("ends {statuses:?}, up to {deepest} frames")
 }
 
 fn busybox(arguments: &[&str]) -> bool {
@@ -213,7 +213,7 @@ pub fn dropped(run: &Run) -> String {
             sys::drop_tables(&device, &[table, random.u64(..), table]).unwrap();
         }
     };
-    let (mut hits, mut missed) = (0, 0);
+    let (mut hits, mut misses) = (0, 0);
     thread::scope(|scope| {
         let threads = [1, 2].map(|stream| scope.spawn(move || churn(stream)));
         while !threads.iter().all(|thread| thread.is_finished()) {
@@ -222,18 +222,18 @@ pub fn dropped(run: &Run) -> String {
                 assert_invariants(trace);
                 assert!(trace.unwind.n_unwound <= 1, "{trace:x?}");
                 hits += u32::from(trace.unwind.end == abi::UNWIND_OUTERMOST);
-                missed += u32::from(trace.unwind.end == abi::UNWIND_NO_TABLE);
+                misses += u32::from(trace.unwind.end == abi::UNWIND_NO_TABLE);
             });
         }
     });
     busy.into_iter().for_each(Child::kill);
-    assert!(hits > 0 && missed > 0, "{hits} hits, {missed} misses");
+    assert!(hits > 0 && misses > 0, "{hits} hits, {misses} misses");
     assert_eq!(session::count(&device, "tables"), 0);
     assert_eq!(session::count(&device, "table-bytes"), 0);
     session.stop();
     assert_files_unpinned();
     let drops = 2 * rounds;
-    format!("{drops} drops; {hits} samples had the table, {missed} had none")
+    format!("{drops} drops; {hits} samples had the table, {misses} had none")
 }
 
 /// Forks a child that exits or execs, possibly while a second thread calls `mmap` and `munmap`.
@@ -304,7 +304,7 @@ pub fn remapped(run: &Run) -> String {
             memory::discard(page);
             let before = epoch.load(SeqCst);
             forge::run_with(registers, &page[0], 0);
-            let is_settled = before.is_multiple_of(2) && epoch.load(SeqCst) == before;
+            let is_stable = before.is_multiple_of(2) && epoch.load(SeqCst) == before;
             let file = before as usize / 2 % 2;
             this_thread.drain(|trace| {
                 assert_invariants(trace);
@@ -315,7 +315,7 @@ pub fn remapped(run: &Run) -> String {
                 }
                 if trace.unwind.end == abi::UNWIND_BUSY {
                     busy += 1;
-                } else if is_settled {
+                } else if is_stable {
                     assert_eq!(trace.unwind.end, expected[file], "{trace:x?}");
                     checked[file] += 1;
                 }

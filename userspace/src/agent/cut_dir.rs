@@ -41,7 +41,7 @@ struct Entry {
     started: i64,
     bytes: u64,
     /// Write time, in seconds since boot, so that a wall-clock step cannot expire every cut.
-    written: f64,
+    written_at: f64,
     is_refused: bool,
 }
 
@@ -104,7 +104,7 @@ impl Entry {
             number: number.parse().ok().filter(|&it| it < u64::MAX / 2)?,
             started: time.and_utc().timestamp(),
             bytes: metadata.len(),
-            written: now.since_boot - age.unwrap_or_default().as_secs_f64(),
+            written_at: now.since_boot - age.unwrap_or_default().as_secs_f64(),
             is_refused,
         };
         (entry.name() == name).then_some(entry)
@@ -181,7 +181,7 @@ impl CutDir {
             number: self.last_number + 1,
             started: started as i64,
             bytes,
-            written: now.since_boot,
+            written_at: now.since_boot,
             is_refused: false,
         };
         // The user may have deleted or emptied the directory to clear old cuts.
@@ -208,9 +208,9 @@ impl CutDir {
 
     /// Deletes expired cuts, then the oldest ones until `bytes` more fit.
     fn evict(&mut self, bytes: u64, now: Clocks) {
-        let oldest = now.since_boot - self.limits.age.as_secs_f64();
+        let cutoff = now.since_boot - self.limits.age.as_secs_f64();
         while let Some(&cut) = self.cuts.front() {
-            let (limit, flag) = if cut.written < oldest {
+            let (limit, flag) = if cut.written_at < cutoff {
                 (Limit::Age, "--max-age")
             } else if self.bytes + bytes > self.limits.bytes {
                 (Limit::Size, "--max-size")

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::ledger::RequestId;
 use super::requests::{self, Request};
-use super::schedule::{MAX_STRIKES, Scheduler};
+use super::schedule::{MAX_FAILURES, Scheduler};
 use super::server::{Failure, Server};
 use super::state::{Shared, State};
 use crate::sys;
@@ -18,7 +18,7 @@ const MAX_DELAY: Duration = Duration::from_secs(60);
 pub fn run(shared: &Shared, server: &Server) {
     let mut pusher = Pusher::default();
     loop {
-        match shared.when_queued(|| pusher.step(shared, server)) {
+        match shared.with_next_queued(|| pusher.step(shared, server)) {
             Sleep::Pace(time) => std::thread::sleep(time),
             Sleep::BackOff { delay, retry_after } => {
                 shared.back_off(with_jitter(delay, retry_after, fastrand::f64()));
@@ -117,15 +117,15 @@ impl Pusher {
                 Sleep::Pace(pause)
             }
             Err(Failure::Retryable { cause, retry_after }) => {
-                let strikes = self.scheduler.on_failed(id, &cause);
-                if strikes == MAX_STRIKES {
+                let own_failures = self.scheduler.on_failed(id, &cause);
+                if own_failures == MAX_FAILURES {
                     let cause = format!(
-                        "it kept failing while {strikes} later captures succeeded: {cause}"
+                        "it kept failing while {own_failures} later captures succeeded: {cause}"
                     );
                     self.give_up(shared, id, &cause);
                     return Sleep::Pace(pause.max(retry_after));
                 }
-                if strikes == 0 && self.logged_cause.as_ref() != Some(&cause) {
+                if own_failures == 0 && self.logged_cause.as_ref() != Some(&cause) {
                     shared.log.warn(&format!(
                         "cannot push, so the captures stay queued on disk: {cause}"
                     ));

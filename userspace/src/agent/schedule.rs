@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use super::cut_dir::CutDir;
 use super::ledger::RequestId;
 
-pub const MAX_STRIKES: u32 = 5;
+pub const MAX_FAILURES: u32 = 5;
 
 #[derive(Default)]
 pub struct Scheduler {
@@ -31,7 +31,7 @@ pub struct Scheduler {
 #[derive(Default)]
 struct Failed {
     cause: String,
-    strikes: u32,
+    own_failures: u32,
     /// The request is retried once a cut newer than this is accepted.
     due_after: u64,
     /// The value of `failure_count` at this request's last failure.
@@ -59,8 +59,9 @@ impl Scheduler {
         let failed = || self.failed.iter();
         let due = failed().find(|(_, it)| it.due_after < self.newest_accepted);
         let latest = failed().find(|(_, it)| it.last_failure == self.failure_count);
-        let stalest = failed().min_by_key(|(_, it)| it.last_failure);
-        let [due, latest, stalest] = [due, latest, stalest].map(|it| it.map(|(&id, _)| id));
+        let least_recent = failed().min_by_key(|(_, it)| it.last_failure);
+        let [due, latest, least_recent] =
+            [due, latest, least_recent].map(|it| it.map(|(&id, _)| id));
         let oldest = || Some(queue.iter().find_map(untried)?[0]);
         let in_order = || match self.failures_in_a_row as usize {
             0 => oldest(),
@@ -68,7 +69,7 @@ impl Scheduler {
             // Vary the request, since one service's request may fail in every cut.
             count => (queue.iter().rev().find_map(untried)).map(|ids| ids[count % ids.len()]),
         };
-        due.or_else(in_order).or(stalest)
+        due.or_else(in_order).or(least_recent)
     }
 
     /// Returns the requests of an encoded cut that are still queued.
@@ -101,16 +102,16 @@ impl Scheduler {
     /// Records a retryable failure, and returns the request's number of own failures.
     pub fn on_failed(&mut self, id: RequestId, cause: &str) -> u32 {
         let due = self.failed.get(&id).map(|it| it.due_after);
-        let is_strike = due.is_some_and(|cut| cut < self.newest_accepted);
+        let is_own_failure = due.is_some_and(|cut| cut < self.newest_accepted);
         self.failure_count += 1;
-        self.failures_in_a_row += u32::from(!is_strike);
+        self.failures_in_a_row += u32::from(!is_own_failure);
         let failed = self.failed.entry(id).or_default();
         *failed = Failed {
             cause: cause.into(),
-            strikes: failed.strikes + u32::from(is_strike),
+            own_failures: failed.own_failures + u32::from(is_own_failure),
             due_after: id.cut.max(self.newest_accepted),
             last_failure: self.failure_count,
         };
-        failed.strikes
+        failed.own_failures
     }
 }

@@ -63,17 +63,19 @@ impl Server {
     /// Validates the settings. Errors never quote `base_url`, as it may contain a password.
     pub fn new(
         protocol: Protocol,
-        root: &str,
+        base_url: &str,
         headers_file: Option<PathBuf>,
         timeout: Duration,
     ) -> Result<Self> {
         ensure!(
-            !root.contains(['@', '?', '#']),
+            !base_url.contains(['@', '?', '#']),
             "the URL of --push may hold no user, password or query, since `ps` shows it: \
              put credentials in the file of --push-headers, or in {HEADERS_VARIABLE}"
         );
-        let root = root.trim_end_matches('/').trim_end_matches(protocol.path());
-        let uri = format!("{root}{}", protocol.path()).parse::<Uri>().ok();
+        let base_url = base_url
+            .trim_end_matches('/')
+            .trim_end_matches(protocol.path());
+        let uri = format!("{base_url}{}", protocol.path()).parse::<Uri>().ok();
         let uri = uri.filter(|it| {
             matches!(it.scheme_str(), Some("http" | "https"))
                 && it.host().is_some_and(|it| !it.is_empty())

@@ -77,7 +77,7 @@ impl Shared {
 
     /// Waits for a queued capture, then runs `attempt`. Shutdown waits for the attempt, since a
     /// request with an unrecorded response would be sent again after a restart.
-    pub fn when_queued<T>(&self, attempt: impl FnOnce() -> T) -> T {
+    pub fn with_next_queued<T>(&self, attempt: impl FnOnce() -> T) -> T {
         let is_idle = |state: &mut State| state.is_stopping || state.dir.queue().next().is_none();
         let waited = self.has_changed.wait_while(self.lock(), is_idle);
         waited.unwrap_or_else(PoisonError::into_inner).is_pushing = true;

@@ -43,17 +43,17 @@ pub struct MockServer {
     /// A larger body gets 413 before it is read.
     pub max_body: Option<usize>,
     /// When the rate limiter's token bucket will be full again.
-    pub full_at: Duration,
+    pub refilled_at: Duration,
     pub totals: Totals,
     /// The distinct label sets seen. Pyroscope stores one time series for each.
     pub series: BTreeSet<Labels>,
     pub bodies: Vec<Vec<u8>>,
     pub rate_limited: usize,
     /// Profiles that Pyroscope would drop for sharing a series and millisecond with another.
-    pub same_timestamp: usize,
+    pub n_duplicates: usize,
     pub stored_bytes: usize,
     pub stored_samples: usize,
-    rows: BTreeSet<(Labels, i64)>,
+    series_times: BTreeSet<(Labels, i64)>,
 }
 
 impl MockServer {
@@ -114,12 +114,12 @@ impl MockServer {
         let label_bytes = labels.iter().map(|(key, value)| key.len() + value.len());
         let bytes = profile.encoded_len() + label_bytes.sum::<usize>();
         let cost = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
-        let full_at = self.full_at.max(self.now) + cost;
-        if (full_at - self.now).as_secs_f64() * BYTES_PER_SECOND > BURST_BYTES {
+        let refilled_at = self.refilled_at.max(self.now) + cost;
+        if (refilled_at - self.now).as_secs_f64() * BYTES_PER_SECOND > BURST_BYTES {
             self.rate_limited += 1;
             return Some(Reply::Status(429));
         }
-        self.full_at = full_at;
+        self.refilled_at = refilled_at;
         if profile.sample.len() > MAX_SAMPLES {
             return Some(Reply::Status(400));
         }
@@ -135,7 +135,7 @@ impl MockServer {
             text(profile.function[line.function_id as usize - 1].name)
         };
         let kind = profile.sample_type.last().unwrap();
-        let mut rows = BTreeSet::new();
+        let mut label_sets = BTreeSet::new();
         for sample in &profile.sample {
             let sample_labels = sample
                 .label
@@ -159,14 +159,16 @@ impl MockServer {
                 stack.join(";"),
             );
             *self.totals.entry(key).or_default() += nanoseconds;
-            rows.insert(sample_labels);
+            label_sets.insert(sample_labels);
         }
-        for mut series in rows {
+        for mut series in label_sets {
             series.extend(labels.clone());
             series.insert("__type__".into(), text(kind.r#type).into());
             self.series.insert(series.clone());
-            let is_new = self.rows.insert((series, profile.time_nanos / 1_000_000));
-            self.same_timestamp += usize::from(!is_new);
+            let is_new = self
+                .series_times
+                .insert((series, profile.time_nanos / 1_000_000));
+            self.n_duplicates += usize::from(!is_new);
         }
         None
     }

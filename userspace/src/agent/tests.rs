@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::cut_dir::{Clocks, CutDir};
 use super::metrics::Counts;
 use super::push::{Pusher, Sleep};
-use super::schedule::MAX_STRIKES;
+use super::schedule::MAX_FAILURES;
 use super::state::Shared;
 use super::testing::{BURST_BYTES, MAX_SAMPLES, MockServer, Reply, Totals};
 use super::{Limits, Log, Protocol, Server};
@@ -130,7 +130,7 @@ impl Rig {
         self.mock.lock().unwrap()
     }
 
-    fn fail(&self, fault: impl FnMut(&str) -> Option<Reply> + Send + 'static) {
+    fn set_fault(&self, fault: impl FnMut(&str) -> Option<Reply> + Send + 'static) {
         self.mock().fault = Some(Box::new(fault));
     }
 
@@ -208,14 +208,14 @@ impl Rig {
             sum(&mock.totals),
             sum(&self.written)
         );
-        assert_eq!(mock.same_timestamp, 0);
+        assert_eq!(mock.n_duplicates, 0);
     }
 }
 
 const GOOD: Load = &[("good", 3)];
 const BAD: Load = &[("bad", 3)];
 /// Minutes until an always-failing request is abandoned. The first minute may pass in back-off.
-const GIVE_UP_MINUTES: u32 = MAX_STRIKES + 2;
+const GIVE_UP_MINUTES: u32 = MAX_FAILURES + 2;
 
 /// Returns replies with these HTTP statuses, then the failures that have no error status.
 fn failures(statuses: &[u16]) -> impl Iterator<Item = Reply> {
@@ -265,7 +265,7 @@ fn a_cut_that_fails_in_the_middle_resumes_there_even_after_a_restart() {
     for protocol in PROTOCOLS {
         let mut rig = Rig::new(protocol);
         let mut count = 0;
-        rig.fail(move |_| {
+        rig.set_fault(move |_| {
             count += 1;
             (count % 4 >= 2).then_some(Reply::Status(503))
         });
@@ -286,7 +286,7 @@ fn a_cut_that_fails_in_the_middle_resumes_there_even_after_a_restart() {
 #[test]
 fn an_exhausted_rate_limit_loses_nothing() {
     let mut rig = Rig::new(Protocol::Pyroscope);
-    rig.mock().full_at = 2 * MINUTE;
+    rig.mock().refilled_at = 2 * MINUTE;
     rig.run(4, &[("shop", BUSY), ("cron", 5)]);
     rig.assert_delivered();
     assert!(rig.mock().rate_limited > 0 && rig.refused() == 0);
@@ -296,7 +296,7 @@ fn an_exhausted_rate_limit_loses_nothing() {
 fn a_cut_that_always_fails_blocks_no_other_and_moves_to_refused() {
     for reply in failures(&[500, 503, 429, 403]) {
         let mut rig = Rig::new(Protocol::Otlp);
-        rig.fail(only_bad(reply));
+        rig.set_fault(only_bad(reply));
         rig.run(1, BAD);
         rig.run(2, GOOD);
         rig.assert_delivered();
@@ -323,7 +323,7 @@ fn a_413_before_the_body_is_read_moves_the_cut_to_refused() {
 #[test]
 fn consecutive_bad_cuts_are_skipped_and_a_restart_sends_nothing_twice() {
     let mut rig = Rig::new(Protocol::Pyroscope);
-    rig.fail(only_bad(Reply::Status(500)));
+    rig.set_fault(only_bad(Reply::Status(500)));
     rig.run(12, BAD);
     assert_eq!(rig.refused(), 0);
     rig.run(3, GOOD);
@@ -338,7 +338,7 @@ fn consecutive_bad_cuts_are_skipped_and_a_restart_sends_nothing_twice() {
 fn a_series_that_always_fails_blocks_no_other() {
     for status in [500, 400] {
         let mut rig = Rig::new(Protocol::Pyroscope);
-        rig.fail(only_bad(Reply::Status(status)));
+        rig.set_fault(only_bad(Reply::Status(status)));
         rig.run(10, &[("bad", 3), ("good", 3)]);
         rig.run(GIVE_UP_MINUTES, GOOD);
         rig.assert_delivered();
@@ -354,14 +354,14 @@ fn a_long_outage_drops_nothing() {
     for reply in failures(&[500, 401]) {
         let mut rig = Rig::new(Protocol::Otlp);
         rig.run(1, GOOD);
-        rig.fail(move |_| Some(reply));
+        rig.set_fault(move |_| Some(reply));
         rig.run(20, GOOD);
         rig.restart();
         rig.run(20, GOOD);
         assert_eq!((rig.queued(), rig.counts().pushed_cuts), (40, 0));
         // After the first few, back-off limits attempts to one per minute.
         assert!(rig.counts().push_failures < 30);
-        rig.fail(|_| None);
+        rig.set_fault(|_| None);
         rig.run(2, GOOD);
         rig.assert_delivered();
         assert_eq!((rig.queued(), rig.refused()), (0, 0));
@@ -375,7 +375,7 @@ fn intermittent_outages_drop_nothing() {
         for up in [1, 2, 3, 1000] {
             let mut rig = Rig::new(Protocol::Otlp);
             let mut attempts = 0..;
-            rig.fail(move |_| {
+            rig.set_fault(move |_| {
                 (attempts.next().unwrap() % (down + up) < down).then_some(Reply::Status(500))
             });
             for _ in 0..10 {
@@ -398,7 +398,7 @@ fn shutdown_waits_for_a_request_in_flight() {
     let (shared, pusher) = rig.agent.as_mut().unwrap();
     let shared = &*shared;
     std::thread::scope(|scope| {
-        shared.when_queued(|| {
+        shared.with_next_queued(|| {
             // Makes `shut_down` skip waiting for the queue to empty.
             shared.lock().is_backing_off = true;
             scope.spawn(|| shared.shut_down(10 * MINUTE));

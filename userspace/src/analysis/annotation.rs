@@ -76,13 +76,16 @@ pub fn physical_functions(selection: &Selection, function: Option<FunctionId>) -
 /// Annotates functions, opening each binary only once.
 pub struct Annotator<'a> {
     search: &'a SearchOptions,
-    listings: FxHashMap<FileId, Result<Disassembler, ListingError>>,
+    disassemblers: FxHashMap<FileId, Result<Disassembler, ListingError>>,
 }
 
 impl<'a> Annotator<'a> {
     pub fn new(search: &'a SearchOptions) -> Self {
-        let listings = FxHashMap::default();
-        Self { search, listings }
+        let disassemblers = FxHashMap::default();
+        Self {
+            search,
+            disassemblers,
+        }
     }
 
     /// `function` must come from [`physical_functions`].
@@ -134,7 +137,7 @@ impl<'a> Annotator<'a> {
         file: FileId,
     ) -> Result<&mut Disassembler, ListingError> {
         let open = || Disassembler::open(&profile.files[file], self.search);
-        let listing = self.listings.entry(file).or_insert_with(open);
+        let listing = self.disassemblers.entry(file).or_insert_with(open);
         listing.as_mut().map_err(|why| *why)
     }
 

@@ -221,7 +221,7 @@ fn implementor(inside: &str) -> &str {
         offsets.find(|&at| inside[..at].matches('<').count() <= inside[..at].matches('>').count())
     };
     match inside.strip_prefix("impl ") {
-        Some(only_type) => outside_brackets(" for ").map_or(only_type, |at| &inside[at + 5..]),
+        Some(rest) => outside_brackets(" for ").map_or(rest, |at| &inside[at + 5..]),
         None => outside_brackets(" as ").map_or(inside, |at| &inside[..at]),
     }
 }

@@ -207,9 +207,9 @@ fn canonical_ids(symbols: &[Symbol], grouping: Grouping) -> Vec<SymbolId> {
     ids.collect()
 }
 
-fn find_recursion(tree: &Tree, symbols: usize) -> Vec<bool> {
+fn find_recursion(tree: &Tree, n_symbols: usize) -> Vec<bool> {
     let mut recursive = vec![false; tree.ids().len()];
-    let mut on_path = vec![0u32; symbols];
+    let mut on_path = vec![0u32; n_symbols];
     for step in tree.walk() {
         match step {
             Step::Enter(id) => {

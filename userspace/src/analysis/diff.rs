@@ -98,7 +98,7 @@ pub struct Comparison {
 /// The runs of both sides, with the `n_before` runs of the "before" side first.
 #[derive(Clone)]
 struct Runs {
-    before: usize,
+    n_before: usize,
     /// Per run: the overall amount, and the effective number of independent samples.
     amounts: Vec<f64>,
     effective_samples: Vec<f64>,
@@ -119,7 +119,7 @@ impl Comparison {
         let all = [before, after].concat();
         let scale = common_scale(&all);
         let runs = Runs {
-            before: before.len(),
+            n_before: before.len(),
             amounts: all.iter().map(|run| amount(run, scale, &all)).collect(),
             effective_samples: all
                 .iter()
@@ -179,7 +179,7 @@ impl Comparison {
             all.iter().map(|run| run.unattributed.unsampled).collect();
         let Some(unsampled) = unsampled else { return };
         let runs = &self.runs;
-        let of_sampled = |part: fn(f64) -> f64| -> Vec<f64> {
+        let ratios = |part: fn(f64) -> f64| -> Vec<f64> {
             let parts = unsampled.iter().zip(&runs.amounts);
             parts
                 .map(|(unsampled, sampled)| part(unsampled / sampled))
@@ -187,8 +187,8 @@ impl Comparison {
         };
         // The kernel's CPU accounting has no sampling error. Apply the samples' error to it anyway,
         // as a lower bound on the variation between runs.
-        self.overall = runs.amount(&of_sampled(|it| 1.0 + it), Z_OVERALL);
-        let mut row = runs.amount(&of_sampled(|it| it.max(0.0)), Z_OVERALL);
+        self.overall = runs.amount(&ratios(|it| 1.0 + it), Z_OVERALL);
+        let mut row = runs.amount(&ratios(|it| it.max(0.0)), Z_OVERALL);
         row.noise = row.noise.max(self.overall.noise);
         self.changes.push(Change::unattributed(UNSAMPLED, row));
         self.is_accounted = true;
@@ -200,7 +200,7 @@ impl Comparison {
         }
         let delta = |value: fn(&UnattributedTime) -> f64| {
             let values: Vec<f64> = all.iter().map(|run| value(&run.unattributed)).collect();
-            let (before, after) = values.split_at(self.runs.before);
+            let (before, after) = values.split_at(self.runs.n_before);
             let (before, after) = (mean(before), mean(after));
             let noise = (after - before).abs();
             Delta {
@@ -242,13 +242,13 @@ impl Comparison {
     pub fn node_deltas(
         &self,
         runs: &[Run],
-        shape: &CallTree,
+        drawn: &CallTree,
         basis: Basis,
     ) -> FxHashMap<NodeId, Delta> {
         /// Two-sided p = 0.001, so that among hundreds of boxes hardly one is coloured by chance.
         const Z: f64 = 3.3;
-        let boxes = shape.tree.flame_boxes();
-        let match_run = |run: &Run| match_nodes(run.call_tree, shape, &boxes);
+        let boxes = drawn.tree.flame_boxes();
+        let match_run = |run: &Run| match_nodes(run.call_tree, drawn, &boxes);
         let matched: Vec<_> = runs.iter().map(match_run).collect();
         let delta = |node: NodeId| {
             let fraction = |(Run { call_tree, .. }, matched): (&Run, &FxHashMap<_, _>)| {
@@ -289,7 +289,7 @@ impl Runs {
 
     /// Returns the variance of the difference of the two sides' means, given each run's variance.
     fn variance(&self, of_run: impl Fn(usize) -> f64) -> f64 {
-        let sides = [0..self.before, self.before..self.amounts.len()];
+        let sides = [0..self.n_before, self.n_before..self.amounts.len()];
         let of_mean = |side: std::ops::Range<usize>| {
             side.clone().map(&of_run).sum::<f64>() / (side.len() as f64).powi(2)
         };
@@ -305,26 +305,26 @@ impl Runs {
             continuity: if share > 0.0 { 50.0 * spread } else { 0.0 },
         };
         let percents: Vec<f64> = fractions.iter().map(|it| 100.0 * it).collect();
-        let (before, after) = percents.split_at(self.before);
-        Delta::of_runs(before, after, sampling, z)
+        let (n_before, after) = percents.split_at(self.n_before);
+        Delta::of_runs(n_before, after, sampling, z)
     }
 
     /// Compares amounts, treating a function's sample count as Poisson-distributed.
     fn amount(&self, fractions: &[f64], z: f64) -> Delta {
         let amounts = fractions.iter().zip(&self.amounts).map(|(a, b)| a * b);
         let amounts: Vec<f64> = amounts.collect();
-        let step = |run: usize| self.amounts[run] / self.effective_samples[run];
+        let per_sample = |run: usize| self.amounts[run] / self.effective_samples[run];
         let is_sampled = mean(&amounts) > 0.0;
         let sampling = SamplingError {
-            variance: self.variance(|run| amounts[run] * step(run)),
+            variance: self.variance(|run| amounts[run] * per_sample(run)),
             continuity: if is_sampled {
-                self.variance(step) / 2.0
+                self.variance(per_sample) / 2.0
             } else {
                 0.0
             },
         };
-        let (before, after) = amounts.split_at(self.before);
-        Delta::of_runs(before, after, sampling, z)
+        let (n_before, after) = amounts.split_at(self.n_before);
+        Delta::of_runs(n_before, after, sampling, z)
     }
 }
 

@@ -8,7 +8,7 @@ use super::{CallTree, Kind, NodeId, ROOT, Step, SymbolId};
 
 /// The part of a function's self and total weight that is due to one caller, `symbol`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cost {
+pub struct CallerCost {
     pub symbol: SymbolId,
     pub self_weight: u64,
     pub total: u64,
@@ -85,10 +85,10 @@ impl CallTree {
     }
 
     /// Returns the direct callers of `symbol`, each with its part of the symbol's weights.
-    pub fn callers(&self, symbol: SymbolId) -> Vec<Cost> {
+    pub fn callers(&self, symbol: SymbolId) -> Vec<CallerCost> {
         // The `u32` is the number of times that this caller calls `symbol` on the current path.
         // Only the outermost of those calls adds to the total.
-        let mut callers: FxHashMap<SymbolId, (Cost, u32)> = FxHashMap::default();
+        let mut callers: FxHashMap<SymbolId, (CallerCost, u32)> = FxHashMap::default();
         let caller_of = |id: NodeId| {
             let node = &self.tree[id];
             (id != ROOT && node.call.symbol() == symbol)

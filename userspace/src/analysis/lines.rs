@@ -10,7 +10,7 @@ use crate::profile::{Frame, FunctionId, Location, LocationId, Name, StackId};
 pub enum Position {
     Line(Name, u32),
     /// An ELF virtual address, as a disassembler shows it. 0 if the profile has no addresses.
-    Offset(u64),
+    Address(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +53,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCos
         None => {
             let Location { file, offset, .. } = profile.locations[location];
             let address = FileOffset(offset).to_elf(&profile.files[file].segments);
-            Position::Offset(address.map_or(offset, |address| address.0))
+            Position::Address(address.map_or(offset, |address| address.0))
         }
     };
 

@@ -24,17 +24,17 @@ pub struct SamplingError {
 impl Delta {
     /// Takes one measurement per run. `z` is the critical value, in standard errors.
     pub(super) fn of_runs(before: &[f64], after: &[f64], sampling: SamplingError, z: f64) -> Self {
-        let mut variance = z * z * sampling.variance;
+        let mut margin_squared = z * z * sampling.variance;
         let dof = (before.len() + after.len() - 2) as f64;
         if dof > 0.0 {
             let pooled = (squared_deviations(before) + squared_deviations(after)) / dof;
             let observed = pooled * (1.0 / before.len() as f64 + 1.0 / after.len() as f64);
-            variance += critical_t(z, dof).powi(2) * (observed - sampling.variance).max(0.0);
+            margin_squared += critical_t(z, dof).powi(2) * (observed - sampling.variance).max(0.0);
         }
         Self {
             before: mean(before),
             after: mean(after),
-            noise: variance.sqrt() + sampling.continuity,
+            noise: margin_squared.sqrt() + sampling.continuity,
         }
     }
 
@@ -42,8 +42,8 @@ impl Delta {
         self.after - self.before
     }
 
-    pub fn percent(&self, amount: f64) -> f64 {
-        100.0 * amount / self.before
+    pub fn percent(&self, change: f64) -> f64 {
+        100.0 * change / self.before
     }
 
     pub fn is_significant(&self, min_change: f64) -> bool {
@@ -56,7 +56,7 @@ pub fn mean(values: &[f64]) -> f64 {
 }
 
 /// Returns the sample standard deviation, or 0 for a single value.
-pub fn deviation(values: &[f64]) -> f64 {
+pub fn std_dev(values: &[f64]) -> f64 {
     (squared_deviations(values) / (values.len() as f64 - 1.0).max(1.0)).sqrt()
 }
 

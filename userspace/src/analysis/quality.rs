@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::annotation::physical_function_at;
 use super::runtimes::{JitSamples, Runtime, jit_samples};
 use super::{Kind, Selection};
-use crate::profile::{FileId, FileKind, Function, Profile, StackEnd, StackId, ThreadId};
+use crate::profile::{FileId, FileKind, Function, Profile, StackId, ThreadId, UnwindStatus};
 
 /// Functions found only at the root of a process's or thread's stack.
 const ENTRY_POINTS: [&str; 9] = [
@@ -40,7 +40,7 @@ pub enum Defect {
     /// The leaf frame is in this file and is unsymbolized.
     Unsymbolized(FileId),
     /// The stack is truncated, in this file if known.
-    Truncated(StackEnd, Option<FileId>),
+    Truncated(UnwindStatus, Option<FileId>),
     /// The stack is truncated at a signal frame, because the handler ran on a `sigaltstack`.
     SignalStack,
 }
@@ -88,17 +88,17 @@ impl Quality {
                 _ => continue,
             };
             let in_kernel = |function| Kind::of(profile, function) == Kind::Kernel;
-            let complete = match sample.end {
-                StackEnd::NoUserStack => continue,
-                StackEnd::Unknown if in_kernel(root) => continue,
+            let complete = match sample.status {
+                UnwindStatus::NoUserStack => continue,
+                UnwindStatus::Unknown if in_kernel(root) => continue,
                 // In folded stacks, a kernel thread's comm precedes its frames.
-                StackEnd::Unknown
+                UnwindStatus::Unknown
                     if looks_like_kernel_thread(profile, sample.thread, root_callee) =>
                 {
                     continue;
                 }
-                StackEnd::Unknown => looks_complete(profile, root, root_callee),
-                status => status == StackEnd::Complete,
+                UnwindStatus::Unknown => looks_complete(profile, root, root_callee),
+                status => status == UnwindStatus::Complete,
             };
             quality.with_user_stack += count;
             if complete {
@@ -109,7 +109,7 @@ impl Quality {
                 if is_code(root) && root_callee.is_none_or(is_code) {
                     with_unknown_root += count;
                 }
-                let defect = truncation(profile, sample.end, root, root_callee);
+                let defect = truncation(profile, sample.status, root, root_callee);
                 *defects.entry(defect).or_default() += count;
             }
         }
@@ -144,23 +144,25 @@ impl Quality {
 /// Classifies a truncated stack by its two outermost functions.
 fn truncation(
     profile: &Profile,
-    end: StackEnd,
+    status: UnwindStatus,
     root: &Function,
     root_callee: Option<&Function>,
 ) -> Defect {
     let outermost = || [Some(root), root_callee].into_iter().flatten();
     let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
     // The stack copy held the signal frame and the interrupted PC, but not the interrupted stack.
-    if matches!(end, StackEnd::Broken | StackEnd::PastCopy) && outermost().any(is_trampoline) {
+    if matches!(status, UnwindStatus::Broken | UnwindStatus::PastCopy)
+        && outermost().any(is_trampoline)
+    {
         return Defect::SignalStack;
     }
     let code = outermost().find(|function| Kind::of(profile, function).is_user_space());
     let file = code.map(|function| function.file);
     let is_jit = |&file: &FileId| profile.files[file].kind == FileKind::Jit;
-    match end {
-        StackEnd::Broken => Defect::Truncated(end, file),
-        StackEnd::Unknown => Defect::Truncated(end, file.filter(is_jit)),
-        _ => Defect::Truncated(end, None),
+    match status {
+        UnwindStatus::Broken => Defect::Truncated(status, file),
+        UnwindStatus::Unknown => Defect::Truncated(status, file.filter(is_jit)),
+        _ => Defect::Truncated(status, None),
     }
 }
 

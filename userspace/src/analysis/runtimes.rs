@@ -88,11 +88,11 @@ pub fn jit_samples(selection: &Selection) -> BTreeMap<Runtime, JitSamples> {
         let runtime = SIGNATURES
             .get(first_match as usize)
             .map_or(Runtime::Unknown, |it| it.0);
-        let code = runtimes.entry(runtime).or_default();
+        let counts = runtimes.entry(runtime).or_default();
         let count = if flags & SYMBOLIZED != 0 {
-            &mut code.symbolized
+            &mut counts.symbolized
         } else {
-            &mut code.unsymbolized
+            &mut counts.unsymbolized
         };
         *count = count.saturating_add(selection.count(sample));
     }

@@ -12,7 +12,7 @@ use super::input::parse_label;
 use super::record::{exit_code, prepare_command, release_command};
 use super::sampling::TargetArgs;
 use super::supervisor::{Supervisor, WakeReason};
-use super::units::{parse_seconds, parse_size};
+use super::units::{parse_duration, parse_size};
 use crate::agent::{
     Agent, HEADERS_VARIABLE, Limits, Log, OTLP_HEADERS_VARIABLE, Options, Protocol, Server,
     log_fallback,
@@ -37,13 +37,13 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     dir: Option<PathBuf>,
     /// Interval that each capture covers
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_duration)]
     every: Duration,
     /// Maximum total size of the captures; the oldest are deleted first
     #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
     max_size: u64,
     /// Delete captures older than this
-    #[arg(long, value_name = "TIME", default_value = "14d", value_parser = parse_seconds)]
+    #[arg(long, value_name = "TIME", default_value = "14d", value_parser = parse_duration)]
     max_age: Duration,
     /// Attach this label to every sample; may be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label)]
@@ -52,7 +52,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     metrics: Option<PathBuf>,
     /// Stop after this long, and send SIGTERM to the command if it is still running
-    #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
+    #[arg(short, long, value_name = "SECONDS", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// Log only warnings
     #[arg(short, long)]
@@ -68,7 +68,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", requires = "push", help_heading = "Server")]
     push_headers: Option<PathBuf>,
     /// Timeout for each request; one that times out is retried later
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_seconds, help_heading = "Server")]
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_duration, help_heading = "Server")]
     push_timeout: Duration,
     /// Skip line numbers and inlined functions for files with a larger .debug_info than this
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_size, help_heading = "Symbols")]
@@ -191,8 +191,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let mut is_time_up = false;
     while failure.is_none() && !is_time_up && !agent.has_failed() && collector.is_running() {
-        let check = Instant::now() + HEALTH_INTERVAL;
-        let next = deadline.map_or(check, |deadline| deadline.min(check));
+        let next_check = Instant::now() + HEALTH_INTERVAL;
+        let next = deadline.map_or(next_check, |deadline| deadline.min(next_check));
         if supervisor.next(&collector, &target, Some(next))? == WakeReason::End {
             break;
         }

@@ -2,7 +2,7 @@
 
 use chrono::{DateTime, Datelike, Days, Local, NaiveDate, NaiveDateTime, NaiveTime, TimeZone};
 
-use super::units::parse_seconds;
+use super::units::parse_duration;
 
 const EXPECTED: &str = "expected a local time such as 03:10, 2026-05-04 or '2026-05-04 03:10:30', \
     one with a zone such as 2026-05-04T03:10:30Z, a time ago such as 15m or 7d, or @SECONDS since 1970";
@@ -54,7 +54,7 @@ fn parse_absolute<Zone: TimeZone>(text: &str, now: &DateTime<Zone>) -> Option<i6
         .trim_end_matches("ago")
         .trim_end();
     if ago.ends_with(char::is_alphabetic)
-        && let Ok(ago) = parse_seconds(ago)
+        && let Ok(ago) = parse_duration(ago)
     {
         return Some(now.timestamp_micros() - ago.as_micros() as i64);
     }

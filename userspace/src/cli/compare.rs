@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use super::sampling::{SamplingArgs, target_command};
+use super::sampling::{SamplingArgs, set_command};
 use crate::profile::{Builder, Copier, Profile};
 use crate::record::settings::{Backend, Target};
 use crate::record::{Collector, SinkKind};
@@ -78,7 +78,7 @@ impl Args {
     fn profile(&self, backend: Backend) -> Result<Result<(Run, Profile)>> {
         let child = self.prepare()?;
         let mut settings = self.sampling.settings(Target::System)?.backend(backend);
-        target_command(&mut settings, child.pid(), &self.command);
+        set_command(&mut settings, child.pid(), &self.command);
         let before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
         // Write a real capture, since that is part of the overhead.
         let capture = tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;

@@ -42,7 +42,7 @@ pub struct Written {
     /// The path written: the requested one, or a fallback if writing to that failed.
     pub path: PathBuf,
     /// A note on data that the format could not represent.
-    pub remark: Option<String>,
+    pub note: Option<String>,
 }
 
 impl Destination {
@@ -121,7 +121,7 @@ impl Destination {
                 finished.profile = profile;
             }
         }
-        Ok(Written { path, remark: None })
+        Ok(Written { path, note: None })
     }
 
     /// Writes a profile to the output, or to a fallback file if that fails.
@@ -131,14 +131,14 @@ impl Destination {
             format.check(&selection)?;
         }
         let is_first = self.initial.is_some();
-        let mut remark = None;
+        let mut note = None;
         let outcome = self.next_output().and_then(|mut output| {
-            remark = output.write(|out| self.fill(out, &selection))?;
+            note = output.write(|out| self.encode(out, &selection))?;
             self.commit(output, is_first)
         });
         let Err(cause) = outcome else {
             let path = self.path.clone();
-            return Ok(Written { path, remark });
+            return Ok(Written { path, note });
         };
         // An encoding error would recur in any directory, so retry only output errors.
         let is_output_error = !self.is_file || cause.chain().any(|it| it.is::<std::io::Error>());
@@ -147,11 +147,11 @@ impl Destination {
             .file_name()
             .filter(|_| self.format.is_some() && is_output_error)
             && let Some((path, _)) = write_fallback(name.as_ref(), &cause, |out| {
-                remark = self.fill(out, &selection)?;
+                note = self.encode(out, &selection)?;
                 Ok(())
             })
         {
-            return Ok(Written { path, remark });
+            return Ok(Written { path, note });
         }
         save_fallback(profile, self.detail().unwrap_or(Detail::Timeline), cause)
     }
@@ -172,7 +172,7 @@ impl Destination {
         Ok(output)
     }
 
-    fn fill(&self, out: &mut dyn Write, selection: &Selection) -> Result<Option<String>> {
+    fn encode(&self, out: &mut dyn Write, selection: &Selection) -> Result<Option<String>> {
         match self.format {
             Some(format) => format.write(selection, &self.html, &self.path, out),
             None => Ok(Writer::save(out, selection.profile).map(|()| None)?),
@@ -207,7 +207,7 @@ fn save_fallback(profile: &mut Profile, detail: Detail, cause: anyhow::Error) ->
     });
     let (path, _) =
         saved.ok_or_else(|| anyhow::anyhow!("{cause:#}; no fallback directory is writable"))?;
-    Ok(Written { path, remark: None })
+    Ok(Written { path, note: None })
 }
 
 fn access(format: Option<Format>) -> Access {

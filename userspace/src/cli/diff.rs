@@ -124,8 +124,8 @@ impl Args {
         let path = self.output.as_deref().filter(|&it| it != Path::new("-"))?;
         let by_name = match export::Format::of_path(path) {
             Some(export::Format::Html) => Format::Html,
-            Some(export::Format::Foreign(formats::Format::Svg)) => Format::Svg,
-            Some(export::Format::Foreign(formats::Format::Firefox)) => Format::Json,
+            Some(export::Format::External(formats::Format::Svg)) => Format::Svg,
+            Some(export::Format::External(formats::Format::Firefox)) => Format::Json,
             _ => Format::Text,
         };
         Some((path, self.format.unwrap_or(by_name)))

@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let remark = with_progress("Writing", write)?;
     let holds_all_events = match format {
         Format::Html => true,
-        Format::Foreign(format) => format == Otlp && selection.filter().event.is_none(),
+        Format::External(format) => format == Otlp && selection.filter().event.is_none(),
     };
     let other_events = other_events(&selection).filter(|_| !holds_all_events);
     for line in remark.iter().chain(&other_events) {

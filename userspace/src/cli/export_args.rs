@@ -41,11 +41,11 @@ pub fn open_in_browser(selection: &Selection, options: &Options) -> Result<()> {
     let mut builder = tempfile::Builder::new();
     let file = builder.prefix("sysprof-").suffix(".html").tempfile();
     let mut file = file.context("cannot make a temporary file")?;
-    let remark = with_progress("Writing", || html::write(selection, options, &mut file))?;
+    let note = with_progress("Writing", || html::write(selection, options, &mut file))?;
     let (_, path) = file.keep()?;
     stderr::print(format!("wrote {}", path.display()));
-    if let Some(remark) = remark {
-        stderr::print(remark);
+    if let Some(note) = note {
+        stderr::print(note);
     }
     let advice = "open that file in a browser yourself";
     let mut opener = Command::new("xdg-open");

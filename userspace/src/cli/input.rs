@@ -140,7 +140,7 @@ impl SymbolArgs {
 
 impl InputArgs {
     pub fn filter(&self) -> Filter {
-        let space = [(self.kernel, CpuMode::Kernel), (self.user, CpuMode::User)];
+        let mode = [(self.kernel, CpuMode::Kernel), (self.user, CpuMode::User)];
         Filter {
             event: self.event.clone(),
             processes: self.process.clone(),
@@ -157,7 +157,7 @@ impl InputArgs {
             focus: self.focus.clone(),
             ignore: self.ignore.clone(),
             hide: self.hide.clone(),
-            cpu_mode: space.iter().find(|(set, _)| *set).map(|&(_, space)| space),
+            cpu_mode: mode.iter().find(|(set, _)| *set).map(|&(_, mode)| mode),
             no_inline: self.no_inline,
             show_python_internals: self.interpreter,
             full_names: self.full_names,
@@ -213,7 +213,7 @@ impl InputArgs {
         let search = self.search()?;
         let mut profile = with_downloads("Reading the profile", &search.downloads, || {
             if is_series(paths, time_range) {
-                formats::load_series(paths, time_range, detail, &search)
+                formats::load_merged(paths, time_range, detail, &search)
             } else {
                 formats::load(&paths[0], detail, &search)
             }
@@ -309,9 +309,9 @@ pub fn parse_cpus(text: &str) -> Result<(u16, u16), String> {
 }
 
 fn parse_offset_range(text: &str) -> Result<Range<u64>, String> {
-    let microseconds = |text: &str, open: u64| {
+    let microseconds = |text: &str, default: u64| {
         if text.is_empty() {
-            return Some(open);
+            return Some(default);
         }
         let (number, scale) = match text.strip_suffix("ms") {
             Some(number) => (number, 1e3),

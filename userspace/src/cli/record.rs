@@ -13,9 +13,9 @@ use anyhow::{Context, Result, ensure};
 use super::destination::{Destination, Written};
 use super::export_args::ExportArgs;
 use super::input::{DEFAULT_FILE, with_downloads};
-use super::sampling::{TargetArgs, target_command};
+use super::sampling::{TargetArgs, set_command};
 use super::supervisor::{Supervisor, WakeReason};
-use super::units::parse_seconds;
+use super::units::parse_duration;
 use crate::formats::Format::Svg;
 use crate::profile::{Name, Profile};
 use crate::record::settings::Settings;
@@ -34,13 +34,13 @@ pub struct Args {
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_FILE)]
     output: PathBuf,
     /// Stop after this long, and send SIGTERM to the command if it is still running
-    #[arg(short, long, value_name = "SECONDS", value_parser = parse_seconds)]
+    #[arg(short, long, value_name = "SECONDS", value_parser = parse_duration)]
     duration: Option<Duration>,
     /// Discard the samples from this initial part of the run
     #[arg(long, value_name = "SECONDS", value_parser = parse_delay)]
     delay: Option<Duration>,
     /// Keep only the last SECONDS of samples, in memory; write them on SIGUSR1 and at exit
-    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_duration)]
     last: Option<Duration>,
     /// Print only errors
     #[arg(short, long)]
@@ -57,7 +57,7 @@ pub struct Args {
 fn parse_delay(text: &str) -> Result<Duration, String> {
     match text {
         "0" => Ok(Duration::ZERO),
-        _ => parse_seconds(text),
+        _ => parse_duration(text),
     }
 }
 
@@ -144,7 +144,7 @@ pub fn prepare_command(
     let child = (!command.is_empty()).then(|| Child::prepare(command, None, hidden_vars));
     let child = child.transpose().context("cannot start a process")?;
     if let Some(child) = child.as_ref().filter(|_| target.target().is_none()) {
-        target_command(settings, child.pid(), command);
+        set_command(settings, child.pid(), command);
     }
     Ok(child)
 }
@@ -164,7 +164,7 @@ impl Args {
             self.export.redact(profile);
         }
         let written = destination.write(profile)?;
-        if let Some(remark) = &written.remark {
+        if let Some(remark) = &written.note {
             self.print_status(remark);
         }
         Ok(written)
@@ -215,7 +215,11 @@ fn end_message(profile: &Profile, path: &Path) -> String {
 
 fn summarize(profile: &Profile, path: &Path) -> Result<()> {
     let mut text = Vec::new();
-    writeln!(text, "sysprof-rs: {}", Name::new(end_message(profile, path)))?;
+    writeln!(
+        text,
+        "sysprof-rs: {}",
+        Name::new(end_message(profile, path))
+    )?;
     if profile.samples.is_empty() {
         write_advice(profile, &mut text)?;
     } else {
@@ -235,7 +239,7 @@ fn summarize(profile: &Profile, path: &Path) -> Result<()> {
                 text,
                 "Next: sysprof-rs report {shell_arg}, or sysprof-rs view {shell_arg}"
             )?,
-            Some(Format::Html | Format::Foreign(Svg)) => {
+            Some(Format::Html | Format::External(Svg)) => {
                 writeln!(text, "Next: open {shell_arg} in a browser")?
             }
             Some(_) => {}

@@ -63,14 +63,14 @@ pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
     let rise = |change: &Change| {
         [("self", change.self_share), ("total", change.total_share)]
             .into_iter()
-            .find(|(_, shift)| shift.is_significant(limit) && shift.change() > limit)
+            .find(|(_, delta)| delta.is_significant(limit) && delta.change() > limit)
     };
     for change in &comparison.changes {
-        if let Some((what, shift)) = rise(change) {
+        if let Some((what, delta)) = rise(change) {
             bail!(
                 "the {what} share of {} rose by {:.1} points, more than the {limit} allowed",
                 change.symbol.full_name(),
-                shift.change()
+                delta.change()
             );
         }
     }

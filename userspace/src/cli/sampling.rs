@@ -139,7 +139,7 @@ impl TargetArgs {
 }
 
 /// Sets the target to a forked command that has not called `exec` yet.
-pub fn target_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
+pub fn set_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
     let name = Path::new(&command[0])
         .file_name()
         .unwrap_or_default()

@@ -167,7 +167,7 @@ pub fn remove_temp_when_killed() -> io::Result<()> {
     let mut source = signal_hook::iterator::Signals::new(fatal)?;
     thread::Builder::new().spawn(move || {
         for signal in source.forever() {
-            output::remove_temp_file_and(|| drop(emulate_default_handler(signal)));
+            output::clean_up_and_exit(|| drop(emulate_default_handler(signal)));
         }
     })?;
     Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::sampling::TargetArgs;
-use super::units::parse_seconds;
+use super::units::parse_duration;
 use crate::analysis::CpuMode;
 use crate::record::{Collector, SinkKind};
 use crate::ui::top::{Options, RETENTION, Top};
@@ -16,7 +16,7 @@ use crate::ui::view::Screen;
 #[derive(clap::Args)]
 pub struct Args {
     /// Refresh interval
-    #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
+    #[arg(short, long, value_name = "SECONDS", default_value = "1", value_parser = parse_duration)]
     delay: Duration,
     /// Print plain-text tables [default if there is no terminal]
     #[arg(long)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let units = [
         ("ms", 1e-3),
         ("s", 1.0),

@@ -50,7 +50,7 @@ impl<T: Copy> AddressCache<T> {
     }
 
     #[inline(always)]
-    pub fn of_process<'a>(&'a self, version: MappingsVersion) -> impl Fn(Address) -> Option<&'a T> {
+    pub fn lookup_fn<'a>(&'a self, version: MappingsVersion) -> impl Fn(Address) -> Option<&'a T> {
         let slots = &*self.0;
         move |address| {
             let slot = &slots[slot_index(version, address)];

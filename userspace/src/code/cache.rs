@@ -91,7 +91,7 @@ pub struct CodeCache {
     free_sites: Vec<SiteId>,
     /// The CFI rows that [`Rule::Interpreted`] refers to.
     rows: FxHashMap<u32, CfiRow>,
-    last_row: u32,
+    last_row_id: u32,
     scratch: RowScratch,
     pub by_address: AddressCaches,
     #[cfg(test)]
@@ -210,9 +210,9 @@ impl CodeCache {
                 return Rule::FramePointer;
             };
             Rule::find(image, address, &mut self.scratch, |row| {
-                self.last_row = self.last_row.wrapping_add(1);
-                self.rows.insert(self.last_row, row);
-                self.last_row
+                self.last_row_id = self.last_row_id.wrapping_add(1);
+                self.rows.insert(self.last_row_id, row);
+                self.last_row_id
             })
         });
         Site { id, rule }

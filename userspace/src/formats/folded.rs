@@ -131,8 +131,8 @@ struct Parser {
     locations: FxHashMap<Box<[u8]>, LocationId>,
     /// The previous stack's text, and each of its frames' end offset and stack id. Input is usually
     /// sorted, so reusing the common prefix saves most lookups.
-    previous: Vec<u8>,
-    path: Vec<(usize, StackId)>,
+    prev_text: Vec<u8>,
+    prev_frames: Vec<(usize, StackId)>,
     total: u64,
     lines: u64,
     /// Number of stacks that end in what may be a second weight, and the first one's line number.
@@ -184,15 +184,15 @@ impl Parser {
     }
 
     fn stack(&mut self, text: &[u8]) -> Result<StackId> {
-        let shared = text.iter().zip(&self.previous).take_while(|(a, b)| a == b);
+        let shared = text.iter().zip(&self.prev_text).take_while(|(a, b)| a == b);
         let shared = shared.count();
-        let kept = self.path.partition_point(|&(end, _)| end < shared);
-        self.path.truncate(kept);
+        let kept = self.prev_frames.partition_point(|&(end, _)| end < shared);
+        self.prev_frames.truncate(kept);
         let (mut start, mut stack) =
-            (self.path.last()).map_or((0, EMPTY_STACK), |&(end, stack)| (end + 1, stack));
+            (self.prev_frames.last()).map_or((0, EMPTY_STACK), |&(end, stack)| (end + 1, stack));
         for frame in text[start..].split(|&byte| byte == b';') {
             ensure!(
-                self.path.len() < MAX_DEPTH,
+                self.prev_frames.len() < MAX_DEPTH,
                 "the stack is deeper than the limit of {MAX_DEPTH} frames"
             );
             let location = match self.locations.get(frame) {
@@ -204,14 +204,14 @@ impl Parser {
                 }
             };
             stack = self.builder.stack(stack, location);
-            self.path.push((start + frame.len(), stack));
+            self.prev_frames.push((start + frame.len(), stack));
             start += frame.len() + 1;
         }
         self.budget
-            .spend(Resource::Tokens, self.path.len() - kept)?;
+            .spend(Resource::Tokens, self.prev_frames.len() - kept)?;
         self.budget.check_tables(&self.builder.profile)?;
-        self.previous.clear();
-        self.previous.extend_from_slice(text);
+        self.prev_text.clear();
+        self.prev_text.extend_from_slice(text);
         Ok(stack)
     }
 

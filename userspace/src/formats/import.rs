@@ -37,7 +37,7 @@ impl ImportOptions {
 
     /// Returns whether the binary at `path` was modified after the recording. `ended` is the end of
     /// the recording in seconds since the epoch, if the input states it.
-    pub fn is_older_than(&self, path: &Path, ended: Option<u64>) -> bool {
+    pub fn was_rebuilt(&self, path: &Path, ended: Option<u64>) -> bool {
         let ended = ended.into_iter().chain(self.modified).min();
         let modified = fs::metadata(path).ok().map(|it| it.mtime().max(0) as u64);
         (ended.zip(modified)).is_some_and(|(ended, it)| it.saturating_sub(ended) > MTIME_RESOLUTION)
@@ -53,7 +53,7 @@ impl ImportOptions {
         for id in files {
             note_missing_build_ids(&mut profile.info);
             let file = &mut profile.files[id];
-            if self.is_older_than(&file.path, ended) {
+            if self.was_rebuilt(&file.path, ended) {
                 // No binary has size 0, so the symbolizer reports this one as changed.
                 file.identity = FileIdentity::File {
                     size: 0,

@@ -96,7 +96,7 @@ impl Budget {
     }
 
     /// Wraps a pipe, whose size is unknown, so that the budget grows with each byte read.
-    pub fn meter<R: Read>(&self, pipe: R) -> impl Read + use<R> {
+    pub fn metered<R: Read>(&self, pipe: R) -> impl Read + use<R> {
         Metered(pipe, self.clone())
     }
 

@@ -45,7 +45,7 @@ pub fn load(path: &Path, detail: Detail, search: &SearchOptions) -> Result<Profi
         };
         let mut profile = match regular {
             Some(_) => read(&file, Some(&file), &import)?,
-            None => read(import.budget.meter(&file), None, &import)?,
+            None => read(import.budget.metered(&file), None, &import)?,
         };
         profile.info.file_bytes = Some(import.budget.file_bytes());
         Ok(profile)

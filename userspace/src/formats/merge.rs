@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use rustc_hash::FxHashMap;
 
-use super::rounder::WeightRounder;
+use super::rounding::WeightRounder;
 use crate::profile::{
     Builder, Copier, EventKind, Info, Name, Origin, Process, ProcessId, Profile, Sample, Thread,
     ThreadId, Unit, Wakeup,

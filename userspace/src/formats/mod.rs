@@ -1,6 +1,7 @@
 //! Import and export of other tools' profile formats, with format detection and merging. `classic`
 //! is sysprof 1.x's XML, and `symbolic` helps with formats that have no addresses.
 
+mod aggregate;
 pub mod classic;
 mod date;
 mod decompress;
@@ -12,15 +13,14 @@ mod import;
 mod limits;
 mod load;
 mod merge;
+mod multi_capture;
 pub mod otlp;
 pub mod perf_data;
 pub mod perf_script;
 pub mod pprof;
 pub mod pyroscope;
-mod rounder;
-mod series;
+mod rounding;
 pub mod server;
-mod sums;
 pub mod svg;
 mod symbolic;
 pub mod syscap;
@@ -38,5 +38,5 @@ pub use load::load;
 #[cfg(any(test, fuzzing))]
 pub use load::read_bytes;
 pub use merge::merge;
-pub use series::{CAPTURE_EXTENSION, is_not_found, load_series};
+pub use multi_capture::{CAPTURE_EXTENSION, is_not_found, load_merged};
 pub use time_range::TimeRange;

@@ -69,7 +69,7 @@ pub fn request(part: &Part) -> Result<Vec<u8>> {
 
 /// Returns the labels, sorted by name and unique. User-defined labels override built-in ones.
 fn labels(name: &str, service: &str, source: &ThreadLabels) -> Vec<LabelPair> {
-    let labels = source.appended_to(&[
+    let labels = source.with_built_in(&[
         ("__name__", name),
         ("service_name", service),
         ("host", source.host),

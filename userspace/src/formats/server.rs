@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use sha2::{Digest, Sha256};
 
-use super::sums::{Sum, aggregate, sums};
+use super::aggregate::{Sum, add_up, sums};
 use crate::analysis::Selection;
 use crate::profile::{FileId, LocationId, Profile, Thread, ThreadLabels};
 
@@ -61,7 +61,7 @@ pub fn label_series<'a>(events: &'a [Selection<'a>], detail: ThreadDetail) -> Ve
             group.extend(sums.iter().map(|&sum| Sum { thread, ..sum }));
         }
         for ((service, labels), (_, sums)) in groups {
-            let mut sums = aggregate(sums);
+            let mut sums = add_up(sums);
             // Sort by stack, so that the stacks in a part share frames.
             sums.sort_unstable_by_key(|sum| (sum.stack, sum.thread));
             parts.push(Part {

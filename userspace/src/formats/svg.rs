@@ -218,15 +218,15 @@ fn fitting_nodes(call_tree: &CallTree) -> FxHashSet<NodeId> {
     let mut lines = FxHashMap::from_iter([(ROOT, (0, tree[ROOT].total))]);
     let mut bytes = 0;
     for node in tree.flame_boxes().into_iter().skip(1) {
-        let name = label(call_tree, node).len();
+        let name_len = label(call_tree, node).len();
         let (parent_len, uncovered) = lines.entry(tree[node].parent).or_default();
-        let line = *parent_len + name + FRAME_BYTES;
+        let line_len = *parent_len + name_len + FRAME_BYTES;
         *uncovered -= tree[node].total;
-        bytes += NAME_COPIES * name + line - if *uncovered == 0 { *parent_len } else { 0 };
+        bytes += NAME_COPIES * name_len + line_len - if *uncovered == 0 { *parent_len } else { 0 };
         if bytes > MAX_BYTES {
             break;
         }
-        lines.insert(node, (line, tree[node].total));
+        lines.insert(node, (line_len, tree[node].total));
     }
     lines.into_keys().collect()
 }

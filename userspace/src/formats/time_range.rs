@@ -67,9 +67,10 @@ impl std::fmt::Display for TimeRange {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         const SECOND: u64 = 1_000_000;
         // Show microseconds if both bounds fall within the same second.
-        let is_brief = (self.since.zip(self.until)).is_some_and(|(a, b)| a / SECOND == b / SECOND);
+        let same_second =
+            (self.since.zip(self.until)).is_some_and(|(a, b)| a / SECOND == b / SECOND);
         let date = |time: u64| match iso_date(time / SECOND) {
-            date if is_brief => date.replace('Z', &format!(".{:06}Z", time % SECOND)),
+            date if same_second => date.replace('Z', &format!(".{:06}Z", time % SECOND)),
             date => date,
         };
         match (self.since.map(date), self.until.map(date)) {

@@ -45,24 +45,24 @@ impl Files {
         assembler: &mut Assembler,
         symbolizer: &Symbolizer,
     ) -> Vec<CodeFileId> {
-        let mut needed = FxHashMap::default();
+        let mut in_profile = FxHashMap::default();
         let closed = self.cache.close_idle(limit, now);
         let ids = closed.iter().map(|file| file.id).collect();
         for closed in closed {
             match assembler.close(&closed) {
-                Some(id) => drop(needed.insert(id, (closed, Vec::new()))),
+                Some(id) => drop(in_profile.insert(id, (closed, Vec::new()))),
                 None => drop(self.symbols.remove(&closed.entry)),
             }
         }
-        if needed.is_empty() {
+        if in_profile.is_empty() {
             return ids;
         }
         for location in &assembler.profile().locations {
-            if let Some((_, offsets)) = needed.get_mut(&location.file) {
+            if let Some((_, offsets)) = in_profile.get_mut(&location.file) {
                 offsets.push(location.offset);
             }
         }
-        for (closed, offsets) in needed.into_values() {
+        for (closed, offsets) in in_profile.into_values() {
             if symbolizer.backlog() >= BACKLOG_FACTOR * limit.files {
                 // The final symbolization will reopen it by path.
                 if !closed.entry.path.exists() {

@@ -139,7 +139,7 @@ impl Pipeline {
             info.usage.add(&batch.usage);
         }
         info.unwinding
-            .add(&std::mem::take(&mut self.unwinder.counts));
+            .add(&std::mem::take(&mut self.unwinder.stats));
         batch.notes.iter().for_each(|note| info.note(note));
     }
 

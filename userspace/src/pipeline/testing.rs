@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use super::Pipeline;
 use super::event::{Backing, Batch, Cause, EventData, Mapping, RawSample};
 use crate::code::image::JitMap;
-use crate::profile::{EventKind, File, Info, Name, Profile, StackEnd, Unit};
+use crate::profile::{EventKind, File, Info, Name, Profile, Unit, UnwindStatus};
 
 /// End of the address range that [`map_code`] maps as code.
 pub const CODE_END: u64 = 100;
@@ -105,7 +105,7 @@ pub fn weights<'a>(profiles: impl IntoIterator<Item = &'a Profile>) -> BTreeMap<
                 (profile.files[location.file].path.clone(), location.offset)
             });
             let tid = profile.threads[sample.thread].tid;
-            let is_complete = sample.end == StackEnd::Complete;
+            let is_complete = sample.status == UnwindStatus::Complete;
             let key = (tid, sample.event, is_complete, frames.collect());
             *weights.entry(key).or_default() += sample.weight;
         }

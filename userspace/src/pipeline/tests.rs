@@ -172,7 +172,7 @@ fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let mut batch = Batch::default();
     let entry = entry_offset(&run_briefly(&mut batch, 0, 1).upgrade().unwrap());
     batch.events.truncate(1);
-    let (mut sites, mut symbols, mut drops, mut last_symbols) = (0, 0, 0, 0);
+    let (mut sites, mut symbols, mut clears, mut last_symbols) = (0, 0, 0, 0);
     for (second, first) in (1..).zip(offsets) {
         let now = second * SECOND;
         for offset in [0].into_iter().chain(first + 1..first + 100) {
@@ -185,11 +185,11 @@ fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
         assert_eq!(&*cut.functions[leaf.frames[0].function].name, "_start");
         let files = pipeline.files.symbols.values();
         let cached: usize = files.map(|it| it.symbols.cached_offsets()).sum();
-        drops += usize::from(cached < std::mem::replace(&mut last_symbols, cached));
+        clears += usize::from(cached < std::mem::replace(&mut last_symbols, cached));
         sites = sites.max(pipeline.files.cache.site_count());
         symbols = symbols.max(cached);
     }
-    (sites, symbols, drops)
+    (sites, symbols, clears)
 }
 
 #[test]

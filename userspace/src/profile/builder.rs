@@ -19,7 +19,7 @@ pub struct Builder {
     processes: FxHashMap<(u32, Option<u64>), u32>,
     files: FxHashMap<File, u32>,
     functions: FxHashMap<Function, u32>,
-    addresses: FxHashMap<(FileId, u64), u32>,
+    by_offset: FxHashMap<(FileId, u64), u32>,
     /// Locations that are identified by their frames, not their address: imported ones, and JIT
     /// addresses that were reused for other code.
     symbolic: FxHashMap<Location, u32>,
@@ -90,7 +90,7 @@ impl Builder {
             frames: Vec::new(),
         };
         let (table, key) = (&mut self.profile.locations, (file, offset));
-        LocationId(intern(&mut self.addresses, table, key, unresolved))
+        LocationId(intern(&mut self.by_offset, table, key, unresolved))
     }
 
     /// Interns a location by its function, for formats that have symbols but no addresses.
@@ -146,7 +146,7 @@ impl Builder {
         locate: impl Fn(T) -> LocationId,
     ) -> usize {
         let nodes = &mut self.profile.stacks;
-        let following = &nodes[stack.ordinal() as usize..];
+        let following = &nodes[stack.one_based() as usize..];
         let n_existing = following.len().min(frames.len());
         let (new_frames, existing_frames) = frames.split_at(frames.len() - n_existing);
         let following = &following[..n_existing];

@@ -57,13 +57,13 @@ pub const NO_LOCATION: LocationId = LocationId(u32::MAX);
 impl StackId {
     /// Returns the 1-based id, with 0 for the empty stack.
     #[inline]
-    pub fn ordinal(self) -> u32 {
+    pub fn one_based(self) -> u32 {
         self.0.wrapping_add(1)
     }
 
     #[inline]
-    pub fn from_ordinal(ordinal: u32) -> Self {
-        Self(ordinal.wrapping_sub(1))
+    pub fn from_one_based(one_based: u32) -> Self {
+        Self(one_based.wrapping_sub(1))
     }
 
     #[inline]

@@ -68,7 +68,7 @@ impl<'a> ThreadLabels<'a> {
     }
 
     /// Returns the `built_in` labels and then the user-defined ones, omitting empty values.
-    pub fn appended_to(&self, built_in: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
+    pub fn with_built_in(&self, built_in: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
         let custom = self.labels.iter().map(|(key, value)| (&**key, &**value));
         let all = built_in.iter().copied().chain(custom);
         all.filter(|(_, value)| !value.is_empty()).collect()

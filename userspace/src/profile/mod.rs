@@ -241,13 +241,13 @@ pub struct Sample {
     pub cpu: u16,
     /// An index into [`Info::events`].
     pub event: u8,
-    pub end: StackEnd,
+    pub status: UnwindStatus,
 }
 
 impl Sample {
     /// Returns one sample of the first event, with weight 1.
     pub fn new(thread: ThreadId, stack: StackId) -> Self {
-        let end = StackEnd::Unknown;
+        let status = UnwindStatus::Unknown;
         Self {
             time: 0,
             weight: 1,
@@ -257,23 +257,23 @@ impl Sample {
             stack,
             cpu: 0,
             event: 0,
-            end,
+            status,
         }
     }
 
     /// Packs `thread`, `cpu`, `event` and `status` into one word, for fast comparison.
     #[inline]
-    pub fn context(&self) -> u64 {
+    pub fn packed_fields(&self) -> u64 {
         u64::from(self.thread.0)
             | u64::from(self.cpu) << 32
             | u64::from(self.event) << 48
-            | (self.end as u64) << 56
+            | (self.status as u64) << 56
     }
 }
 
 /// Why unwinding of a sample's user stack stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum StackEnd {
+pub enum UnwindStatus {
     /// The stack was imported, or follows a frame-pointer chain, so only its symbols show whether
     /// it is complete.
     Unknown,

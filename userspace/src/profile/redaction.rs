@@ -55,13 +55,13 @@ fn redact(line: &str, comm: Option<&str>) -> Name {
 
 /// Redacts a process name if it may contain arguments: npm and others copy theirs into the comm,
 /// and some formats name a process by its command line. `command_line` is `None` if imported.
-fn redact_name(name: &str, line: Option<&str>) -> Option<Name> {
+fn redact_name(name: &str, command_line: Option<&str>) -> Option<Name> {
     let mut words = name.split(' ');
     let (first, second) = (words.next()?, words.next()?);
-    let Some(line) = line else {
+    let Some(command_line) = command_line else {
         return (name.len() > COMM_BYTES || name.contains(" -")).then(|| redact(name, None));
     };
-    let is_argument = line.is_empty() || line.contains(&format!(" {second}"));
+    let is_argument = command_line.is_empty() || command_line.contains(&format!(" {second}"));
     (is_argument && first != "pid").then(|| Name::new(first))
 }
 

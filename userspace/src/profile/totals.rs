@@ -19,7 +19,7 @@ pub struct Totals {
 #[inline]
 fn key(sample: &Sample) -> (u64, bool) {
     // Zero-weight samples only carry bytes, and must not be counted with the others.
-    (sample.context(), sample.weight == 0)
+    (sample.packed_fields(), sample.weight == 0)
 }
 
 /// Adds `sample` to `total`. Returns false if the count would overflow.
@@ -37,7 +37,7 @@ fn merge(total: &mut Sample, sample: &Sample) -> bool {
 impl Totals {
     #[inline(always)]
     pub fn add(&mut self, sample: &Sample) {
-        let index = self.first_totals.get(sample.stack.ordinal() as usize);
+        let index = self.first_totals.get(sample.stack.one_based() as usize);
         let total = index.and_then(|&index| self.samples.get_mut((index as usize).wrapping_sub(1)));
         if !total.is_some_and(|total| key(total) == key(sample) && merge(total, sample)) {
             self.add_other(sample);
@@ -58,7 +58,7 @@ impl Totals {
 
     #[inline(never)]
     fn add_other(&mut self, sample: &Sample) {
-        let stack = sample.stack.ordinal() as usize;
+        let stack = sample.stack.one_based() as usize;
         if stack >= self.first_totals.len() {
             self.first_totals
                 .resize((stack + 1).next_multiple_of(4096), 0);

@@ -32,7 +32,7 @@ const EVICT_INTERVAL_NS: u64 = 10_000_000_000;
 struct UploadedFile {
     table: Option<TableId>,
     /// Timestamp of the last upload attempt for each table page, by file offset.
-    table_pages: FxHashMap<u64, u64>,
+    sent_at: FxHashMap<u64, u64>,
     misses: u32,
     last_miss: u64,
     /// The same open file, parsed again because it may have changed since it was mapped.
@@ -62,7 +62,7 @@ impl TableUploader {
                 continue;
             };
             let file = self.files.entry(id).or_default();
-            let is_due = match (file.table_pages.get(&offset), missed_at) {
+            let is_due = match (file.sent_at.get(&offset), missed_at) {
                 (None, _) => true,
                 // A miss well after the upload: the module dropped it, as when the inode changes.
                 (Some(&sent), Some(missed_at)) => missed_at > sent + RESEND_INTERVAL_NS,
@@ -86,20 +86,18 @@ impl TableUploader {
     }
 
     /// Returns the offsets of unsent table pages in the segment of `miss_offset`, nearest first.
-    fn unsent_neighbours(&self, id: CodeFileId, image: &Image, missed: u64) -> Vec<u64> {
+    fn unsent_neighbours(&self, id: CodeFileId, image: &Image, miss_offset: u64) -> Vec<u64> {
         let (Ok(elf), Some(file)) = (image.elf(), self.files.get(&id)) else {
             return Vec::new();
         };
-        let pages = elf.segments.iter().map(|segment| {
+        let range = elf.segments.iter().map(|segment| {
             let end = segment.offset.saturating_add(segment.size);
             segment.offset & !(TABLE_PAGE_BYTES - 1)..end.min(MAX_TABLE_OFFSET)
         });
-        let containing = pages.filter(|pages| pages.contains(&missed));
-        let all = containing.flat_map(|pages| pages.step_by(TABLE_PAGE_BYTES as usize));
-        let mut unsent: Vec<u64> = all
-            .filter(|it| !file.table_pages.contains_key(it))
-            .collect();
-        unsent.sort_unstable_by_key(|offset| offset.abs_diff(missed));
+        let containing = range.filter(|range| range.contains(&miss_offset));
+        let all = containing.flat_map(|range| range.step_by(TABLE_PAGE_BYTES as usize));
+        let mut unsent: Vec<u64> = all.filter(|it| !file.sent_at.contains_key(it)).collect();
+        unsent.sort_unstable_by_key(|offset| offset.abs_diff(miss_offset));
         unsent.truncate(READAHEAD_TABLE_PAGES);
         unsent
     }
@@ -110,7 +108,7 @@ impl TableUploader {
             Ok(table) => {
                 // A new id means that the module has discarded the file's old table.
                 if file.table.replace(table).is_some_and(|old| old != table) {
-                    file.table_pages.clear();
+                    file.sent_at.clear();
                 }
             }
             Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => self.evict(),
@@ -118,7 +116,7 @@ impl TableUploader {
             Err(_) => {}
         }
         let file = self.files.entry(id).or_default();
-        file.table_pages.insert(offset, now());
+        file.sent_at.insert(offset, now());
     }
 
     /// Drops the tables of the half of the files whose last miss is oldest.

@@ -93,7 +93,7 @@ impl Device {
 
     /// Opens a session that starts no timer until it is configured. Module version 0.1.0 ignores
     /// `O_EXCL`, and opens a classic session.
-    pub(crate) fn open_idle(path: impl AsRef<Path>) -> io::Result<Self> {
+    pub(crate) fn open_stopped(path: impl AsRef<Path>) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).custom_flags(libc::O_EXCL);
         options.open(path).map(Self)
@@ -101,11 +101,11 @@ impl Device {
 
     /// Opens `/dev/sysprof-trace`, loading the module first if necessary.
     pub fn load_and_open() -> io::Result<Self> {
-        Self::load_and(|| Self::open(PATH))
+        Self::with_module_loaded(|| Self::open(PATH))
     }
 
     /// Calls `open`. If the device is missing, loads the module and retries.
-    pub(crate) fn load_and(open: impl Fn() -> io::Result<Self>) -> io::Result<Self> {
+    pub(crate) fn with_module_loaded(open: impl Fn() -> io::Result<Self>) -> io::Result<Self> {
         let mut outcome = open();
         if outcome.as_ref().is_err_and(is_module_missing) && modprobe(&[]) {
             let start = Instant::now();
@@ -174,10 +174,10 @@ impl Device {
     /// Drops tables and releases their files, ignoring unknown ids. Each call waits a few
     /// milliseconds for samples in progress, so drop many at once.
     pub(crate) fn drop_tables(&self, tables: &[TableId]) -> io::Result<()> {
-        for part in tables.chunks(abi::table::MAX_TABLE_FILES as usize) {
+        for chunk in tables.chunks(abi::table::MAX_TABLE_FILES as usize) {
             let mut list = SysprofTableList {
-                tables: part.as_ptr() as u64,
-                n_tables: length(part)?,
+                tables: chunk.as_ptr() as u64,
+                n_tables: length(chunk)?,
                 flags: 0,
             };
             // SAFETY: The module only reads the struct and the ids.

@@ -34,7 +34,7 @@ pub fn is_temp_file(name: &std::ffi::OsStr) -> bool {
 static LAST_TEMP_FILE: Mutex<Option<PathBuf>> = Mutex::new(None);
 
 /// Removes [`LAST_TEMP_FILE`] and calls `exit`, holding the lock so that no other can be created.
-pub fn remove_temp_file_and(exit: impl FnOnce()) {
+pub fn clean_up_and_exit(exit: impl FnOnce()) {
     let temp = LAST_TEMP_FILE.lock();
     if let Ok(Some(path)) = temp.as_deref() {
         let _ = fs::remove_file(path);

@@ -17,15 +17,15 @@ use crate::ui::html;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Html,
-    Foreign(formats::Format),
+    External(formats::Format),
 }
 
 impl ValueEnum for Format {
     fn value_variants<'a>() -> &'a [Self] {
         static ALL: LazyLock<Vec<Format>> = LazyLock::new(|| {
-            let foreign = formats::Format::value_variants().iter().copied();
+            let external = formats::Format::value_variants().iter().copied();
             std::iter::once(Format::Html)
-                .chain(foreign.map(Format::Foreign))
+                .chain(external.map(Format::External))
                 .collect()
         });
         &ALL
@@ -37,7 +37,7 @@ impl ValueEnum for Format {
                 let help = "Every view in one HTML report that works offline (.html)";
                 Some(PossibleValue::new("html").help(help))
             }
-            Self::Foreign(format) => format.to_possible_value(),
+            Self::External(format) => format.to_possible_value(),
         }
     }
 }
@@ -48,13 +48,13 @@ impl Format {
         if extension.eq_ignore_ascii_case("html") || extension.eq_ignore_ascii_case("htm") {
             return Some(Self::Html);
         }
-        formats::Format::of_path(path).map(Self::Foreign)
+        formats::Format::of_path(path).map(Self::External)
     }
 
     pub fn detail(self) -> Detail {
         match self {
             Self::Html => Detail::Timeline,
-            Self::Foreign(format) => format.detail(),
+            Self::External(format) => format.detail(),
         }
     }
 
@@ -62,7 +62,7 @@ impl Format {
     pub fn check(self, selection: &Selection) -> Result<()> {
         match self {
             Self::Html => Ok(()),
-            Self::Foreign(_) => formats::ensure_samples(selection),
+            Self::External(_) => formats::ensure_samples(selection),
         }
     }
 
@@ -76,7 +76,7 @@ impl Format {
     ) -> Result<Option<String>> {
         match self {
             Self::Html => html::write(selection, options, out),
-            Self::Foreign(format) => formats::write_for_path(selection, format, path, out),
+            Self::External(format) => formats::write_for_path(selection, format, path, out),
         }
     }
 

@@ -20,8 +20,8 @@ fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
     let scratch = Scratch::with_app("hard_to_sample");
     let app = Running::ready(scratch.command("./app").arg("hang"));
     wait_until(|| {
-        let in_call = |state: &String| state.starts_with(|first: char| first.is_ascii_digit());
-        states(&app).iter().all(in_call)
+        let in_syscall = |state: &String| state.starts_with(|first: char| first.is_ascii_digit());
+        states(&app).iter().all(in_syscall)
     });
     let before = states(&app);
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "-p", &app.pid(), "-d", "0.3"]));

@@ -259,10 +259,10 @@ fn assert_hotplug_is_followed(prelude: &str, hotplug: &str) {
         listener.set_nonblocking(true).unwrap();
         recorder.signal(Signal::SIGCONT);
         for _ in 0..PROCESSES {
-            let mut reading = None;
+            let mut connection = None;
             wait_until(|| {
-                reading = listener.accept().ok();
-                reading.is_some()
+                connection = listener.accept().ok();
+                connection.is_some()
             });
             faulter.touch();
             // Outlast one step of the rescan, so that the recorder drains its rings in between.

@@ -68,7 +68,7 @@ fn only_the_module_reports_the_file_and_bytes_of_an_uncached_read() {
     drop_page_cache(&scratch);
     let before = bytes_read_from_device();
     succeed(&mut scratch.recorder(&["-edisk", "./app", "read", "disk/file"]));
-    let by_device = bytes_read_from_device() - before;
+    let device_bytes = bytes_read_from_device() - before;
     let stacks = scratch.stacks(&[]);
     let all = stacks.count(&file);
     assert!(
@@ -78,8 +78,8 @@ fn only_the_module_reports_the_file_and_bytes_of_an_uncached_read() {
     let counted = bytes_of_file(&scratch);
     // The device's count also includes filesystem metadata.
     assert!(
-        counted == 8192 * 4096 && counted <= by_device,
-        "{counted} against {by_device}"
+        counted == 8192 * 4096 && counted <= device_bytes,
+        "{counted} against {device_bytes}"
     );
     succeed(&mut scratch.recorder(&["-b", "perf", "-edisk", "./app", "read", "disk/file"]));
     assert!(

@@ -170,8 +170,8 @@ fn kernel_time_is_accounted_even_if_it_cannot_be_sampled() {
     let scratch = Scratch::with_app("hard_to_sample");
     let line = format!("exec ./tool record -b perf -o {CAPTURE} ./app kernel");
     succeed(&mut crate::record::unprivileged(&scratch, &line));
-    let paranoia = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();
-    let user_only = paranoia.trim().parse::<i32>().unwrap() >= 2;
+    let paranoid = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap();
+    let user_only = paranoid.trim().parse::<i32>().unwrap() >= 2;
     assert_eq!(info(&scratch)["setup"]["user_only"], user_only);
     let is_noted = scratch.notes().contains("Time in the kernel is left out");
     assert_eq!(is_noted, user_only);

@@ -47,10 +47,10 @@ fn ubuntus_metadata_package_is_suggested_then_found_despite_a_dangling_link() {
     let dir = scratch.path("linux-lib-rust-7.3.0-15-generic/rust");
     fs::create_dir_all(&dir).unwrap();
     fs::write(dir.join("libkernel.rmeta"), "").unwrap();
-    let given = kbuild_variables(&scratch, &mut make(&scratch, "module"));
+    let variables = kbuild_variables(&scratch, &mut make(&scratch, "module"));
     assert!(
-        given.ends_with(&format!(" -L{}\n", dir.display())),
-        "{given}"
+        variables.ends_with(&format!(" -L{}\n", dir.display())),
+        "{variables}"
     );
 }
 
@@ -160,7 +160,7 @@ fn a_module_is_built_with_its_kernels_tools() {
         ),
     ] {
         scratch.write("linux/.config", format!("{GOOD_CONFIG}{config}"));
-        let given = kbuild_variables(&scratch, &mut make(&scratch, "module"));
-        assert!(given.starts_with(expected), "{given}");
+        let variables = kbuild_variables(&scratch, &mut make(&scratch, "module"));
+        assert!(variables.starts_with(expected), "{variables}");
     }
 }

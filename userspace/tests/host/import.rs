@@ -16,7 +16,7 @@ fn record(options: &str) -> Scratch {
 }
 
 /// Sums `key` over all functions of this name: the program and ld.so each have a `_start`.
-fn cost(report: &Value, function: &str, key: &str) -> u64 {
+fn weight(report: &Value, function: &str, key: &str) -> u64 {
     let rows = report["functions"].as_array().unwrap().iter();
     let rows = rows.filter(|row| row["name"] == function);
     let sum = rows
@@ -40,7 +40,7 @@ fn assert_matches_perf_report(scratch: &Scratch, file: &str) -> Value {
     );
     for function in ["hot", "warm"] {
         assert!(
-            rows.contains(&(cost(&imported, function, "self"), function)),
+            rows.contains(&(weight(&imported, function, "self"), function)),
             "{from_perf}\n{imported:#}"
         );
     }
@@ -54,7 +54,7 @@ fn callchains_match_perf_report() {
         let scratch = record(&format!("-e cpu-clock:u -g {options}"));
         let report = assert_matches_perf_report(&scratch, file);
         assert!(
-            cost(&report, "main", "total") > cost(&report, "hot", "self"),
+            weight(&report, "main", "total") > weight(&report, "hot", "self"),
             "{options}"
         );
         let piped = scratch.shell(&format!("cat {file} | $0 report - --format json"));
@@ -67,7 +67,7 @@ fn stack_copies_are_unwound() {
     let scratch = record("-e cpu-clock:u --call-graph dwarf -z");
     let report = assert_matches_perf_report(&scratch, "perf.data");
     // libc has no frame pointers, so only CFI can reach `_start` and complete a stack.
-    assert!(cost(&report, "_start", "total") > cost(&report, "hot", "self"));
+    assert!(weight(&report, "_start", "total") > weight(&report, "hot", "self"));
     assert!(report["whole_stacks"].as_f64().unwrap() > 0.95);
 }
 
@@ -138,8 +138,8 @@ fn perf_script_text_matches_its_perf_data() {
         }
         for function in ["hot", "warm"] {
             assert_eq!(
-                cost(&text, function, "self"),
-                cost(&binary, function, "self")
+                weight(&text, function, "self"),
+                weight(&binary, function, "self")
             );
         }
     }
@@ -240,7 +240,7 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
     scratch.write("cpu.pprof", output.stdout);
     let imported = json(&scratch, &["cpu.pprof"]);
     assert_eq!(imported["period_ns"], 10_000_000);
-    assert!(cost(&imported, "main.spin", "total") > 0);
+    assert!(weight(&imported, "main.spin", "total") > 0);
     assert!(
         imported["whole_stacks"].as_f64().unwrap() > 0.9,
         "{imported:#}"
@@ -249,7 +249,7 @@ func main() { pprof.StartCPUProfile(os.Stdout); spin(); pprof.StopCPUProfile() }
         let name = name.trim_end_matches(" (inline)");
         assert_eq!(
             [self_weight, total],
-            ["self", "total"].map(|key| 10 * cost(&imported, name, key))
+            ["self", "total"].map(|key| 10 * weight(&imported, name, key))
         );
     }
 }

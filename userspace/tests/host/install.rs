@@ -150,8 +150,9 @@ fn uninstall_removes_every_installed_file() {
 fn the_agents_unit_has_installed_paths_and_edited_settings_are_kept() {
     let scratch = mock_kernel("7.3.1", GOOD_CONFIG);
     succeed(&mut make(&scratch, "install-reader"));
-    let top = scratch.path("stage/opt/some where");
-    let unit = fs::read_to_string(top.join("lib/systemd/system/sysprof-rs-agent.service")).unwrap();
+    let prefix = scratch.path("stage/opt/some where");
+    let unit =
+        fs::read_to_string(prefix.join("lib/systemd/system/sysprof-rs-agent.service")).unwrap();
     assert!(
         unit.contains("\nExecStart=\"/opt/some where/bin/sysprof-rs\" agent "),
         "{unit}"
@@ -160,7 +161,7 @@ fn the_agents_unit_has_installed_paths_and_edited_settings_are_kept() {
         unit.contains("\nEnvironmentFile=-/opt/some where/etc/default/sysprof-rs\n"),
         "{unit}"
     );
-    let settings = top.join("etc/default/sysprof-rs");
+    let settings = prefix.join("etc/default/sysprof-rs");
     let examples = fs::read_to_string(&settings).unwrap();
     let help = scratch.run(&["agent", "--help"]);
     let flags = regex_lite::Regex::new(r"(?m)^#SYSPROF.*").unwrap();

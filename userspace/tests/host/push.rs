@@ -20,7 +20,7 @@ use crate::support::{Scratch, stdout, succeed, words};
 const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
 /// A header that every upload has. The mock server uses it to ignore other requests.
-const UPLOAD: &str = "content-length: ";
+const UPLOAD_HEADER: &str = "content-length: ";
 
 impl Server {
     /// Accepts every request until the agent exits, and returns the bodies.
@@ -60,7 +60,7 @@ fn unpack(body: &[u8]) -> String {
 #[test]
 fn every_capture_arrives_once_despite_failures_a_stall_and_a_kill() {
     let (scratch, app) = Scratch::spinning("shapes");
-    let server = Server::start(UPLOAD);
+    let server = Server::start(UPLOAD_HEADER);
     let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
     let agent = Running::start(&mut scratch.agent(&arguments));
     let first = server.next();
@@ -82,7 +82,7 @@ fn every_capture_arrives_once_despite_failures_a_stall_and_a_kill() {
     wait_until(|| scratch.metric("queue_cuts") >= 3.0);
     drop(agent);
 
-    let silent = Server::start(UPLOAD);
+    let silent = Server::start(UPLOAD_HEADER);
     let arguments = format!(
         "-p {} --push otlp={} --push-timeout 0.1",
         app.pid(),
@@ -118,7 +118,7 @@ fn every_capture_arrives_once_despite_failures_a_stall_and_a_kill() {
 #[test]
 fn a_rejected_capture_is_moved_aside_and_secrets_go_only_to_the_server() {
     let (scratch, app) = Scratch::spinning("shapes");
-    let server = Server::start(UPLOAD);
+    let server = Server::start(UPLOAD_HEADER);
     let write_token =
         |token| scratch.write("headers", format!("\r\nAuthorization: Bearer {token}\r\n"));
     write_token("hunter2old");
@@ -178,7 +178,7 @@ fn no_request_contains_command_line_arguments() {
     let command = ["sh", "-c", "./app spin; true", "--password=hunter2"];
     succeed(scratch.agent("-e cpu,off-cpu --").args(command));
     assert!(scratch.json().to_string().contains("hunter2"));
-    let server = Server::start(UPLOAD);
+    let server = Server::start(UPLOAD_HEADER);
     for protocol in ["pyroscope", "otlp"] {
         fs::remove_file(scratch.path(AGENT_DIR).join(".agent")).unwrap();
         let bodies = server.push_queued(&scratch, protocol);
@@ -198,7 +198,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/agent-0.1");
     succeed(scratch.command("cp").args(["-r", dir, AGENT_DIR]));
     assert_eq!(scratch.stacks(&[]).total(), 13);
-    let bodies = Server::start(UPLOAD).push_queued(&scratch, "otlp");
+    let bodies = Server::start(UPLOAD_HEADER).push_queued(&scratch, "otlp");
     assert_eq!(bodies.len(), 1);
     assert!(unpack(&bodies[0]).contains("third"));
     // `folder_cuts` is the number of captures in the directory.
@@ -209,7 +209,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
 #[test]
 fn queued_captures_dropped_by_the_size_limit_are_counted() {
     let (scratch, app) = Scratch::spinning("shapes");
-    let server = Server::start(UPLOAD);
+    let server = Server::start(UPLOAD_HEADER);
     let arguments = format!(
         "-p {} --every 0.05 --max-size 6k --push pyroscope={}",
         app.pid(),
@@ -247,7 +247,7 @@ fn unescape(text: &str) -> Vec<u8> {
 #[ignore = "it needs root"]
 fn protoc_and_pprof_read_the_request_to_pyroscope() {
     let scratch = Scratch::with_app("shapes");
-    let server = Server::start(UPLOAD);
+    let server = Server::start(UPLOAD_HEADER);
     let arguments = format!(
         "--every 600 -e cpu,off-cpu --label k8s.zone=b --label service.name=shop --push pyroscope={} -- ./app shares",
         server.url
@@ -338,14 +338,15 @@ fn certificates_are_verified_against_the_configured_cas() {
 #[ignore = "it needs the Collector that `make test-servers` builds"]
 fn a_collector_receives_the_stacks_totals_and_labels() {
     let scratch = Scratch::with_app("shapes-debug");
-    let free = TcpListener::bind("127.0.0.1:0")
+    let address = TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()
         .unwrap();
     let mut collector = scratch.command(std::env::var_os("SYSPROF_OTELCOL").unwrap());
-    let _collector = Running::ready(collector.args([&free.to_string(), "received"]));
-    let arguments =
-        format!("-e cpu,off-cpu --label env=prod --label note=café --push otlp=http://{free} --");
+    let _collector = Running::ready(collector.args([&address.to_string(), "received"]));
+    let arguments = format!(
+        "-e cpu,off-cpu --label env=prod --label note=café --push otlp=http://{address} --"
+    );
     let script = "./app inline; ./app kernel; ./app recurse 50; sleep 0.3";
     succeed(scratch.agent(&arguments).args(["sh", "-c", script]));
     assert!(

@@ -16,7 +16,7 @@ fn advised_command(scratch: &Scratch) -> Vec<String> {
     command.split(' ').map(String::from).collect()
 }
 
-fn remove_map(scratch: &Scratch) -> bool {
+fn remove_perf_map(scratch: &Scratch) -> bool {
     let report = scratch.run_json(&["report", CAPTURE, "--by", "process", "--json"]);
     fs::remove_file(format!("/tmp/perf-{}.map", report["groups"][0]["pid"])).is_ok()
 }
@@ -28,7 +28,7 @@ fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
         let script = "import time\nwhile time.process_time() < 0.3: sum(range(9999))";
         succeed(&mut scratch.recorder(&[&python.path, "-Sc", script]));
         scratch.stacks(&[]).assert_never(r"_\[p\]");
-        assert!(!remove_map(&scratch));
+        assert!(!remove_perf_map(&scratch));
         if python.minor < 12 {
             assert!(
                 scratch
@@ -42,7 +42,7 @@ fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
         }
         assert_eq!(advised_command(&scratch), ["python", "-X", "perf"]);
         let scratch = check_chains(&python, &["-X", "perf"]);
-        assert!(scratch.notes().contains("trampolines") && remove_map(&scratch));
+        assert!(scratch.notes().contains("trampolines") && remove_perf_map(&scratch));
     }
 }
 
@@ -53,7 +53,7 @@ fn follow_advice(scratch: &Scratch, program: &[&str], pattern: &str) {
         scratch.stacks(&[])
     };
     record(program).assert_never(pattern);
-    assert!(!remove_map(scratch));
+    assert!(!remove_perf_map(scratch));
     let advised = advised_command(scratch);
     let words = advised
         .iter()
@@ -63,7 +63,7 @@ fn follow_advice(scratch: &Scratch, program: &[&str], pattern: &str) {
     let stacks = record(&command);
     assert!(stacks.count(pattern) > 0, "{stacks}");
     assert!(!scratch.notes().contains("run `"));
-    assert!(remove_map(scratch), "the perf map must be kept");
+    assert!(remove_perf_map(scratch), "the perf map must be kept");
 }
 
 #[test]

@@ -39,9 +39,9 @@ fn profiling_preserves_arguments_environment_signals_and_status() {
     scratch.install_script("Probe.java");
     succeed(scratch.command("javac").arg("Probe.java"));
     for probe in PROBES {
-        for caller in ["", "trap '' PIPE HUP USR1 INT;"] {
+        for traps in ["", "trap '' PIPE HUP USR1 INT;"] {
             let run = |profiler: &str| {
-                let line = format!("{caller} exec {profiler} \"$@\"");
+                let line = format!("{traps} exec {profiler} \"$@\"");
                 let output = scratch.sh(&line).args(probe).arg("a b").output().unwrap();
                 let text = [output.stdout, output.stderr].concat();
                 (output.status.code(), String::from_utf8(text).unwrap())

@@ -22,7 +22,7 @@ pub const FAULTS: u64 = 10;
 /// Flags that sample every page fault.
 pub const EVERY_FAULT: [&str; 2] = ["-epage-faults", "-c1"];
 /// Longer than the recorder's sleep during a burst of mmap records, which must not look idle.
-const QUIET_TIME: Duration = Duration::from_millis(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(3);
 
 /// A test program that blocks before each page fault until the test resumes it.
 pub struct SyncedApp {
@@ -100,7 +100,7 @@ impl SyncedApp {
 /// Waits until the recorder is sampling with all its threads asleep, or has exited.
 pub fn wait_for_idle(recorder: &str) {
     let mut last = Vec::new();
-    poll_until(QUIET_TIME, || {
+    poll_until(POLL_INTERVAL, || {
         let threads = fs::read_dir(format!("/proc/{recorder}/task")).unwrap();
         let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).ok();
         let all: Vec<String> = threads.flatten().filter_map(status).collect();
@@ -153,7 +153,7 @@ impl Running {
     /// Sends SIGSTOP and waits until all threads have stopped.
     pub fn suspend(&self) {
         self.signal(Signal::SIGSTOP);
-        poll_until(QUIET_TIME, || {
+        poll_until(POLL_INTERVAL, || {
             let mut threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
             threads.all(|thread| {
                 let status = fs::read_to_string(thread.unwrap().path().join("status"));

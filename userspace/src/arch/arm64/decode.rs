@@ -129,11 +129,11 @@ pub fn decode(word: u32, address: u64) -> Instruction {
 }
 
 /// Decodes an `sp`-based access. `mode` is 1 for post-index and 3 for pre-index addressing.
-fn stack_access(word: u32, registers: [Option<u8>; 2], distance: i64, mode: u32) -> Instruction {
+fn stack_access(word: u32, registers: [Option<u8>; 2], imm: i64, mode: u32) -> Instruction {
     Instruction::Stack {
         is_store: word >> 22 & 1 == 0,
         registers,
-        offset: if mode == 1 { 0 } else { distance },
-        writeback: if mode & 1 == 1 { distance } else { 0 },
+        offset: if mode == 1 { 0 } else { imm },
+        writeback: if mode & 1 == 1 { imm } else { 0 },
     }
 }

@@ -14,7 +14,7 @@ pub struct X86Isa {
     pub bits: u32,
 }
 
-fn relative(end: u64, distance: [u8; 4]) -> u64 {
+fn rel32(end: u64, distance: [u8; 4]) -> u64 {
     end.wrapping_add_signed(i32::from_le_bytes(distance).into())
 }
 
@@ -30,9 +30,9 @@ impl InstructionSet for X86Isa {
             let operand = *code.last_chunk()?;
             match (self.bits, code[0], code[1]) {
                 // `jmp *disp(%rip)`, `jmp *address` and `jmp *disp(%ebx)`.
-                (64, 0xff, 0x25) => Some(relative(address.wrapping_add(at + 6), operand)),
+                (64, 0xff, 0x25) => Some(rel32(address.wrapping_add(at + 6), operand)),
                 (32, 0xff, 0x25) => Some(u32::from_le_bytes(operand).into()),
-                (32, 0xff, 0xa3) => Some(relative(got, operand)),
+                (32, 0xff, 0xa3) => Some(rel32(got, operand)),
                 _ => None,
             }
         })
@@ -45,7 +45,7 @@ impl InstructionSet for X86Isa {
         };
         let end = address.wrapping_add(code.len() as u64);
         match *jump {
-            [0xe9, a, b, c, d] => Some(relative(end, [a, b, c, d])),
+            [0xe9, a, b, c, d] => Some(rel32(end, [a, b, c, d])),
             [0xeb, distance] => Some(end.wrapping_add_signed((distance as i8).into())),
             _ => None,
         }
@@ -58,11 +58,11 @@ impl InstructionSet for X86Isa {
         is_code: &dyn Fn(u64) -> bool,
     ) -> Option<Branch> {
         match *code {
-            [.., 0xe8, a, b, c, d] if is_code(relative(end, [a, b, c, d])) => {
-                return Some(Branch::Direct(relative(end, [a, b, c, d])));
+            [.., 0xe8, a, b, c, d] if is_code(rel32(end, [a, b, c, d])) => {
+                return Some(Branch::Direct(rel32(end, [a, b, c, d])));
             }
             [.., 0xff, 0x15, a, b, c, d] if self.bits == 64 => {
-                return Some(Branch::ThroughGot(relative(end, [a, b, c, d])));
+                return Some(Branch::ThroughGot(rel32(end, [a, b, c, d])));
             }
             _ => {}
         }
@@ -81,7 +81,7 @@ impl InstructionSet for X86Isa {
             .filter_map(move |at| {
                 let (end, &distance) = (at as u64 + 5, code[at + 1..].first_chunk()?);
                 // A call of the next instruction only fetches the instruction pointer.
-                let target = Some(relative(end, distance)).filter(|&target| target != end)?;
+                let target = Some(rel32(end, distance)).filter(|&target| target != end)?;
                 let before = code.get(..usize::try_from(target).ok()?)?;
                 let follows_terminator = matches!(
                     before,
@@ -101,11 +101,9 @@ impl InstructionSet for X86Isa {
                 // displacement.
                 let in_displacement = at > 0 && code[at - 1] >= 0xf0;
                 Some(match code[at..] {
-                    [0xe9, a, b, c, d, ..] => {
-                        (Branch::Direct(relative(end(5), [a, b, c, d])), false)
-                    }
+                    [0xe9, a, b, c, d, ..] => (Branch::Direct(rel32(end(5), [a, b, c, d])), false),
                     [0x0f, 0x80..=0x8f, a, b, c, d, ..] => {
-                        (Branch::Direct(relative(end(6), [a, b, c, d])), false)
+                        (Branch::Direct(rel32(end(6), [a, b, c, d])), false)
                     }
                     [0xeb | 0x70..=0x7f, distance, ..] => {
                         let target = end(2).wrapping_add_signed((distance as i8).into());
@@ -124,9 +122,7 @@ impl InstructionSet for X86Isa {
     /// Matches `jcc rel32` at every byte offset.
     fn far_conditional_jumps(&self, code: &[u8], address: u64) -> Vec<u64> {
         let target = |(bytes, end): (&[u8], u64)| match *bytes {
-            [0x0f, 0x80..=0x8f, a, b, c, d] => {
-                Some(relative(address.wrapping_add(end), [a, b, c, d]))
-            }
+            [0x0f, 0x80..=0x8f, a, b, c, d] => Some(rel32(address.wrapping_add(end), [a, b, c, d])),
             _ => None,
         };
         code.windows(6).zip(6..).filter_map(target).collect()

@@ -17,18 +17,18 @@ fn is_bp(register: Register) -> bool {
 impl FrameLayout {
     /// Returns the layout after `instruction`, or `None` if it pops more than was pushed.
     fn apply_x86(mut self, instruction: &Instruction, word_size: u64) -> Option<Self> {
-        let (to, from) = (instruction.op0_register(), instruction.op1_register());
+        let (dest, source) = (instruction.op0_register(), instruction.op1_register());
         // Sign-extend from 32 bits.
         let signed = |value: u64| i64::from(value as i32);
         match instruction.mnemonic() {
             Mnemonic::Push | Mnemonic::Pushfd | Mnemonic::Pushfq => {
                 self.depth += word_size;
-                if is_bp(to) && self.is_exact {
+                if is_bp(dest) && self.is_exact {
                     self.saved_bp.get_or_insert(self.depth);
                 }
             }
             Mnemonic::Pop | Mnemonic::Popfd | Mnemonic::Popfq => {
-                if is_bp(to) && self.saved_bp == Some(self.depth) {
+                if is_bp(dest) && self.saved_bp == Some(self.depth) {
                     (self.saved_bp, self.has_frame_pointer) = (None, false);
                 }
                 self.depth = self.depth.checked_sub(word_size)?;
@@ -39,12 +39,12 @@ impl FrameLayout {
             Mnemonic::Call if instruction.near_branch_target() == instruction.next_ip() => {
                 self.depth += word_size;
             }
-            Mnemonic::Mov if is_bp(to) && is_sp(from) => {
+            Mnemonic::Mov if is_bp(dest) && is_sp(source) => {
                 self.has_frame_pointer =
                     self.depth == word_size && self.saved_bp == Some(word_size);
             }
             Mnemonic::Call | Mnemonic::Cmp | Mnemonic::Test => {}
-            _ if !is_sp(to) => {}
+            _ if !is_sp(dest) => {}
             mnemonic => {
                 let displacement = signed(instruction.memory_displacement64());
                 let base = Some(instruction.memory_base())
@@ -55,7 +55,7 @@ impl FrameLayout {
                     (Mnemonic::Lea, _) if base.is_some_and(is_sp) => -displacement,
                     (Mnemonic::Lea | Mnemonic::Mov, _)
                         if self.has_frame_pointer
-                            && (is_bp(from)
+                            && (is_bp(source)
                                 || mnemonic == Mnemonic::Lea && base.is_some_and(is_bp)) =>
                     {
                         (self.depth, self.is_exact) = (word_size, true);

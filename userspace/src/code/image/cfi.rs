@@ -319,12 +319,12 @@ impl CfiTable {
             copy_expression(expression);
         }
         let return_column = fde.cie().return_address_register();
-        let unsaved = if machine.has_link_register() {
+        let default_ip = if machine.has_link_register() {
             RegisterRule::Register(return_column)
         } else {
             RegisterRule::Undefined
         };
-        let mut ip = unsaved.clone();
+        let mut ip = default_ip.clone();
         let mut registers = Vec::new();
         for (number, mut rule) in row.registers().cloned() {
             if let RegisterRule::Expression(it) | RegisterRule::ValExpression(it) = &mut rule {
@@ -332,7 +332,7 @@ impl CfiTable {
             }
             if number == return_column {
                 ip = if rule == RegisterRule::SameValue {
-                    unsaved.clone()
+                    default_ip.clone()
                 } else {
                     rule
                 };

@@ -21,8 +21,8 @@ pub fn elf_around(contents: &Contents, offset: u64) -> Option<Range<u64>> {
     let size = contents.size();
     let elf_at = |start: u64| {
         let page = contents.read(start, PAGE_BYTES.min(size.checked_sub(start)?))?;
-        let end = loaded_bytes::<elf::FileHeader64<Endianness>>(&page)
-            .or_else(|| loaded_bytes::<elf::FileHeader32<Endianness>>(&page))?;
+        let end = segments_end::<elf::FileHeader64<Endianness>>(&page)
+            .or_else(|| segments_end::<elf::FileHeader32<Endianness>>(&page))?;
         Some(start..start.saturating_add(end)).filter(|it| it.contains(&offset))
     };
     let pages = offset.saturating_sub(MAX_SEARCHED_BYTES) / PAGE_BYTES..=offset / PAGE_BYTES;
@@ -31,14 +31,14 @@ pub fn elf_around(contents: &Contents, offset: u64) -> Option<Range<u64>> {
 }
 
 /// Returns the end offset of the last segment, given an ELF file's first page.
-fn loaded_bytes<H: FileHeader<Endian = Endianness>>(page: &[u8]) -> Option<u64> {
+fn segments_end<H: FileHeader<Endian = Endianness>>(page: &[u8]) -> Option<u64> {
     let header = H::parse(page).ok()?;
     let endian = header.endian().ok()?;
     // Tools that patch ELF files may move the program headers beyond the first page.
-    let Ok(programs) = header.program_headers(endian, page) else {
+    let Ok(headers) = header.program_headers(endian, page) else {
         return Some(u64::MAX);
     };
-    let ranges = programs.iter().map(|program| program.file_range(endian));
+    let ranges = headers.iter().map(|program| program.file_range(endian));
     ranges
         .map(|(offset, size)| offset.saturating_add(size))
         .max()

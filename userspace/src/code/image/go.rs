@@ -44,9 +44,9 @@ pub struct GoTable {
     is_1_20: bool,
     /// Unit of PC deltas in bytes: the minimum instruction size (Go's "quantum").
     quantum: u64,
-    count: usize,
+    n_functions: usize,
     /// Start address of the text. Functions' entry offsets are relative to it.
-    text: u64,
+    text_start: u64,
     /// Offsets of the sub-tables in `bytes`.
     names: usize,
     cu_table: usize,
@@ -116,12 +116,12 @@ impl GoTable {
         let names = table_offset(3)?;
         let moduledata = find_moduledata(elf, address, address.wrapping_add(names as u64));
         // The header holds the text address only before Go 1.26.
-        let text = moduledata.get(MODULEDATA_TEXT).copied().or(field(2));
+        let text_start = moduledata.get(MODULEDATA_TEXT).copied().or(field(2));
         let mut table = Self {
             is_1_20: magic == MAGIC_1_20,
             quantum: quantum.into(),
-            count: table_offset(0)?,
-            text: text.filter(|&text| text != 0)?,
+            n_functions: table_offset(0)?,
+            text_start: text_start.filter(|&text_start| text_start != 0)?,
             names,
             cu_table: table_offset(4)?,
             files: table_offset(5)?,
@@ -131,7 +131,7 @@ impl GoTable {
             bytes,
         };
         // The index has 8 bytes per function, followed by the last function's end.
-        u32_at(&table.bytes, table.functions + 8 * table.count)?;
+        u32_at(&table.bytes, table.functions + 8 * table.n_functions)?;
         let candidates = moduledata.get(MODULEDATA_GOFUNC).unwrap_or_default();
         let is_valid = |&base: &u64| table.has_inline_trees_at(elf, base);
         table.function_data = candidates.iter().copied().find(is_valid);
@@ -140,7 +140,7 @@ impl GoTable {
 
     /// Returns whether the first few inline trees are valid with `base` as the funcdata base.
     fn has_inline_trees_at(&self, elf: &Elf, base: u64) -> bool {
-        let functions = (0..self.count).filter_map(|index| self.function_at_index(index));
+        let functions = (0..self.n_functions).filter_map(|index| self.function_at_index(index));
         let mut inlining = functions.filter(|it| it.inline_tree().is_some()).take(16);
         let starts_a_name = |at| at > 0 && self.bytes.get(self.names + at as usize - 1) == Some(&0);
         inlining.all(|function| {
@@ -151,12 +151,12 @@ impl GoTable {
 
     fn start_of(&self, index: usize) -> u64 {
         let offset = u32_at(&self.bytes, self.functions + 8 * index).unwrap_or(u32::MAX);
-        self.text.saturating_add(offset.into())
+        self.text_start.saturating_add(offset.into())
     }
 
     /// Counts the function starts, plus the last function's end, at or before `address`.
-    fn count_until(&self, address: ElfAddress) -> usize {
-        let mut range = 0..self.count + 1;
+    fn starts_up_to(&self, address: ElfAddress) -> usize {
+        let mut range = 0..self.n_functions + 1;
         while !range.is_empty() {
             let middle = range.start.midpoint(range.end);
             if self.start_of(middle) <= address.0 {
@@ -170,7 +170,7 @@ impl GoTable {
 
     fn function_at_index(&self, index: usize) -> Option<GoFunction<'_>> {
         let offset = u32_at(&self.bytes, self.functions + 8 * index + 4)?;
-        (index < self.count).then_some(GoFunction {
+        (index < self.n_functions).then_some(GoFunction {
             table: self,
             extent: self.start_of(index)..self.start_of(index + 1),
             func_struct: self.bytes.get(self.functions + offset as usize..)?,
@@ -179,13 +179,13 @@ impl GoTable {
 
     /// Returns the function that contains `address`, including its trailing padding.
     pub fn function(&self, address: ElfAddress) -> Option<GoFunction<'_>> {
-        self.function_at_index(self.count_until(address).checked_sub(1)?)
+        self.function_at_index(self.starts_up_to(address).checked_sub(1)?)
     }
 
     /// Returns the next function boundary after `address`, or `u64::MAX`.
     pub fn next_function(&self, address: ElfAddress) -> u64 {
-        match self.count_until(address) {
-            next if next <= self.count => self.start_of(next),
+        match self.starts_up_to(address) {
+            next if next <= self.n_functions => self.start_of(next),
             _ => u64::MAX,
         }
     }
@@ -301,11 +301,11 @@ impl<'a> GoFunction<'a> {
 
     /// Returns the offsets of the function's inline index table and inline tree.
     fn inline_tree(&self) -> Option<(u32, u32)> {
-        let tables = self.field(PCDATA_COUNT) as usize;
-        let data = usize::from(self.field(self.fixed_bytes() - 4).to_le_bytes()[3]);
+        let n_pcdata = self.field(PCDATA_COUNT) as usize;
+        let n_funcdata = usize::from(self.field(self.fixed_bytes() - 4).to_le_bytes()[3]);
         let indices = self.field(self.fixed_bytes() + 4 * INLINE_INDEX_TABLE);
-        let tree = self.field(self.fixed_bytes() + 4 * (tables + INLINE_TREE_DATA));
-        (tables > INLINE_INDEX_TABLE && data > INLINE_TREE_DATA && tree != u32::MAX)
+        let tree = self.field(self.fixed_bytes() + 4 * (n_pcdata + INLINE_TREE_DATA));
+        (n_pcdata > INLINE_INDEX_TABLE && n_funcdata > INLINE_TREE_DATA && tree != u32::MAX)
             .then_some((indices, tree))
     }
 

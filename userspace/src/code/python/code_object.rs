@@ -25,7 +25,7 @@ fn take_bytes(words: &mut &[u64], size: usize) -> Option<Vec<u8>> {
 }
 
 /// Decodes a CPython string, whose code points are `width` (1, 2 or 4) bytes each.
-fn decode(bytes: &[u8], width: u8) -> String {
+fn decode_str(bytes: &[u8], width: u8) -> String {
     let character = |bytes: &[u8]| {
         let point = (bytes.iter().rev()).fold(0, |point, &byte| point << 8 | u32::from(byte));
         char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)
@@ -41,8 +41,8 @@ impl CodeObject {
         let code = SysprofPythonCode::from_words(header);
         Some(Self {
             key: code.key,
-            name: decode(&take_bytes(words, code.name_bytes.into())?, code.name_width),
-            path: decode(&take_bytes(words, code.file_bytes.into())?, code.file_width),
+            name: decode_str(&take_bytes(words, code.name_bytes.into())?, code.name_width),
+            path: decode_str(&take_bytes(words, code.file_bytes.into())?, code.file_width),
             first_line: code.first_line,
             line_table: take_bytes(words, code.line_bytes as usize)?,
             has_old_line_table: u32::from(code.style) == PYTHON_FRAME_OBJECTS,

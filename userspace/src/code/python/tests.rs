@@ -65,20 +65,20 @@ fn walk(pid: u32, thread: u64) -> Option<(Vec<String>, usize)> {
     let walked = Walk::new(&layout, &workspace, 0, read)?.of_thread(thread)?;
     (walked.end == PYTHON_END_WHOLE).then_some(())?;
     let copy = |words: &[AtomicU64]| words.iter().map(|it| it.load(Relaxed)).collect::<Vec<_>>();
-    let described = copy(walked.descriptions);
-    let mut rest = &described[..];
+    let code_words = copy(walked.descriptions);
+    let mut rest = &code_words[..];
     let code_objects: Vec<_> = std::iter::from_fn(|| CodeObject::parse_next(&mut rest)).collect();
-    let mut texts = Vec::new();
+    let mut frames = Vec::new();
     let mut calls = 0;
     for &[key, position] in copy(walked.frames).as_chunks().0 {
         calls += usize::from(position & PYTHON_IS_ENTRY != 0);
         if position & PYTHON_NO_CODE == 0 {
             let code = code_objects.iter().find(|code| code.key == key)?;
             let line = code.line(position)?;
-            texts.push(format!("{}:{}:{line}", code.name, code.path));
+            frames.push(format!("{}:{}:{line}", code.name, code.path));
         }
     }
-    Some((texts, calls))
+    Some((frames, calls))
 }
 
 /// Tests the system interpreter and any listed in `SYSPROF_PYTHONS`.

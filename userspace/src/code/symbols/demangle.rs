@@ -14,8 +14,8 @@ pub fn demangle(raw: &[u8]) -> Name {
     let version = memchr::memchr(b'@', raw).filter(|&at| at > 0);
     let raw = &raw[..version.unwrap_or(raw.len())];
     // Strip the suffix that LTO adds to make local names unique.
-    let number = raw.windows(6).position(|part| part == b".llvm.");
-    let raw = &raw[..number.unwrap_or(raw.len())];
+    let suffix = raw.windows(6).position(|part| part == b".llvm.");
+    let raw = &raw[..suffix.unwrap_or(raw.len())];
     let readable = match raw {
         _ if raw.len() > MAX_BYTES => None,
         [b'_', b'Z' | b'R', ..] => (str::from_utf8(raw).ok().and_then(rust))

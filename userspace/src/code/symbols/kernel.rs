@@ -93,11 +93,11 @@ struct Line<'a> {
 }
 
 fn parse(line: &[u8]) -> Option<Line<'_>> {
-    let mut words = line
+    let mut fields = line
         .split(u8::is_ascii_whitespace)
         .filter(|word| !word.is_empty());
-    let address = u64::from_str_radix(str::from_utf8(words.next()?).ok()?, 16).ok()?;
-    let (kind, name) = (*words.next()?.first()?, words.next()?);
+    let address = u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok()?;
+    let (kind, name) = (*fields.next()?.first()?, fields.next()?);
     // These mark the end of a text section, but have the same type as functions.
     let is_end = matches!(name, b"_etext" | b"_einittext");
     Some(Line {
@@ -105,7 +105,7 @@ fn parse(line: &[u8]) -> Option<Line<'_>> {
         is_code: matches!(kind, b't' | b'T' | b'w' | b'W') && !is_end,
         is_global: kind.is_ascii_uppercase(),
         name,
-        module: words.next(),
+        module: fields.next(),
     })
 }
 
@@ -120,7 +120,7 @@ struct Symbol {
 /// A kallsyms parser that reads only as far as needed, since the kernel generates the file slowly.
 pub struct Kallsyms<R> {
     input: R,
-    text: Vec<u8>,
+    lines: Vec<u8>,
     symbols: Vec<Symbol>,
     /// Address range of the core kernel symbols read so far. They come first and are sorted.
     covered: Option<(u64, u64)>,
@@ -132,7 +132,7 @@ impl<R: BufRead> Kallsyms<R> {
     pub fn new(input: R) -> Self {
         Self {
             input,
-            text: Vec::new(),
+            lines: Vec::new(),
             symbols: Vec::new(),
             covered: None,
             is_in_core_kernel: true,
@@ -147,17 +147,17 @@ impl<R: BufRead> Kallsyms<R> {
     fn read_until_covered(&mut self, lowest: u64, highest: u64) {
         let before = self.symbols.len();
         while !(self.covers(lowest) && self.covers(highest)) {
-            let start = self.text.len();
-            let Ok(1..) = self.input.read_until(b'\n', &mut self.text) else {
+            let start = self.lines.len();
+            let Ok(1..) = self.input.read_until(b'\n', &mut self.lines) else {
                 break;
             };
             if self.symbols.len() >= MAX_SYMBOLS {
-                self.text.truncate(start);
+                self.lines.truncate(start);
                 break;
             }
-            let text = Some(&self.text[start..]).filter(|text| text.len() <= MAX_LINE_BYTES);
-            let Some(line) = text.and_then(parse).filter(|line| line.address != 0) else {
-                self.text.truncate(start);
+            let raw = Some(&self.lines[start..]).filter(|raw| raw.len() <= MAX_LINE_BYTES);
+            let Some(line) = raw.and_then(parse).filter(|line| line.address != 0) else {
+                self.lines.truncate(start);
                 continue;
             };
             self.is_in_core_kernel &= line.module.is_none();
@@ -196,8 +196,8 @@ impl<R: BufRead> Kallsyms<R> {
         }
         let find = |&address: &u64| {
             let symbol = self.symbol_before(address)?;
-            let mut lines = self.text[symbol.line..].split(|&byte| byte == b'\n');
-            let line = parse(lines.next()?)?;
+            let mut rest = self.lines[symbol.line..].split(|&byte| byte == b'\n');
+            let line = parse(rest.next()?)?;
             (line.is_code && address - line.address < MAX_FUNCTION_BYTES)
                 .then(|| (demangle(line.name), line.module.map(Name::new)))
         };
@@ -264,7 +264,7 @@ impl KernelResolver {
                 if let Some((name, module)) = symbol {
                     frames[0] = ResolvedFrame {
                         module,
-                        kernel_start: kallsyms.symbol_before(address).map(|it| it.address),
+                        symbol_start: kallsyms.symbol_before(address).map(|it| it.address),
                         ..ResolvedFrame::named(name)
                     };
                 }
@@ -341,7 +341,7 @@ mod tests {
         let text = huge_line + &"1 T a\n".repeat(2 * MAX_SYMBOLS);
         let mut kallsyms = Kallsyms::new(text.as_bytes());
         kallsyms.look_up(&[2]);
-        assert_eq!(kallsyms.text.len(), 6 * MAX_SYMBOLS);
+        assert_eq!(kallsyms.lines.len(), 6 * MAX_SYMBOLS);
     }
 
     #[test]

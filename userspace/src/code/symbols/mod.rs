@@ -83,7 +83,7 @@ pub struct ResolvedFrame {
     /// For a kernel frame, the loadable module that contains it.
     module: Option<Name>,
     /// For a frame found in kallsyms, its symbol's address.
-    kernel_start: Option<u64>,
+    symbol_start: Option<u64>,
 }
 
 impl ResolvedFrame {

@@ -283,7 +283,7 @@ impl Job {
     ) {
         let results = self.symbols.results();
         let pending = [ResolvedFrame::placeholder(PENDING_LABEL)];
-        let mut is_first_or_better = false;
+        let mut has_new_frames = false;
         let duration_ns = profile.info.duration.saturating_add(1).saturating_mul(1000);
         let time = reuse.origin..=reuse.origin.saturating_add(duration_ns);
         for id in self.locations {
@@ -304,8 +304,8 @@ impl Job {
             if !old.is_empty() && (found.len() < old.len() || !found[0].named) {
                 continue;
             }
-            is_first_or_better = true;
-            if let Some(start) = found[0].kernel_start {
+            has_new_frames = true;
+            if let Some(start) = found[0].symbol_start {
                 (profile.info.kernel_starts).insert((found[0].name.clone(), start));
             }
             let frames = found
@@ -313,7 +313,7 @@ impl Job {
                 .map(|it| functions.frame(profile, self.file, it));
             profile.locations[id].frames = frames.collect();
         }
-        if is_first_or_better {
+        if has_new_frames {
             profile.files[self.file].symbol_status = results.status;
         }
         for note in &results.notes {

@@ -12,7 +12,7 @@ const MAX_NESTED_SYMBOLS: usize = 16;
 /// The demangler's length limit.
 const MAX_NAME_BYTES: usize = 16 << 10;
 /// Limit on the total size of copied names, which may overlap in the string table.
-const MAX_TEXT_BYTES: usize = 1 << 30;
+const MAX_STRTAB_BYTES: usize = 1 << 30;
 
 struct Symbol {
     start: u64,
@@ -34,13 +34,13 @@ enum Kind {
     Label,
     /// No size, in a table that omits most symbols, such as `.dynsym`, or the target of a jump
     /// thunk. Only an FDE can give its extent.
-    SparseLabel,
+    NeedsFde,
 }
 
 #[derive(Default)]
 pub struct SymbolTable {
     symbols: Vec<Symbol>,
-    text: Vec<u8>,
+    strtab: Vec<u8>,
 }
 
 impl SymbolTable {
@@ -49,16 +49,16 @@ impl SymbolTable {
         let before = self.symbols.len();
         elf.symbols(table, |symbol| {
             // Skip mapping symbols, local labels, and mold's symbols for PLT stubs.
-            let is_noise = matches!(symbol.name, [] | [b'$', ..] | [b'.', b'L', ..]);
+            let is_skipped = matches!(symbol.name, [] | [b'$', ..] | [b'.', b'L', ..]);
             let Some(section) = symbol
                 .code_section
-                .filter(|section| !is_noise && !section.is_plt())
+                .filter(|section| !is_skipped && !section.is_plt())
             else {
                 return;
             };
             let section_end = section.address.saturating_add(section.size);
             let (end, kind) = match (symbol.size, table) {
-                (0, ".dynsym") => (section_end, Kind::SparseLabel),
+                (0, ".dynsym") => (section_end, Kind::NeedsFde),
                 (0, _) => (section_end, Kind::Label),
                 (size, _) => (symbol.address.saturating_add(size), Kind::Sized),
             };
@@ -75,11 +75,11 @@ impl SymbolTable {
     fn push(&mut self, alias: Alias, range: Range<u64>, kind: Kind, is_local: bool) {
         let Alias { name, is_weak } = alias;
         let name = &name[..name.len().min(MAX_NAME_BYTES)];
-        let (from, to) = (self.text.len(), self.text.len() + name.len());
-        if to > MAX_TEXT_BYTES {
+        let (from, to) = (self.strtab.len(), self.strtab.len() + name.len());
+        if to > MAX_STRTAB_BYTES {
             return;
         }
-        self.text.extend_from_slice(name);
+        self.strtab.extend_from_slice(name);
         let underscores = name.iter().take(8).take_while(|&&it| it == b'_').count();
         let length = memchr::memchr(b'@', name).unwrap_or(name.len());
         self.symbols.push(Symbol {
@@ -94,7 +94,7 @@ impl SymbolTable {
     }
 
     fn name(&self, symbol: &Symbol) -> &[u8] {
-        &self.text[symbol.name.start as usize..symbol.name.end as usize]
+        &self.strtab[symbol.name.start as usize..symbol.name.end as usize]
     }
 
     fn sort(&mut self) {
@@ -111,7 +111,7 @@ impl SymbolTable {
                     name: &name,
                     is_weak: false,
                 };
-                self.push(alias, target..u64::MAX, Kind::SparseLabel, is_local);
+                self.push(alias, target..u64::MAX, Kind::NeedsFde, is_local);
             }
         }
         self.sort();
@@ -127,7 +127,7 @@ impl SymbolTable {
     pub fn find(
         &mut self,
         ElfAddress(address): ElfAddress,
-        function: impl FnOnce() -> Option<Range<u64>>,
+        fde_range: impl FnOnce() -> Option<Range<u64>>,
     ) -> Option<Name> {
         let after = self
             .symbols
@@ -145,8 +145,8 @@ impl SymbolTable {
             (aliases.iter()).position(|it| contains(it) && (it.kind == Kind::Sized) == has_size)?;
         let symbol = &aliases[index];
         let is_match = has_size
-            || match function() {
-                Some(function) => function.start <= start,
+            || match fde_range() {
+                Some(fde_range) => fde_range.start <= start,
                 None => symbol.kind == Kind::Label,
             };
         if is_match && symbol.demangled.is_none() {
@@ -169,7 +169,7 @@ impl SymbolTable {
 mod tests {
     use super::*;
 
-    fn find(address: u64, function: Option<Range<u64>>) -> Option<String> {
+    fn find(address: u64, fde_range: Option<Range<u64>>) -> Option<String> {
         let mut table = SymbolTable::default();
         let strong = |name: &'static [u8]| Alias {
             name,
@@ -182,10 +182,10 @@ mod tests {
         table.push(strong(b"outer"), 30..50, Kind::Sized, false);
         table.push(strong(b"inner_label"), 35..100, Kind::Label, true);
         table.push(strong(b"assembly"), 60..100, Kind::Label, false);
-        table.push(strong(b"exported"), 80..100, Kind::SparseLabel, false);
+        table.push(strong(b"exported"), 80..100, Kind::NeedsFde, false);
         table.sort();
         table
-            .find(ElfAddress(address), || function)
+            .find(ElfAddress(address), || fde_range)
             .map(String::from)
     }
 

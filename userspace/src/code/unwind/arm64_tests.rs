@@ -21,7 +21,7 @@ fn framed() -> Rule {
 }
 
 /// Returns the callers' function numbers. Function `n` has `rules[n]`, and is at `0x100 * (n + 1)`.
-fn unwind(rules: &[Rule], bp: u64, lr: u64, words: &[u64]) -> (Vec<u64>, StackEnd) {
+fn unwind(rules: &[Rule], bp: u64, lr: u64, words: &[u64]) -> (Vec<u64>, UnwindStatus) {
     let registers = Registers {
         bp,
         bx: lr,
@@ -38,15 +38,18 @@ fn a_leaf_returns_by_the_link_register_and_signatures_are_stripped() {
     let words = [0, 0x310 | 0x2a << 48, 0, 0];
     let rules = [leaf(), framed(), Rule::Outermost];
     let found = unwind(&rules, BASE, 0x210 | 1 << 39, &words);
-    assert_eq!(found, (vec![1, 2], StackEnd::Complete));
+    assert_eq!(found, (vec![1, 2], UnwindStatus::Complete));
 }
 
 #[test]
 fn a_caller_or_an_unknown_link_register_gives_no_frame() {
     let rules = [leaf(), leaf(), Rule::Outermost];
-    assert_eq!(unwind(&rules, 0, 0x210, &[]), (vec![1], StackEnd::Broken));
+    assert_eq!(
+        unwind(&rules, 0, 0x210, &[]),
+        (vec![1], UnwindStatus::Broken)
+    );
     let found = unwind(&rules, 0, Registers::UNKNOWN, &[0, 0x310]);
-    assert_eq!(found, (vec![], StackEnd::Broken));
+    assert_eq!(found, (vec![], UnwindStatus::Broken));
 }
 
 /// Counts the words that a stack scan has tried as return addresses.
@@ -97,7 +100,7 @@ fn jit_code_is_unwound_by_its_frame_record() {
     let words = [9, 9, BASE + 32, 0x210, 0, 0x310, 0, 0];
     let rules = [Rule::FramePointer, framed(), Rule::Outermost];
     let found = unwind(&rules, BASE + 16, 0x120, &words);
-    assert_eq!(found, (vec![1, 2], StackEnd::Complete));
+    assert_eq!(found, (vec![1, 2], UnwindStatus::Complete));
 }
 
 #[test]
@@ -106,7 +109,7 @@ fn a_signal_frame_restores_a_leafs_link_register() {
     let mut words = [0; 80];
     words[68..72].copy_from_slice(&[0, 0x410, BASE + 600, 0x300]);
     let found = unwind(&[leaf(), signal, leaf(), Rule::Outermost], 0, 0x210, &words);
-    assert_eq!(found, (vec![1, 2, 3], StackEnd::Complete));
+    assert_eq!(found, (vec![1, 2, 3], UnwindStatus::Complete));
 }
 
 #[test]
@@ -158,7 +161,7 @@ fn table_pages_match_the_rules_of_llvm_and_go() {
 #[test]
 fn decoded_frame_layouts_agree_with_cfi() {
     let image = Image::trusted(LIBC.into());
-    let file = CodeAnalyzer::of(&image).unwrap();
+    let analyzer = CodeAnalyzer::of(&image).unwrap();
     let code = image.elf().unwrap().section(".text").unwrap();
     let range = ElfAddress(code.address)..ElfAddress(code.address + code.size);
     let runs = Rule::for_range(&image, range, &mut RowScratch::default(), |_| 0);
@@ -175,7 +178,7 @@ fn decoded_frame_layouts_agree_with_cfi() {
             continue;
         };
         for address in (start.0..pair[1].0.0).step_by(4) {
-            let layout = file.frame_layout(ElfAddress(address));
+            let layout = analyzer.frame_layout(ElfAddress(address));
             let (offset, saved_at) = (u64::from(offset), u64::from(saved_at));
             // CFI may lag behind a store or a load while the register is still valid too.
             let is_lr_right =

@@ -9,7 +9,7 @@ use super::heuristics::{call_before, frame_layout, may_reach};
 use super::{CodeLocation, CodeLookup, MAX_FRAMES, Rule, SiteId, UserStack};
 use crate::code::address::Address;
 use crate::code::image::Call;
-use crate::profile::StackEnd;
+use crate::profile::UnwindStatus;
 
 impl UserStack<'_> {
     /// Appends the chain's frames beyond `frame`, for as long as each function keeps a frame
@@ -22,7 +22,7 @@ impl UserStack<'_> {
         mut frame: Frame,
         error: UnwindError,
         callers: &mut Vec<SiteId>,
-    ) -> StackEnd {
+    ) -> UnwindStatus {
         let frame_pointers =
             std::iter::successors(Some(self.registers.bp), |&at| self.copy.read(at));
         let position =
@@ -47,7 +47,7 @@ impl UserStack<'_> {
                 break;
             };
             if callers.len() + 1 >= MAX_FRAMES {
-                return StackEnd::TooDeep;
+                return UnwindStatus::TooDeep;
             }
             callers.push(site.id);
             // The rule at a function's entry doesn't show the frame that its prologue sets up.
@@ -61,18 +61,18 @@ impl UserStack<'_> {
             matches!(error, UnwindError::Unreadable(at) if self.copy.ends_before(at));
         if callers.len() == before {
             if is_past_copy {
-                StackEnd::PastCopy
+                UnwindStatus::PastCopy
             } else {
-                StackEnd::Broken
+                UnwindStatus::Broken
             }
         } else if self.is_outermost(code, rule, &frame) {
-            StackEnd::Complete
+            UnwindStatus::Complete
         } else if !self.chain_truncated {
-            StackEnd::Unknown
+            UnwindStatus::Unknown
         } else if callers.len() + 1 == MAX_FRAMES {
-            StackEnd::TooDeep
+            UnwindStatus::TooDeep
         } else {
-            StackEnd::PastCopy
+            UnwindStatus::PastCopy
         }
     }
 }

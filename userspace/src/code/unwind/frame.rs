@@ -151,7 +151,7 @@ impl Frame {
 
     /// Returns the caller's frame by interpreting a full CFI row.
     pub fn caller_by_row(&self, row: &CfiRow, stack: &StackCopy<'_>) -> Result<Self, UnwindError> {
-        let callee = RowEvaluator {
+        let evaluator = RowEvaluator {
             row,
             stack,
             frame: self,
@@ -159,15 +159,15 @@ impl Frame {
         let dwarf = row.machine.dwarf_numbers();
         let cfa = match &row.cfa {
             CfaRule::RegisterAndOffset { register, offset } => {
-                callee.register(*register)?.wrapping_add_signed(*offset)
+                evaluator.register(*register)?.wrapping_add_signed(*offset)
             }
-            CfaRule::Expression(expression) => callee.evaluate(expression, None)?,
+            CfaRule::Expression(expression) => evaluator.evaluate(expression, None)?,
         };
         let mut caller = *self;
         caller.is_interrupted = row.is_signal_frame;
-        caller.registers.ip = stack.strip_pac(callee.restore(&row.ip, cfa)?);
+        caller.registers.ip = stack.strip_pac(evaluator.restore(&row.ip, cfa)?);
         let sp_rule = row.register(dwarf.sp);
-        caller.registers.sp = sp_rule.map_or(Ok(cfa), |rule| callee.restore(rule, cfa))?;
+        caller.registers.sp = sp_rule.map_or(Ok(cfa), |rule| evaluator.restore(rule, cfa))?;
         // A signal handler may run on an alternate stack, at any address. `vfork` has popped its
         // return address, so its frame is empty.
         let is_in_register = matches!(row.ip, RegisterRule::Register(_));
@@ -177,7 +177,7 @@ impl Frame {
         }
         let restore = |number: Register, old: u64| match row.register(number) {
             None | Some(RegisterRule::SameValue) => Ok(old),
-            Some(rule) => match callee.restore(rule, cfa) {
+            Some(rule) => match evaluator.restore(rule, cfa) {
                 Err(UnwindError::Unreadable(slot)) => Ok(stack.restore(slot, old)),
                 Err(UnwindError::NoCaller) => Ok(Registers::UNKNOWN),
                 result => result,

@@ -10,9 +10,9 @@ use super::rule::{CalleeSavedSlots, CompactRule, Rule};
 use crate::arch::Machine;
 use crate::code::image::{CfiRow, Elf, GoFunction};
 
-const CGO_CALLER: &[u8] = b"runtime.asmcgocall";
+const ASMCGOCALL: &[u8] = b"runtime.asmcgocall";
 /// Upper bound on the code size of `asmcgocall`.
-const MAX_CGO_CALLER_BYTES: u64 = 4096;
+const MAX_ASMCGOCALL_BYTES: u64 = 4096;
 
 impl<K: FnMut(CfiRow) -> u32> RuleList<K> {
     /// Appends rules from `range.start` on, and returns their end address. Returns `None` in the
@@ -105,12 +105,12 @@ fn cgo_calls(
     function: &GoFunction<'_>,
     machine: Machine,
 ) -> Option<(Vec<Range<u64>>, u32)> {
-    if function.name() != CGO_CALLER {
+    if function.name() != ASMCGOCALL {
         return None;
     }
     let (_, size) = function.frame_sizes().find(|&(_, size)| size > 0)?;
     let Range { start, end } = function.extent;
-    let code = elf.read_at(start, end.checked_sub(start)?.min(MAX_CGO_CALLER_BYTES))?;
+    let code = elf.read_at(start, end.checked_sub(start)?.min(MAX_ASMCGOCALL_BYTES))?;
     let calls = machine.instruction_set().cgo_calls(&code, start);
     Some((calls, size.unsigned_abs()))
 }

@@ -31,7 +31,7 @@ pub use table::table_page;
 use crate::arch::{Machine, Registers};
 use crate::code::address::{Address, ElfAddress};
 use crate::code::image::{CfiRow, CodeAnalyzer, Reachability};
-use crate::profile::StackEnd;
+use crate::profile::UnwindStatus;
 
 /// Maximum number of user frames in a stack.
 pub const MAX_FRAMES: usize = 512;
@@ -97,7 +97,7 @@ impl UserStack<'_> {
         code: &mut impl CodeLookup,
         first_rule: Rule,
         callers: &mut Vec<SiteId>,
-    ) -> StackEnd {
+    ) -> UnwindStatus {
         let before = callers.len();
         let mut frame = self.first_frame();
         if let Some(end) = self.walk(code, first_rule, &mut frame, callers) {
@@ -125,13 +125,13 @@ impl UserStack<'_> {
         code: &mut impl CodeLookup,
         first_rule: Rule,
         callers: &mut Vec<SiteId>,
-    ) -> StackEnd {
+    ) -> UnwindStatus {
         let mut frame = Frame {
             all_registers: Some(self.registers.by_dwarf_number(self.other_registers)),
             ..self.first_frame()
         };
         let end = self.walk(code, first_rule, &mut frame, callers);
-        end.unwrap_or(StackEnd::Broken)
+        end.unwrap_or(UnwindStatus::Broken)
     }
 
     /// Returns `None` if a CFI row needs a register that `frame` doesn't track.
@@ -142,7 +142,7 @@ impl UserStack<'_> {
         mut rule: Rule,
         frame: &mut Frame,
         callers: &mut Vec<SiteId>,
-    ) -> Option<StackEnd> {
+    ) -> Option<UnwindStatus> {
         let copy = &self.copy;
         loop {
             let is_x86_64 = frame.registers.machine == Machine::X86_64;
@@ -152,7 +152,7 @@ impl UserStack<'_> {
                 frame.is_interrupted &= callers.len() == before;
             }
             if self.is_outermost(code, rule, frame) {
-                return Some(StackEnd::Complete);
+                return Some(UnwindStatus::Complete);
             }
             match self.caller(code, rule, frame, Lookahead::Enabled) {
                 Ok(caller) => *frame = caller,
@@ -160,10 +160,10 @@ impl UserStack<'_> {
                 // A null frame pointer ends a chain, but doesn't prove that the stack is complete.
                 // Nor does a failure prove that the stack is broken, if `bp` wasn't sampled.
                 Err(_) if rule == Rule::FramePointer && frame.registers.bp == 0 => {
-                    return Some(StackEnd::Unknown);
+                    return Some(UnwindStatus::Unknown);
                 }
                 Err(UnwindError::NoCaller) if frame.registers.bp == Registers::UNKNOWN => {
-                    return Some(StackEnd::Unknown);
+                    return Some(UnwindStatus::Unknown);
                 }
                 Err(error) => {
                     return Some(self.continue_by_chain(code, rule, *frame, error, callers));
@@ -173,13 +173,13 @@ impl UserStack<'_> {
                 // Some runtimes end their stacks with a null return address.
                 let is_null = frame.registers.ip == 0;
                 return Some(if is_null {
-                    StackEnd::Unknown
+                    UnwindStatus::Unknown
                 } else {
-                    StackEnd::Broken
+                    UnwindStatus::Broken
                 });
             };
             if callers.len() + 1 >= MAX_FRAMES {
-                return Some(StackEnd::TooDeep);
+                return Some(UnwindStatus::TooDeep);
             }
             callers.push(site.id);
             rule = site.rule;

@@ -23,7 +23,7 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
     let mut page = TablePage {
         rows: vec![abi::Row::new(0, abi::Rule::Stop)],
         last: abi::Row::new(0, abi::Rule::Stop),
-        origin: 0,
+        base_address: 0,
         scratch: RowScratch::default(),
     };
     let elf = image.elf().ok().filter(|it| it.is_64_bit);
@@ -42,7 +42,7 @@ pub fn table_page(image: &Image, page_offset: u64) -> Vec<abi::Row> {
         let end = offset.saturating_add(code.end - code.start).min(page_end);
         if start < end {
             let addresses = code.start + (start - offset)..code.start + (end - offset);
-            page.origin = addresses.start.wrapping_sub(start - page_offset);
+            page.base_address = addresses.start.wrapping_sub(start - page_offset);
             page.add_code(image, machine, addresses.clone());
             if end < page_end {
                 page.push(addresses.end, abi::Rule::Stop);
@@ -58,7 +58,7 @@ struct TablePage {
     /// The last row with its start set to 0, for comparing rules.
     last: abi::Row,
     /// The ELF address of the table page's first byte, according to the current segment.
-    origin: u64,
+    base_address: u64,
     scratch: RowScratch,
 }
 
@@ -66,7 +66,7 @@ impl TablePage {
     /// Adds a rule from `address` on, replacing any at that address. Addresses must ascend.
     #[inline(always)]
     fn push(&mut self, address: u64, rule: abi::Rule) {
-        let start = address.wrapping_sub(self.origin) as u16;
+        let start = address.wrapping_sub(self.base_address) as u16;
         let row = abi::Row::new(0, rule);
         if row != self.last {
             self.last = row;

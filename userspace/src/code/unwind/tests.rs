@@ -42,11 +42,16 @@ impl CodeLookup for Functions {
     }
 }
 
-fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, StackEnd) {
+fn unwind(rules: &[Rule], bp: u64, words: &[u64], chain: &[u64]) -> (Vec<u64>, UnwindStatus) {
     unwind_copy(rules, bp, StackCopy::new(BASE, words, 8, 0), chain)
 }
 
-fn unwind_copy(rules: &[Rule], bp: u64, copy: StackCopy, chain: &[u64]) -> (Vec<u64>, StackEnd) {
+fn unwind_copy(
+    rules: &[Rule],
+    bp: u64,
+    copy: StackCopy,
+    chain: &[u64],
+) -> (Vec<u64>, UnwindStatus) {
     let registers = Registers {
         bp,
         machine: Machine::X86_64,
@@ -71,7 +76,7 @@ pub fn user_stack<'a>(regs: Registers, copy: StackCopy<'a>, chain: &'a [u64]) ->
     }
 }
 
-pub fn unwind_stack(rules: &[Rule], stack: UserStack) -> (Vec<u64>, StackEnd) {
+pub fn unwind_stack(rules: &[Rule], stack: UserStack) -> (Vec<u64>, UnwindStatus) {
     let mut callers = Vec::new();
     let end = stack.unwind(&mut Functions::new(rules), rules[0], &mut callers);
     (callers.iter().map(|id| id.0.into()).collect(), end)
@@ -81,7 +86,7 @@ pub fn unwind_stack(rules: &[Rule], stack: UserStack) -> (Vec<u64>, StackEnd) {
 fn a_frameless_leaf_keeps_the_caller_that_the_chain_skips() {
     let rules = [leaf(), Rule::with_frame_pointer(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[0x210, 0, 0x310], &[0x110, 0x310]);
-    assert_eq!(found, (vec![1, 2], StackEnd::Complete));
+    assert_eq!(found, (vec![1, 2], UnwindStatus::Complete));
 }
 
 #[test]
@@ -100,18 +105,18 @@ fn a_large_frame_unwinds_only_if_its_return_address_is_past_the_gap() {
         let copy = StackCopy::new(BASE, &copy, 8, 1000 - 48);
         unwind_copy(&rules, BASE + 1032, copy, &[])
     };
-    assert_eq!(across(1024), (vec![1, 2], StackEnd::Complete));
-    assert_eq!(across(1008), (vec![1], StackEnd::Unknown));
-    assert_eq!(across(1000), (vec![], StackEnd::PastCopy));
+    assert_eq!(across(1024), (vec![1, 2], UnwindStatus::Complete));
+    assert_eq!(across(1008), (vec![1], UnwindStatus::Unknown));
+    assert_eq!(across(1000), (vec![], UnwindStatus::PastCopy));
 }
 
 #[test]
-fn a_guess_does_not_skip_the_frames_in_the_gap() {
+fn heuristics_do_not_skip_the_frames_in_the_gap() {
     // `bp` is an ancestor's, and the leaf's own return address is in the gap.
     let copy = [0, 0, 0, 0, 0, 0x210];
     let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
     let found = unwind_copy(&[Rule::NoCfi, Rule::Outermost], BASE + 1008, copy, &[]);
-    assert_eq!(found, (vec![], StackEnd::PastCopy));
+    assert_eq!(found, (vec![], UnwindStatus::PastCopy));
 }
 
 #[test]
@@ -124,7 +129,7 @@ fn a_frame_pointer_saved_in_the_gap_duplicates_no_frame() {
     let copy = [0, 0, 0, 0x210, 0, 0x310];
     let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
     let found = unwind_copy(&rules, BASE + 992, copy, &[0x110, 0x210, 0x310]);
-    assert_eq!(found, (vec![1], StackEnd::Unknown));
+    assert_eq!(found, (vec![1], UnwindStatus::Unknown));
 }
 
 #[test]
@@ -132,7 +137,7 @@ fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
     let rules = [leaf(), Rule::Outermost, Rule::with_frame_pointer()];
     assert_eq!(
         unwind(&rules, 0, &[0x300], &[]),
-        (vec![1], StackEnd::Complete)
+        (vec![1], UnwindStatus::Complete)
     );
 }
 
@@ -140,7 +145,7 @@ fn a_call_at_the_very_end_of_a_function_belongs_to_it() {
 fn jit_code_is_unwound_by_its_frame_pointer() {
     let rules = [Rule::FramePointer, leaf(), Rule::Outermost];
     let found = unwind(&rules, BASE + 8, &[9, 0, 0x210, 0x310], &[]);
-    assert_eq!(found, (vec![1, 2], StackEnd::Complete));
+    assert_eq!(found, (vec![1, 2], UnwindStatus::Complete));
 }
 
 #[test]
@@ -149,11 +154,11 @@ fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() 
     let unwind = |rules: [Rule; 4]| unwind(&rules, BASE, &words, &chain);
     let framed = Rule::with_frame_pointer();
     let found = unwind([framed, framed, framed, Rule::Outermost]);
-    assert_eq!(found, (vec![1, 2, 3], StackEnd::Complete));
+    assert_eq!(found, (vec![1, 2, 3], UnwindStatus::Complete));
     let found = unwind([framed, framed, leaf(), framed]);
-    assert_eq!(found, (vec![1, 2], StackEnd::Unknown));
+    assert_eq!(found, (vec![1, 2], UnwindStatus::Unknown));
     let found = unwind([framed, leaf(), framed, framed]);
-    assert_eq!(found, (vec![1], StackEnd::PastCopy));
+    assert_eq!(found, (vec![1], UnwindStatus::PastCopy));
 }
 
 #[test]
@@ -163,7 +168,7 @@ fn a_rule_and_a_site_stay_small() {
 
 #[test]
 fn a_stack_is_too_deep_only_when_a_frame_does_not_fit() {
-    for (depth, end) in [(512, StackEnd::Complete), (513, StackEnd::TooDeep)] {
+    for (depth, end) in [(512, UnwindStatus::Complete), (513, UnwindStatus::TooDeep)] {
         let mut words = vec![0x110; depth - 2];
         words.push(0x210);
         let found = unwind(&[leaf(), Rule::Outermost], 0, &words, &[]);
@@ -237,7 +242,7 @@ pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     let code = sections.clone().next().unwrap().address..last.address + last.size;
     let mut scratch = RowScratch::default();
     let mut rows = Vec::new();
-    let mut keep = |row| {
+    let mut store_row = |row| {
         let known = rows.iter().position(|it| *it == row);
         known.unwrap_or_else(|| {
             rows.push(row);
@@ -246,16 +251,16 @@ pub fn assert_lookups_agree(path: &std::path::Path) -> Vec<abi::Rule> {
     };
     for start in [code.start, code.end.saturating_sub(6000)] {
         let range = ElfAddress(start)..ElfAddress(start + 8000);
-        let runs = Rule::for_range(&image, range, &mut scratch, &mut keep);
+        let runs = Rule::for_range(&image, range, &mut scratch, &mut store_row);
         assert!(runs.len() > 5 && runs.is_sorted_by(|a, b| a.0 < b.0 && a.1 != b.1));
         for address in (start..start + 8000).map(ElfAddress) {
             let run = runs[runs.partition_point(|run| run.0 <= address) - 1];
-            let found = Rule::find(&image, address, &mut scratch, &mut keep);
+            let found = Rule::find(&image, address, &mut scratch, &mut store_row);
             assert_eq!(run.1, found, "{path:?} at {address:x?}");
         }
     }
     let all_code = ElfAddress(code.start)..ElfAddress(code.end);
-    let runs = Rule::for_range(&image, all_code, &mut scratch, &mut keep);
+    let runs = Rule::for_range(&image, all_code, &mut scratch, &mut store_row);
     let mut pages = std::collections::HashMap::new();
     let mut kinds = Vec::new();
     let ends = runs.iter().skip(1).map(|run| run.0.0).chain([code.end]);

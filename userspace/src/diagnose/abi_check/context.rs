@@ -57,7 +57,7 @@ impl Context {
         Ok(session)
     }
 
-    pub(super) fn may_disrupt(&self, how: &str) -> Result<()> {
+    pub(super) fn require_disruptive(&self, how: &str) -> Result<()> {
         ensure!(
             self.is_disruptive,
             skip(format!("{how}: needs --disruptive"))

@@ -107,18 +107,18 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new() -> Result<Self> {
-        Self::with(new_memfd()?, STACK_BYTES)
+        Self::with_file(new_memfd()?, STACK_BYTES)
     }
 
     /// Maps `file` as code and allocates the stack. `sp` points at the stack's first word, and the
     /// thread pointer at its end, which is how the module finds the top of a thread's stack.
-    pub fn with(file: File, stack_bytes: usize) -> Result<Self> {
+    pub fn with_file(file: File, stack_bytes: usize) -> Result<Self> {
         ensure!(
             nix::sys::prctl::get_dumpable()?,
             skip("tables do not apply to a child of a program that was given capabilities")
         );
-        let into_page = usize::from(LEAF) % page_size();
-        let start = usize::from(LEAF) - into_page;
+        let page_offset = usize::from(LEAF) % page_size();
+        let start = usize::from(LEAF) - page_offset;
         let code = Memory::low_code(&file, start as i64, FILE_BYTES as usize - start)
             .map_err(|error| skip(format!("cannot map a file as code: {error}")))?;
         let stack = Memory::low(stack_bytes)?;
@@ -132,7 +132,7 @@ impl Fixture {
             },
             stack,
             load_base: code.address() - start as u64,
-            spinner: Some(Spinner::in_memory(Loop::User, code, into_page)?),
+            spinner: Some(Spinner::in_memory(Loop::User, code, page_offset)?),
             process: None,
         })
     }
@@ -162,7 +162,7 @@ impl Fixture {
         self.stack.address() + index as u64 * 8
     }
 
-    pub fn put(&self, index: usize, value: u64) {
+    pub fn set_word(&self, index: usize, value: u64) {
         self.stack.store(index * 8, value);
     }
 

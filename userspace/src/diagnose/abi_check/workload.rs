@@ -204,7 +204,7 @@ fn write_chain(stack: &Memory, lower: &Memory, spec: &Spec) -> Vec<u64> {
     let mut returns = Vec::new();
     for frame in 1..=spec.frames {
         let offset = frame * FRAME_BYTES;
-        let caller = match spec.chain_end {
+        let saved_bp = match spec.chain_end {
             _ if frame < spec.frames => base + (offset + FRAME_BYTES) as u64,
             ChainEnd::Null => 0,
             ChainEnd::Unreadable => base + (STACK_PAGES * page_size()) as u64,
@@ -213,11 +213,11 @@ fn write_chain(stack: &Memory, lower: &Memory, spec: &Spec) -> Vec<u64> {
         };
         let mut address = base + frame as u64;
         if spec.kind == Loop::User32 {
-            stack.store(offset, address << 32 | caller);
+            stack.store(offset, address << 32 | saved_bp);
         } else {
             // Stay within arm64's smallest address space: higher bits hold the PAC signature.
             address ^= 0xa << 32;
-            stack.store(offset, caller);
+            stack.store(offset, saved_bp);
             stack.store(offset + 8, address);
         }
         returns.push(address);

@@ -125,11 +125,11 @@ fn missing_module(machine: &Machine) -> Finding {
 
 /// Returns the finding for a `perf_event_open` probe that samples `what`. `max_paranoid` is the
 /// highest `perf_event_paranoid` at which the probe is allowed.
-fn perf(machine: &Machine, probe: Probe, level: i64, what: &str) -> Finding {
+fn perf(machine: &Machine, probe: Probe, max_paranoid: i64, what: &str) -> Finding {
     let Err(errno) = probe else {
         return yes(format!("perf can sample {what}"));
     };
-    match machine.privileges.denial_reason(errno, level) {
+    match machine.privileges.denial_reason(errno, max_paranoid) {
         Some(obstacle) => no(obstacle.cause(), [&obstacle.remedy()]),
         None if errno == Errno::EMFILE => no("out of file descriptors", ["raise `ulimit -n`"]),
         None => no(format!("perf_event_open fails: {}", errno.desc()), []),

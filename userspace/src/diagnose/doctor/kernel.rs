@@ -32,24 +32,24 @@ pub struct Kernel {
 impl Kernel {
     /// `root` is the root directory: `/`, except in tests.
     pub fn examine(root: &Path, release: &str) -> Self {
-        let text = |path: &str| fs::read_to_string(root.join(path)).ok();
+        let read = |path: &str| fs::read_to_string(root.join(path)).ok();
         let exists = |path: &str| root.join(path).exists();
         let modules = format!("lib/modules/{release}");
-        let in_headers = format!("{modules}/build/.config");
+        let build_config = format!("{modules}/build/.config");
         let config = File::open(root.join("proc/config.gz"))
             .and_then(|file| io::read_to_string(GzDecoder::new(file)))
             .ok()
-            .or_else(|| text(&in_headers))
-            .or_else(|| text(&format!("{modules}/config")))
-            .or_else(|| text(&format!("boot/config-{release}")));
+            .or_else(|| read(&build_config))
+            .or_else(|| read(&format!("{modules}/config")))
+            .or_else(|| read(&format!("boot/config-{release}")));
         let has_line = |start| {
             let mut lines = config.iter().flat_map(|config| config.lines());
             lines.any(|line| line.starts_with(start))
         };
 
         let mut install_commands = Vec::new();
-        if !exists(&in_headers) {
-            install_commands.push(if let Some(package) = text(&format!("{modules}/pkgbase")) {
+        if !exists(&build_config) {
+            install_commands.push(if let Some(package) = read(&format!("{modules}/pkgbase")) {
                 format!("sudo pacman -S {}-headers", Name::new(package.trim()))
             } else if release.contains(".fc") {
                 "sudo dnf install kernel-devel-$(uname -r)".into()
@@ -68,7 +68,7 @@ impl Kernel {
         }
 
         let missing = OPTIONS.iter().find(|(line, _)| !has_line(line));
-        let disabled = text("proc/sys/kernel/modules_disabled");
+        let disabled = read("proc/sys/kernel/modules_disabled");
         Self {
             supports_modules: exists("proc/modules"),
             modules_disabled: disabled.is_some_and(|value| value.trim() == "1"),

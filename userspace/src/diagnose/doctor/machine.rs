@@ -53,9 +53,9 @@ pub struct Machine {
 
 impl Machine {
     pub fn examine() -> Self {
-        let text = |path: &str| fs::read_to_string(path).unwrap_or_default();
-        let release = text("/proc/sys/kernel/osrelease").trim().to_owned();
-        let lockdown = text("/sys/kernel/security/lockdown");
+        let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+        let release = read("/proc/sys/kernel/osrelease").trim().to_owned();
+        let lockdown = read("/sys/kernel/security/lockdown");
         let this_thread = PerfTarget::Thread(0);
         let clock = perf::abi::PERF_TYPE_SOFTWARE;
         Self {
@@ -70,7 +70,7 @@ impl Machine {
             }),
             is_module_installed: device::modprobe(&["--dry-run"]),
             kernel: Kernel::examine(Path::new("/"), &release),
-            needs_signature: text("/sys/module/module/parameters/sig_enforce").starts_with('Y')
+            needs_signature: read("/sys/module/module/parameters/sig_enforce").starts_with('Y')
                 || !lockdown.is_empty() && !lockdown.contains("[none]"),
             perf_own: try_perf(clock, this_thread, false),
             perf_system: try_perf(clock, PerfTarget::All, false),
@@ -82,7 +82,7 @@ impl Machine {
             can_read_kallsyms: symbols::running_kernel().identity != FileIdentity::Unknown,
             kptr_restrict: sysctl("kptr_restrict"),
             is_locked_down: lockdown.contains("[confidentiality]"),
-            has_libc_symbols: libc_path(&text("/proc/self/maps"))
+            has_libc_symbols: libc_path(&read("/proc/self/maps"))
                 .is_some_and(symbols::has_local_symbols),
             has_debuginfod: env::var("DEBUGINFOD_URLS").is_ok_and(|urls| !urls.trim().is_empty()),
             release,
@@ -122,7 +122,7 @@ fn try_module() -> io::Result<bool> {
         config: 0,
         period: 1,
     };
-    Device::open_idle(device::PATH)?.configure(&mut config, &[], /* CPU mask */ &[1])?;
+    Device::open_stopped(device::PATH)?.configure(&mut config, &[], /* CPU mask */ &[1])?;
     Ok(config.flags & abi::CONFIG_KERNEL != 0)
 }
 

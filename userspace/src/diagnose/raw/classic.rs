@@ -9,25 +9,27 @@ use super::{AREA_BYTES, Trace};
 use crate::sys::device::{Device, Mapping};
 
 pub struct ClassicReader {
-    area: Mapping,
+    ring: Mapping,
     current: usize,
 }
 
 impl ClassicReader {
     pub fn new(device: &Device) -> Result<Self> {
-        let area = device.map(0, AREA_BYTES).context("cannot mmap the sample ring")?;
-        Ok(Self { area, current: 0 })
+        let ring = device
+            .map(0, AREA_BYTES)
+            .context("cannot mmap the sample ring")?;
+        Ok(Self { ring, current: 0 })
     }
 
     pub fn head(&self) -> Result<usize> {
-        let head = self.area.words()[0].load(Ordering::Relaxed) as u32;
+        let head = self.ring.words()[0].load(Ordering::Relaxed) as u32;
         fence(Ordering::Acquire);
         ensure!(head < 256, "`head` is {head}");
         Ok(head as usize)
     }
 
     pub fn slot(&self, slot: usize) -> Result<Trace> {
-        Trace::in_slot(self.area.words(), slot)
+        Trace::in_slot(self.ring.words(), slot)
     }
 
     pub fn drain(&mut self) -> Result<Vec<Trace>> {

@@ -44,9 +44,9 @@ impl<W: Write> Dump<'_, W> {
     }
 
     /// Configures a session and prints its traces. With `use_tables`, it uploads unwind tables too.
-    pub fn configured(mut self, device: Device, rate: u64, unwinds: bool) -> Result<()> {
+    pub fn configured(mut self, device: Device, rate: u64, use_tables: bool) -> Result<()> {
         let setup = Setup::new(&[clock(rate)]).flags(abi::CONFIG_KERNEL);
-        let mut session = if unwinds {
+        let mut session = if use_tables {
             let session = RingReader::new(device, &setup.flags(abi::CONFIG_UNWIND))
                 .context("cannot enable table unwinding, which module 0.1.0 does not support")?;
             ensure!(

@@ -22,7 +22,7 @@ pub fn open(path: &Path) -> Result<Device> {
         false => Device::open(path),
     };
     outcome.map_err(|error| match device::explain_open_error(path, &error) {
-        Some(refusal) => anyhow!(refusal),
+        Some(reason) => anyhow!(reason),
         None => anyhow!("cannot open {}: {error}", path.display()),
     })
 }

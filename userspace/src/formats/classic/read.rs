@@ -101,7 +101,7 @@ fn read_tables(
                 );
                 if depth == 2 && matches!(tag, b"object" | b"node") {
                     budget.spend(Resource::Records, 1)?;
-                    id = tables.add_row(&element)?;
+                    id = tables.add_entry(&element)?;
                 }
                 depth += 1;
                 text.clear();
@@ -145,7 +145,7 @@ fn number(text: &[u8]) -> Result<u64> {
 }
 
 impl Tables {
-    fn add_row(&mut self, element: &BytesStart) -> Result<u64> {
+    fn add_entry(&mut self, element: &BytesStart) -> Result<u64> {
         let id = element
             .try_get_attribute("id")?
             .context("an id is missing")?;
@@ -154,11 +154,11 @@ impl Tables {
             self.nodes.len() + self.names.len() < MAX_NODES,
             "there are more than the limit of {MAX_NODES} nodes and objects"
         );
-        let taken = match element.local_name().into_inner() {
+        let is_duplicate = match element.local_name().into_inner() {
             b"node" => self.nodes.insert(id, Node::default()).is_some(),
             _ => self.names.insert(id, Vec::new()).is_some(),
         };
-        ensure!(!taken, "id {id} is used twice");
+        ensure!(!is_duplicate, "id {id} is used twice");
         Ok(id)
     }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use quick_xml::escape::partial_escape;
 
 use crate::analysis::{CallTree, NodeId, ROOT, SymbolId};
-use crate::formats::rounder::WeightRounder;
+use crate::formats::rounding::WeightRounder;
 
 pub fn write(call_tree: &CallTree, out: &mut dyn Write) -> Result<Option<String>> {
     let tree = &call_tree.tree;

@@ -11,8 +11,8 @@ use super::messages::{
     KeyValue, Profile, Request, Resource, ResourceProfiles, Sample, Scope, ScopeProfiles, ValueType,
 };
 use crate::analysis::Selection;
+use crate::formats::aggregate::saturating_i64;
 use crate::formats::server::{Part, SERVICE_KEYS, ThreadDetail, label_series, to_identifier};
-use crate::formats::sums::saturating_i64;
 use crate::profile::{Thread, ThreadLabels, Unit};
 
 /// Encodes a request with all of the profile's events, unless the filter selects one.
@@ -124,7 +124,7 @@ fn thread_attributes(tables: &mut Tables, thread: &Thread, detail: ThreadDetail)
 
 /// Builds the resource attributes. User-defined labels override built-in ones.
 fn resource(service: &str, labels: &ThreadLabels) -> Resource {
-    let unique = BTreeMap::from_iter(labels.appended_to(&[
+    let unique = BTreeMap::from_iter(labels.with_built_in(&[
         (SERVICE_KEYS[0], service),
         ("host.name", labels.host),
         ("process.linux.cgroup", labels.cgroup),

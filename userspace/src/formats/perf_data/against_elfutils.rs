@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::code::address::ElfAddress;
 use crate::code::image::Image;
 use crate::formats::ImportOptions;
-use crate::profile::{Detail, FileKind, StackEnd};
+use crate::profile::{Detail, FileKind, UnwindStatus};
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
 const QUERY: &str = "create table t(a, b); create index i on t(b);
@@ -72,12 +72,12 @@ fn sysprof_stacks(dir: &Path) -> Vec<Stack> {
     let stacks = profile.samples.iter().map(|sample| {
         let locations = profile.walk(sample.stack).map(|id| &profile.locations[id]);
         let locations = locations.filter(|it| profile.files[it.file].kind != FileKind::Pseudo);
-        let text = |it: &crate::profile::Location| {
+        let describe = |it: &crate::profile::Location| {
             format!("{}+{:x}", profile.files[it.file].name(), it.offset)
         };
         Stack {
-            frames: locations.map(text).collect(),
-            is_complete: sample.end == StackEnd::Complete,
+            frames: locations.map(describe).collect(),
+            is_complete: sample.status == UnwindStatus::Complete,
         }
     });
     stacks.collect()

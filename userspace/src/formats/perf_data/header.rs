@@ -64,25 +64,25 @@ pub struct Attribute {
 impl Attribute {
     /// Parses an attr. Older versions are shorter, and their missing fields read as zero.
     fn parse(bytes: &[u8]) -> Self {
-        let word = |at: usize| bytes.get(at..).and_then(|it| words(it).next()).unwrap_or(0);
+        let u64_at = |at: usize| bytes.get(at..).and_then(|it| words(it).next()).unwrap_or(0);
         Self {
-            kind: word(0) as u32,
-            config: word(8),
-            period_or_freq: word(16),
-            flags: word(40),
-            clock_id: (word(88) >> 32) as i32,
+            kind: u64_at(0) as u32,
+            config: u64_at(8),
+            period_or_freq: u64_at(16),
+            flags: u64_at(40),
+            clock_id: (u64_at(88) >> 32) as i32,
             layout: RecordLayout {
                 machine: Machine::default(),
-                sample_type: word(24),
-                read_format: word(32),
-                branch_sample_type: word(72),
-                user_registers: word(80),
-                max_frames: match (word(104) >> 32) as u16 {
+                sample_type: u64_at(24),
+                read_format: u64_at(32),
+                branch_sample_type: u64_at(72),
+                user_registers: u64_at(80),
+                max_frames: match (u64_at(104) >> 32) as u16 {
                     0 => DEFAULT_MAX_STACK,
                     max => max.into(),
                 },
                 // The two bits of `precise_ip`.
-                is_precise: word(40) >> 15 & 3 != 0,
+                is_precise: u64_at(40) >> 15 & 3 != 0,
                 // Ignore `attr.build_id`: `perf inject` adds build ids without setting it.
                 no_build_ids: false,
             },
@@ -115,7 +115,7 @@ impl Attribute {
         self.config & !0xffff_ffff | u64::from(self.kind)
     }
 
-    fn describe(&self) -> EventKind {
+    fn event_kind(&self) -> EventKind {
         let default_name = || Name::new(default_name(self.kind, self.config));
         let period = match self.flags & FLAG_FREQUENCY {
             0 => self.period_or_freq,
@@ -258,11 +258,11 @@ impl Header {
                 self.info.started = fields.get(8..)?.try_get_u64_le().ok()? / 1_000_000_000
             }
             CMDLINE => {
-                let words: Option<Vec<_>> = (0..fields.try_get_u32_le().ok()?)
+                let argv: Option<Vec<_>> = (0..fields.try_get_u32_le().ok()?)
                     .map(|_| string(fields))
                     .collect();
                 // Skip perf's own path.
-                let arguments = words?.get(1..)?.join(&b' ');
+                let arguments = argv?.get(1..)?.join(&b' ');
                 self.info.target = Name::new([b"perf ", &arguments[..]].concat());
             }
             BUILD_ID => loop {
@@ -324,7 +324,7 @@ impl Header {
     /// Returns the profile's events, and the index among them of each [`Attribute::event`].
     pub fn events(&self) -> (Vec<EventKind>, Vec<u8>) {
         let sampled = self.attributes.iter().filter(|it| it.event.is_some());
-        let events: Vec<_> = sampled.clone().map(Attribute::describe).collect();
+        let events: Vec<_> = sampled.clone().map(Attribute::event_kind).collect();
         let pmus: Vec<_> = sampled.map(Attribute::pmu).collect();
         merge_hybrid(&events, &pmus)
     }

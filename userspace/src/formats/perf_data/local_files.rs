@@ -94,19 +94,19 @@ impl LocalFiles {
             .filter(|_| mmap.build_id.is_empty());
         let build_id = listed.unwrap_or(&mmap.build_id).clone();
         self.has_build_ids |= !build_id.is_empty();
-        let known = self
+        let cached = self
             .images
             .entry((path.into(), build_id.clone()))
             .or_default();
-        known.upgrade().unwrap_or_else(|| {
+        cached.upgrade().unwrap_or_else(|| {
             let is_replaced = build_id.is_empty()
-                && (self.import.is_older_than(path, None)
+                && (self.import.was_rebuilt(path, None)
                     || has_other_inode(path, mmap, &header.info));
             let image = Arc::new(match is_replaced {
                 true => Image::opened(path.into(), Err(SymbolStatus::Changed)),
                 false => find_image(path, build_id, mmap, &header.info),
             });
-            *known = Arc::downgrade(&image);
+            *cached = Arc::downgrade(&image);
             image
         })
     }
@@ -165,9 +165,9 @@ impl LocalFiles {
 /// Opens the recorded binary at `path`, or else its copy in perf's build-id cache.
 fn find_image(path: &Path, build_id: Vec<u8>, mmap: &MapEntry, info: &Info) -> Image {
     let cached = in_perf_cache(&build_id);
-    let is_unchecked = build_id.is_empty() && !is_this_machine(info);
+    let is_unverified = build_id.is_empty() && !is_this_machine(info);
     let image = Image::recorded(path.into(), build_id.clone(), FileIdentity::Unknown);
-    if is_unchecked && image.elf().is_ok() && !has_segment(&image, mmap) {
+    if is_unverified && image.elf().is_ok() && !has_segment(&image, mmap) {
         return Image::opened(path.into(), Err(SymbolStatus::Changed));
     }
     let copy = cached

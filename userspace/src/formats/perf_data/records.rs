@@ -42,7 +42,7 @@ enum Next<'a> {
     Invalid,
 }
 
-fn next<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
+fn next_record<'a>(bytes: &mut &'a [u8]) -> Next<'a> {
     let mut fields = *bytes;
     if fields.len() < 8 {
         return Next::Partial;
@@ -78,7 +78,7 @@ pub fn for_each(
     {
         let mut rest = &buffer[..];
         loop {
-            let record = match next(&mut rest) {
+            let record = match next_record(&mut rest) {
                 Next::Complete(record) => record,
                 Next::Partial => break,
                 Next::Invalid => return Ok(End::Truncated),
@@ -156,7 +156,7 @@ impl Decompressor {
             (self.budget).spend(Resource::PerfRecords, self.buffer.len() - before)?;
             let mut rest = &self.buffer[..];
             loop {
-                match next(&mut rest) {
+                match next_record(&mut rest) {
                     Next::Complete(record) => visit(record)?,
                     other => {
                         ensure!(matches!(other, Next::Partial), DAMAGED);

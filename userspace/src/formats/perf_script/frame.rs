@@ -79,7 +79,7 @@ impl<'a> Frame<'a> {
         // A branch's target follows the arrow.
         let rest = rest.split(" => ").next().unwrap_or(rest);
         // Skip the data address (which has its own symbol), the data source and the weights.
-        let (mut frame, mut end, mut remaining) = (rest, 0, rest);
+        let (mut frame, mut n_trailing, mut remaining) = (rest, 0, rest);
         while let (word, after) = first_word(remaining)
             && !word.is_empty()
         {
@@ -88,12 +88,12 @@ impl<'a> Frame<'a> {
             if is_wide && parse_address(word).is_some() || word == "|OP" || word.contains("|SNP") {
                 frame = remaining;
             } else if starts_trailing_field(word) && parse_address(first_word(frame).0).is_some() {
-                end = remaining.len();
+                n_trailing = remaining.len();
                 break;
             }
             remaining = after;
         }
-        let frame = frame[..frame.len() - end].trim_ascii_start();
+        let frame = frame[..frame.len() - n_trailing].trim_ascii_start();
         // If the frame has no offset or file, only padding separates it from a physical address.
         frame.split("   ").next().unwrap_or(frame)
     }

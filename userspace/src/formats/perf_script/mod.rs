@@ -96,7 +96,7 @@ enum State {
     /// Between samples, where a frame is an error.
     Outside,
     /// In a non-sample record, whose continuation lines are skipped.
-    InRecord,
+    InOtherRecord,
     /// After a sample's header or one of its frames.
     InSample,
 }
@@ -152,7 +152,7 @@ impl Parser {
         {
             return self.header(&header);
         }
-        if self.state != State::InRecord
+        if self.state != State::InOtherRecord
             && self.may_be_frame(raw)
             && self.frame(raw, blank_lines)?
         {
@@ -190,7 +190,7 @@ impl Parser {
             let lost = header.rest.trim_ascii_start().strip_prefix("lost ");
             self.samples
                 .add_lost(lost.and_then(|count| count.parse().ok()).unwrap_or(0));
-            self.state = State::InRecord;
+            self.state = State::InOtherRecord;
             return Ok(());
         }
         // A header without a tid is ambiguous: the 2 in a comm such as `pool 2` would pass as one.

@@ -11,12 +11,12 @@ use super::prune::prune;
 use crate::code::symbols::{Symbolizer, demangle};
 use crate::formats::import::ImportOptions;
 use crate::formats::limits::{Budget, MAX_DEPTH, Resource};
-use crate::formats::rounder::WeightRounder;
+use crate::formats::rounding::WeightRounder;
 use crate::formats::symbolic;
 use crate::profile::{
     Builder, EMPTY_STACK, EventKind, File, FileId, FileKind, Frame, Function, FunctionId, KERNEL,
-    Location, LocationId, Name, Profile, Sample, StackEnd, StackId, Thread, ThreadId, UNKNOWN,
-    Unit,
+    Location, LocationId, Name, Profile, Sample, StackId, Thread, ThreadId, UNKNOWN, Unit,
+    UnwindStatus,
 };
 
 /// Maximum message size, since it is decoded in memory. Real profiles are a few megabytes.
@@ -88,7 +88,7 @@ pub fn read(input: impl Read, import: &ImportOptions) -> Result<Profile> {
         functions: message.function.iter().map(|it| (it.id, it)).collect(),
         files: FxHashMap::default(),
         locations: FxHashMap::default(),
-        interned: FxHashMap::default(),
+        function_ids: FxHashMap::default(),
         budget,
     };
     for location in &message.location {
@@ -146,7 +146,7 @@ fn mark_complete_go_stacks(profile: &mut Profile) {
     let entry_points: FxHashSet<FunctionId> = shallow.filter_map(|it| it.1).collect();
     for sample in &mut profile.samples {
         if root(sample).1.is_some_and(|it| entry_points.contains(&it)) {
-            sample.end = StackEnd::Complete;
+            sample.status = UnwindStatus::Complete;
         }
     }
 }
@@ -169,7 +169,7 @@ struct Converter<'a> {
     files: FxHashMap<u64, FileId>,
     locations: FxHashMap<u64, LocationId>,
     /// Functions by pprof id and by the file of the location that refers to them.
-    interned: FxHashMap<(u64, FileId), FunctionId>,
+    function_ids: FxHashMap<(u64, FileId), FunctionId>,
     budget: &'a Budget,
 }
 
@@ -244,7 +244,7 @@ impl Converter<'_> {
     }
 
     fn function(&mut self, entry: &proto::Function, file: FileId) -> Result<FunctionId> {
-        if let Some(&known) = self.interned.get(&(entry.id, file)) {
+        if let Some(&known) = self.function_ids.get(&(entry.id, file)) {
             return Ok(known);
         }
         let mut name = self.string(entry.name)?;
@@ -262,7 +262,7 @@ impl Converter<'_> {
             file,
             has_symbol,
         });
-        self.interned.insert((entry.id, file), id);
+        self.function_ids.insert((entry.id, file), id);
         Ok(id)
     }
 
@@ -323,7 +323,7 @@ impl Converter<'_> {
             multiplier,
             rounder: WeightRounder::new(unit, 0, divisor, 1),
         };
-        let nanoseconds: u64 = match unit {
+        let unit_ns: u64 = match unit {
             "nanoseconds" => 1,
             "microseconds" => 1_000,
             "milliseconds" => 1_000_000,
@@ -336,10 +336,10 @@ impl Converter<'_> {
         let period = self.message.period;
         let is_multiple = |it: &proto::Sample| it.value.get(index).is_some_and(|v| v % period == 0);
         if period > 1 && self.message.sample.iter().all(is_multiple) {
-            let period_ns = (period as u64).saturating_mul(nanoseconds);
+            let period_ns = (period as u64).saturating_mul(unit_ns);
             return column(name, Unit::Samples, Some(period_ns), 1, period as u64);
         }
-        column(name, Unit::Microseconds, None, nanoseconds, 1000)
+        column(name, Unit::Microseconds, None, unit_ns, 1000)
     }
 
     fn thread(&mut self, labels: &[proto::Label]) -> Result<ThreadId> {

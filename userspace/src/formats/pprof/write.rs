@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample, ValueType};
 use crate::analysis::Selection;
+use crate::formats::aggregate::{Sum, saturating_i64, sums};
 use crate::formats::server::{Part, to_identifier};
-use crate::formats::sums::{Sum, saturating_i64, sums};
 use crate::profile::{FileId, FileKind, FunctionId, LocationId, Name, ThreadId, Unit};
 
 struct Writer<'a> {
@@ -185,22 +185,25 @@ impl<'a> Writer<'a> {
         let line: Vec<Line> = (selection.frames(id).rev())
             .map(|frame| Line {
                 function_id: self.function(frame.function, frame.source.as_ref().map(|s| &s.0)),
-                line: frame.source.as_ref().map_or(0, |source| source.1.into()),
+                line: frame
+                    .source
+                    .as_ref()
+                    .map_or(0, |original| original.1.into()),
             })
             .collect();
-        let new = (!line.is_empty()).then(|| {
-            let source = &selection.profile.locations[id];
+        let new_id = (!line.is_empty()).then(|| {
+            let original = &selection.profile.locations[id];
             let location = Location {
                 id: self.message.location.len() as u64 + 1,
-                mapping_id: self.mapping(source.file),
-                address: source.offset,
+                mapping_id: self.mapping(original.file),
+                address: original.offset,
                 line,
             };
             self.message.location.push(location);
             self.message.location.len() as u64
         });
-        self.locations.insert(id, new);
-        new
+        self.locations.insert(id, new_id);
+        new_id
     }
 
     /// Interns a file's mapping. Addresses are file offsets, so every mapping starts at zero.
@@ -213,9 +216,9 @@ impl<'a> Writer<'a> {
             FileKind::Python => String::new(),
             _ => hex::encode(&file.build_id),
         };
-        let new = self.mappings.len() as u64 + 1;
+        let new_id = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
-            id: new,
+            id: new_id,
             memory_limit: u64::MAX,
             filename: self.string(&file.name()),
             build_id: self.string(&build_id),
@@ -226,23 +229,23 @@ impl<'a> Writer<'a> {
             ..Mapping::default()
         };
         self.message.mapping.push(mapping);
-        self.mappings.insert(id, new);
-        new
+        self.mappings.insert(id, new_id);
+        new_id
     }
 
     fn function(&mut self, id: FunctionId, source: Option<&'a Name>) -> u64 {
         if let Some(&known) = self.functions.get(&(id, source)) {
             return known;
         }
-        let new = self.functions.len() as u64 + 1;
+        let new_id = self.functions.len() as u64 + 1;
         let function = Function {
-            id: new,
+            id: new_id,
             name: self.string(&self.selection.profile.functions[id].name),
             system_name: 0,
             filename: self.string(source.map_or("", |path| path)),
         };
         self.message.function.push(function);
-        self.functions.insert((id, source), new);
-        new
+        self.functions.insert((id, source), new_id);
+        new_id
     }
 }

@@ -64,7 +64,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
         ..Parser::default()
     };
     let (mut symbols, mut mappings) = (EmbeddedBuilder::default(), Vec::new());
-    let damage = frames::for_each(&mut input, |mut frame| {
+    let damaged_at = frames::for_each(&mut input, |mut frame| {
         budget.spend(Resource::Records, 1)?;
         match frame.kind {
             JITMAP => {
@@ -131,7 +131,7 @@ pub fn read(mut input: impl BufRead + Seek, import: &ImportOptions) -> Result<Pr
     })?;
 
     let mut profile = parser.builder.profile;
-    if let Some(offset) = damage {
+    if let Some(offset) = damaged_at {
         profile.info.incomplete = Name::new(format!(
             "The file is truncated or damaged at byte {offset}: only its start was read."
         ));

@@ -18,7 +18,7 @@ use super::{
 use crate::analysis::{Kind, Selection};
 use crate::formats::iso_date;
 use crate::formats::limits::{Budget, Resource, depths};
-use crate::formats::rounder::WeightRounder;
+use crate::formats::rounding::WeightRounder;
 use crate::profile::{StackId, TRUNCATED, Unit};
 
 /// Approximate cap on samples written. The format has no weights, so samples are repeated.

@@ -23,7 +23,7 @@ use crate::code::cache::{ClosedFile, CodeCache};
 use crate::code::symbols::CodeSource;
 use crate::profile::{
     Builder, Copier, EMPTY_STACK, File, FileId, Info, Name, Profile, SWAP, Sample, StackCursor,
-    StackEnd, Thread, ThreadId, UNKNOWN, Wakeup,
+    Thread, ThreadId, UNKNOWN, UnwindStatus, Wakeup,
 };
 
 /// The assembler's per-thread cache. Its ids are valid only in the current profile.
@@ -98,18 +98,18 @@ impl Assembler {
             stack: EMPTY_STACK,
             cpu: raw.cpu,
             event: raw.event,
-            end: StackEnd::NoUserStack,
+            status: UnwindStatus::NoUserStack,
         };
         if let Some(user) = &user {
             let ThreadState { cursor, python, .. } = &mut *thread.state;
             let stacks = &mut self.stacks;
             if raw.unwound.python.n_frames == 0 && python.is_none() {
                 sample.stack = stacks.user_stack(cache, cursor, user);
-                sample.end = user.end;
+                sample.status = user.status;
             } else {
                 let python = python.get_or_insert_with(|| PythonThread::new(stacks, cursor));
                 let frames = raw.python_frames(words);
-                (sample.stack, sample.end) =
+                (sample.stack, sample.status) =
                     self.splicer.user_stack(stacks, cache, python, user, frames);
             }
         }
@@ -120,7 +120,7 @@ impl Assembler {
                 self.stacks
                     .with_kernel_frames(sample.stack, &self.kernel, frames)
             } else {
-                self.stacks.with_label(EMPTY_STACK, UNKNOWN)
+                self.stacks.with_pseudo(EMPTY_STACK, UNKNOWN)
             };
         }
         match &raw.cause {
@@ -217,7 +217,7 @@ impl Assembler {
                 sample.stack = match file {
                     Some((path, offset)) => self.stacks.with_data(sample.stack, path, offset.0),
                     // Unknown addresses count as swap too: perf does not report growth by `mremap`.
-                    None => self.stacks.with_label(sample.stack, SWAP),
+                    None => self.stacks.with_pseudo(sample.stack, SWAP),
                 };
             }
             Cause::Read(read) => {
@@ -286,16 +286,16 @@ impl Assembler {
         // profile, so the copy must have no start time.
         let processes = self.profile().processes.iter_mut();
         let starts: Vec<_> = processes.map(|process| process.start.take()).collect();
-        let mut ended = self.rebuild(false);
-        for (process, start) in ended.processes.iter_mut().zip(starts) {
+        let mut finished = self.rebuild(false);
+        for (process, start) in finished.processes.iter_mut().zip(starts) {
             process.start = start;
         }
         self.start = self.start.max(now / 1000);
         let info = &mut self.profile().info;
-        info.started += ended.info.duration / 1_000_000;
+        info.started += finished.info.duration / 1_000_000;
         info.duration = 0;
         info.take_stats();
-        ended
+        finished
     }
 
     /// Drops unreferenced table entries. The caller must reset every [`ThreadState`].

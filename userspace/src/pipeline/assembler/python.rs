@@ -21,8 +21,8 @@ use crate::code::symbols::CodeSource;
 use crate::pipeline::event::PythonFrames;
 use crate::pipeline::unwinder::UserFrames;
 use crate::profile::{
-    EMPTY_STACK, FileId, FileKind, LocationId, StackCursor, StackEnd, StackId, TRUNCATED, UNKNOWN,
-    python,
+    EMPTY_STACK, FileId, FileKind, LocationId, StackCursor, StackId, TRUNCATED, UNKNOWN,
+    UnwindStatus, python,
 };
 
 /// Lifetime of a cached code object. The kernel module resends one that is in use much sooner.
@@ -114,19 +114,19 @@ impl Splicer {
         thread: &mut PythonThread,
         native: &UserFrames<'_>,
         python: PythonFrames<'_>,
-    ) -> (StackId, StackEnd) {
+    ) -> (StackId, UnwindStatus) {
         let callers = &mut thread.callers;
         callers.truncate(native.shared);
         let changed = native.callers.iter().rev();
         callers.extend(changed.map(|&site| stacks.location(cache, site)));
         callers.push(match native.leaf {
             Some(site) => stacks.location(cache, site),
-            None => stacks.label(UNKNOWN),
+            None => stacks.pseudo_frame(UNKNOWN),
         });
         self.splice(stacks, cache, callers, python);
         callers.pop();
         if python.is_truncated || native.is_truncated() {
-            self.frames.push(stacks.label(TRUNCATED));
+            self.frames.push(stacks.pseudo_frame(TRUNCATED));
         }
 
         let pairs = thread.frames.iter().rev().zip(self.frames.iter().rev());
@@ -138,12 +138,12 @@ impl Splicer {
         thread
             .cursor
             .descend(&mut stacks.builder, changed, identity);
-        let end = if python.is_truncated {
-            StackEnd::TooDeep
+        let status = if python.is_truncated {
+            UnwindStatus::TooDeep
         } else {
-            native.end
+            native.status
         };
-        (thread.cursor.stack(), end)
+        (thread.cursor.stack(), status)
     }
 
     /// Fills `self.frames`. `native` is outermost first.
@@ -169,10 +169,10 @@ impl Splicer {
         let is_entry = |frame: &[u64; 2]| frame[1] & PYTHON_IS_ENTRY != 0;
         let n_groups = python.frames.iter().filter(|it| is_entry(it)).count();
         // An eval loop call in its prologue or epilogue has no Python frames yet, or none left.
-        let is_between_frames = n_calls == n_groups + 1
+        let is_in_prologue = n_calls == n_groups + 1
             && !python.is_truncated
             && native.len() - 1 - innermost_call <= MAX_PROLOGUE_DEPTH;
-        let paired = if is_between_frames {
+        let paired = if is_in_prologue {
             innermost_call
         } else {
             native.len()
@@ -180,7 +180,7 @@ impl Splicer {
         self.frames.extend(native[paired..].iter().rev());
 
         let mut groups = python.frames.split_inclusive(is_entry).peekable();
-        let mut is_after_call = false;
+        let mut follows_eval = false;
         for &location in native[..paired].iter().rev() {
             let role = self.roles[location.index()];
             if let FrameRole::EvalLoop(start) = role
@@ -193,14 +193,14 @@ impl Splicer {
                 }
                 // Use the eval loop's start: its exact position would only multiply the stacks.
                 self.frames.push(start);
-                is_after_call = true;
+                follows_eval = true;
                 continue;
             }
             // Skip CPython's perf trampoline, which would show the function twice.
-            if !(is_after_call && role == FrameRole::Jit) {
+            if !(follows_eval && role == FrameRole::Jit) {
                 self.frames.push(location);
             }
-            is_after_call = false;
+            follows_eval = false;
         }
         // The native stack ended early. The remaining Python frames are its callers.
         for group in groups {
@@ -226,7 +226,7 @@ impl Splicer {
     fn new_location(&mut self, stacks: &mut Stacks, key: u64, position: u64) -> Option<LocationId> {
         // The code object was unreadable, or was sent with a sample that was lost.
         let Some((code, _)) = self.code_objects.get(&key) else {
-            return Some(stacks.label(UNKNOWN));
+            return Some(stacks.pseudo_frame(UNKNOWN));
         };
         let location = (!code.is_init_shim()).then(|| {
             let file = (stacks.builder).file(python::function_file(&code.name, &code.path));

@@ -27,7 +27,7 @@ pub struct Stacks {
     locations: Vec<LocationId>,
     files: FxHashMap<CodeFileId, FileId>,
     kernel: Option<FileId>,
-    labels: FxHashMap<&'static str, LocationId>,
+    pseudo_frames: FxHashMap<&'static str, LocationId>,
 }
 
 impl Stacks {
@@ -48,7 +48,7 @@ impl Stacks {
     ) -> StackId {
         if frames.shared == 0 {
             let root = if frames.is_truncated() {
-                self.with_label(EMPTY_STACK, TRUNCATED)
+                self.with_pseudo(EMPTY_STACK, TRUNCATED)
             } else {
                 EMPTY_STACK
             };
@@ -61,7 +61,7 @@ impl Stacks {
         }
         let leaf = match frames.leaf {
             Some(site) => self.location(cache, site),
-            None => self.label(UNKNOWN),
+            None => self.pseudo_frame(UNKNOWN),
         };
         self.builder.stack(cursor.stack(), leaf)
     }
@@ -116,7 +116,7 @@ impl Stacks {
     #[inline(never)]
     pub fn with_kernel_frames(&mut self, user: StackId, kernel: &File, frames: &[u64]) -> StackId {
         if frames == [GUEST_FRAME] {
-            return self.with_label(user, GUEST);
+            return self.with_pseudo(user, GUEST);
         }
         let builder = &mut self.builder;
         let frames = frames.split_first();
@@ -139,13 +139,13 @@ impl Stacks {
         })
     }
 
-    pub fn with_label(&mut self, stack: StackId, text: &'static str) -> StackId {
-        let label = self.label(text);
-        self.builder.stack(stack, label)
+    pub fn with_pseudo(&mut self, stack: StackId, text: &'static str) -> StackId {
+        let frame = self.pseudo_frame(text);
+        self.builder.stack(stack, frame)
     }
 
-    pub fn label(&mut self, text: &'static str) -> LocationId {
-        *self.labels.entry(text).or_insert_with(|| {
+    pub fn pseudo_frame(&mut self, text: &'static str) -> LocationId {
+        *self.pseudo_frames.entry(text).or_insert_with(|| {
             let file = self.builder.file(File::new(FileKind::Pseudo, text));
             self.builder.location(file, 0)
         })

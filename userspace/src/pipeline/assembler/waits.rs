@@ -11,7 +11,7 @@ use crate::profile::{Info, PREEMPTED, SLEEPING, Sample, Unit};
 
 struct Wait {
     /// Start of the part not yet added to a profile.
-    since: u64,
+    pending_from: u64,
     /// Start of the whole wait, clamped to the start of the recording.
     began: u64,
     preempted: bool,
@@ -40,11 +40,11 @@ pub struct Waits {
     clock: Option<CpuClock>,
     times: FxHashMap<u32, ThreadTime>,
     /// Start of the recording. It stays the same for all profiles of a continuous recording.
-    origin: u64,
+    recording_start: u64,
 }
 
 impl Waits {
-    pub fn new(info: &Info, origin: u64) -> Self {
+    pub fn new(info: &Info, recording_start: u64) -> Self {
         let has_waits = info.events.iter().any(|it| it.unit == Unit::Microseconds);
         let clock = (0..).zip(&info.events).find_map(|(event, kind)| {
             let period = kind.period_ns.filter(|_| &*kind.name == "cpu")?;
@@ -55,7 +55,7 @@ impl Waits {
             in_progress: FxHashMap::default(),
             clock: clock.filter(|_| has_waits),
             times: FxHashMap::default(),
-            origin,
+            recording_start,
         }
     }
 
@@ -71,10 +71,10 @@ impl Waits {
         self.times.entry(tid).or_default().total += period;
     }
 
-    pub fn begin(&mut self, tid: u32, since: u64, sample: Sample) {
+    pub fn begin(&mut self, tid: u32, pending_from: u64, sample: Sample) {
         let wait = Wait {
-            since,
-            began: since.max(self.origin),
+            pending_from,
+            began: pending_from.max(self.recording_start),
             preempted: false,
             has_waker: false,
             sample,
@@ -88,7 +88,7 @@ impl Waits {
         let start = now + self.overlap(tid, now);
         if let Some(wait) = self.in_progress.get_mut(&tid) {
             wait.preempted = preempted;
-            wait.since = wait.since.max(start);
+            wait.pending_from = wait.pending_from.max(start);
             wait.began = wait.began.max(start);
         }
     }
@@ -107,7 +107,7 @@ impl Waits {
         // A sample adds a whole period at once, so the total can briefly be ahead of the elapsed
         // time. Leave a margin for that.
         let margin = 2 * clock.period;
-        let surplus = (self.origin + time.total + margin).saturating_sub(now);
+        let surplus = (self.recording_start + time.total + margin).saturating_sub(now);
         surplus.min(time.last_wait / 2).min(clock.period / 4)
     }
 
@@ -121,15 +121,15 @@ impl Waits {
     pub fn wake(&mut self, tid: u32, now: u64) -> Option<u64> {
         let wait = self.in_progress.get_mut(&tid)?;
         wait.has_waker = true;
-        Some(now.max(wait.since))
+        Some(now.max(wait.pending_from))
     }
 
     /// Ends the thread's wait, and adds it to the profile.
-    pub fn end(&mut self, tid: u32, now: u64, start: u64, stacks: &mut Stacks) {
+    pub fn end(&mut self, tid: u32, now: u64, profile_start: u64, stacks: &mut Stacks) {
         let Some(mut wait) = self.in_progress.remove(&tid) else {
             return;
         };
-        wait.add_to_profile(now, start, stacks);
+        wait.add_to_profile(now, profile_start, stacks);
         if self.clock.is_some() {
             let time = self.times.entry(tid).or_default();
             time.last_wait = now.saturating_sub(wait.began);
@@ -138,10 +138,10 @@ impl Waits {
     }
 
     /// Adds the elapsed part of every wait, so that a long wait is visible before it ends.
-    pub fn flush(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
+    pub fn flush(&mut self, now: u64, profile_start: u64, stacks: &mut Stacks) {
         for wait in self.in_progress.values_mut() {
-            wait.add_to_profile(now, start, stacks);
-            wait.since = wait.since.max(now);
+            wait.add_to_profile(now, profile_start, stacks);
+            wait.pending_from = wait.pending_from.max(now);
         }
     }
 
@@ -162,14 +162,14 @@ impl Waits {
 }
 
 impl Wait {
-    fn add_to_profile(&mut self, now: u64, start: u64, stacks: &mut Stacks) {
-        let since = self.since.max(start);
-        if now > since {
+    fn add_to_profile(&mut self, now: u64, profile_start: u64, stacks: &mut Stacks) {
+        let pending_from = self.pending_from.max(profile_start);
+        if now > pending_from {
             let label = if self.preempted { PREEMPTED } else { SLEEPING };
             let sample = Sample {
-                time: since - start,
-                weight: now - since,
-                stack: stacks.with_label(self.sample.stack, label),
+                time: pending_from - profile_start,
+                weight: now - pending_from,
+                stack: stacks.with_pseudo(self.sample.stack, label),
                 ..self.sample
             };
             stacks.builder.profile.samples.push(sample);

@@ -60,7 +60,7 @@ impl AddressSpace {
         code_changed
     }
 
-    pub fn highest_address(&self) -> u64 {
+    pub fn last_mapping_start(&self) -> u64 {
         self.0.last_key_value().map_or(0, |(&start, _)| start)
     }
 

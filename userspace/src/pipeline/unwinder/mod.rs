@@ -20,7 +20,7 @@ use crate::arch::Registers;
 use crate::code::address::Address;
 use crate::code::cache::{CodeCache, CodeFileId, CodeOffset};
 use crate::code::unwind::{CodeLookup, MAX_FRAMES, Rule, SiteId, StackCopy, UserStack};
-use crate::profile::{StackEnd, UnwindStats};
+use crate::profile::{UnwindStats, UnwindStatus};
 
 /// Table pages (chunks of unwind rules, each for 64 kB of a file) to upload to the kernel module,
 /// by file and offset. The value is the timestamp of the last sample whose unwinding stopped for
@@ -34,14 +34,14 @@ pub struct UserFrames<'a> {
     pub callers: &'a [SiteId],
     /// Number of outermost callers shared with the thread's previous stack.
     pub shared: usize,
-    pub end: StackEnd,
+    pub status: UnwindStatus,
 }
 
 impl UserFrames<'_> {
     /// Returns whether the frame limit or the end of the stack copy dropped outer frames.
     #[inline]
     pub fn is_truncated(&self) -> bool {
-        matches!(self.end, StackEnd::TooDeep | StackEnd::PastCopy)
+        matches!(self.status, UnwindStatus::TooDeep | UnwindStatus::PastCopy)
     }
 }
 
@@ -86,7 +86,7 @@ pub struct Unwinder {
     /// Whether samples carry both the module's frames and a full stack copy, for comparison.
     pub compare_mode: bool,
     /// Statistics since the pipeline last took them.
-    pub counts: UnwindStats,
+    pub stats: UnwindStats,
     pub table_requests: TablePageRequests,
     /// Whether the current process's samples must not request table pages.
     pub skips_table_requests: bool,
@@ -111,12 +111,12 @@ impl Unwinder {
         if let Some(registers) = sample.registers {
             return self.unwind_copy(&mut code, last, (time, sample), registers, words);
         }
-        let end = match sample.unwound.end {
-            UnwindEnd::Outermost => StackEnd::Complete,
-            UnwindEnd::TooDeep => StackEnd::TooDeep,
-            UnwindEnd::NoTable | UnwindEnd::Stopped => StackEnd::Broken,
-            UnwindEnd::NotTried if sample.chain_truncated => StackEnd::TooDeep,
-            UnwindEnd::NotTried => StackEnd::Unknown,
+        let status = match sample.unwound.end {
+            UnwindEnd::Outermost => UnwindStatus::Complete,
+            UnwindEnd::TooDeep => UnwindStatus::TooDeep,
+            UnwindEnd::NoTable | UnwindEnd::Stopped => UnwindStatus::Broken,
+            UnwindEnd::NotTried if sample.chain_truncated => UnwindStatus::TooDeep,
+            UnwindEnd::NotTried => UnwindStatus::Unknown,
         };
         let (&ip, return_addresses) = sample.user_chain(words).split_first()?;
         let leaf = code.site_id(ip | FRAME_INTERRUPTED);
@@ -124,19 +124,19 @@ impl Unwinder {
             // During `exec` the registers still belong to the old program.
             return None;
         }
-        self.counts.user_stacks += 1;
+        self.stats.user_stacks += 1;
         if matches!(
             sample.unwound.end,
             UnwindEnd::Outermost | UnwindEnd::TooDeep
         ) {
-            self.counts.in_kernel += 1;
+            self.stats.in_kernel += 1;
         }
-        let (shared, end) = self.resolve_chain(&mut code, last, return_addresses, end);
+        let (shared, status) = self.resolve_chain(&mut code, last, return_addresses, status);
         Some(UserFrames {
             leaf,
             callers: &self.callers,
             shared,
-            end,
+            status,
         })
     }
 
@@ -148,24 +148,24 @@ impl Unwinder {
         code: &mut ProcessCode<'_>,
         last: &mut LastCallers,
         chain: &[u64],
-        end: StackEnd,
-    ) -> (usize, StackEnd) {
-        last.set_truncated(end == StackEnd::TooDeep);
+        status: UnwindStatus,
+    ) -> (usize, UnwindStatus) {
+        last.set_truncated(status == UnwindStatus::TooDeep);
         last.sites.clear();
         let shared = replace_counting_shared(&mut last.addresses, chain);
         let changed = &chain[..chain.len() - shared];
         if changed.is_empty() {
             self.callers.clear();
-            return (shared, end);
+            return (shared, status);
         }
         if code.site_ids(changed, &mut self.callers) {
-            return (shared, end);
+            return (shared, status);
         }
         // Either code that uses `bp` as a general register sent the walk through data, or an mmap
         // record was lost. Discard everything from the first address that is not code.
         last.is_truncated = false;
         last.addresses.truncate(self.callers.len());
-        (0, StackEnd::Unknown)
+        (0, UnwindStatus::Unknown)
     }
 
     /// Unwinds a sample's stack copy, which starts at the frame where the module stopped.
@@ -210,34 +210,37 @@ impl Unwinder {
         };
         self.callers.clear();
         let rule = copy_start.map_or(Rule::FramePointer, |site| site.rule);
-        let mut end = stack.unwind(code, rule, &mut self.callers);
+        let mut status = stack.unwind(code, rule, &mut self.callers);
         if let [_, inner_callers @ ..] = inner_frames {
-            end = self.prepend_module_frames(
+            status = self.prepend_module_frames(
                 code,
                 inner_callers,
                 copy_start.map(|site| site.id),
-                end,
+                status,
             );
         }
-        self.counts.user_stacks += 1;
-        if end == StackEnd::PastCopy {
-            self.counts.past_copy += 1;
-            self.counts.at_absent_page += u64::from(sample.stack_copy_ended_early);
+        self.stats.user_stacks += 1;
+        if status == UnwindStatus::PastCopy {
+            self.stats.past_copy += 1;
+            self.stats.at_absent_page += u64::from(sample.stack_copy_ended_early);
         }
         if self.compare_mode && !by_module.is_empty() {
-            self.compare_unwinders(code, by_module, sample.unwound.end, leaf, end);
+            self.compare_unwinders(code, by_module, sample.unwound.end, leaf, status);
         }
         if sample.unwound.end == UnwindEnd::NoTable && !self.skips_table_requests {
             self.request_table_pages(code, Address(sample.unwound.address), time, leaf);
         }
-        last.set_truncated(matches!(end, StackEnd::TooDeep | StackEnd::PastCopy));
+        last.set_truncated(matches!(
+            status,
+            UnwindStatus::TooDeep | UnwindStatus::PastCopy
+        ));
         last.addresses.clear();
         let shared = replace_counting_shared(&mut last.sites, &self.callers);
         Some(UserFrames {
             leaf,
             callers: &self.callers[..self.callers.len() - shared],
             shared,
-            end,
+            status,
         })
     }
 
@@ -249,20 +252,20 @@ impl Unwinder {
         code: &mut ProcessCode<'_>,
         inner_callers: &[u64],
         stop: Option<SiteId>,
-        end: StackEnd,
-    ) -> StackEnd {
+        status: UnwindStatus,
+    ) -> UnwindStatus {
         let is_valid = code.site_ids(inner_callers, &mut self.scratch);
         std::mem::swap(&mut self.callers, &mut self.scratch);
         let Some(stop) = stop.filter(|_| is_valid) else {
-            return StackEnd::Broken;
+            return UnwindStatus::Broken;
         };
         self.callers.push(stop);
         self.callers.extend(&self.scratch);
         if self.callers.len() < MAX_FRAMES {
-            return end;
+            return status;
         }
         self.callers.truncate(MAX_FRAMES - 1);
-        StackEnd::TooDeep
+        UnwindStatus::TooDeep
     }
 
     /// Compares the module's frames with those unwound here for the same sample, and counts the
@@ -274,22 +277,24 @@ impl Unwinder {
         by_module: &[u64],
         module_end: UnwindEnd,
         leaf: Option<SiteId>,
-        end: StackEnd,
+        status: UnwindStatus,
     ) {
         let module_leaf = code.site_id(by_module[0] | FRAME_INTERRUPTED);
         let is_valid = code.site_ids(&by_module[1..], &mut self.scratch);
         let (in_module, in_user_space) = (&self.scratch, &self.callers);
-        let callers_agree = match (module_end, end) {
+        let callers_agree = match (module_end, status) {
             // The stack copy ran out, so only the common prefix can be compared.
-            (_, StackEnd::PastCopy) => {
+            (_, UnwindStatus::PastCopy) => {
                 in_module.starts_with(in_user_space) || in_user_space.starts_with(in_module)
             }
-            (UnwindEnd::Outermost, _) => in_module == in_user_space && end == StackEnd::Complete,
+            (UnwindEnd::Outermost, _) => {
+                in_module == in_user_space && status == UnwindStatus::Complete
+            }
             _ => in_user_space.starts_with(in_module),
         };
-        self.counts.compared += 1;
+        self.stats.compared += 1;
         if !(is_valid && module_leaf == leaf && callers_agree) {
-            self.counts.differing += 1;
+            self.stats.differing += 1;
         }
     }
 

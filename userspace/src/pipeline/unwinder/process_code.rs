@@ -42,7 +42,7 @@ impl<'a> ProcessCode<'a> {
     /// from the mappings: the dynamic linker and the vDSO are in the top half of the valid range.
     pub fn address_mask(&self) -> u64 {
         const MIN_MASK: u64 = (1 << 36) - 1;
-        u64::MAX >> (self.address_space.highest_address() | MIN_MASK).leading_zeros()
+        u64::MAX >> (self.address_space.last_mapping_start() | MIN_MASK).leading_zeros()
     }
 
     pub fn offset_of(&self, site: SiteId) -> CodeOffset {
@@ -54,7 +54,7 @@ impl<'a> ProcessCode<'a> {
     #[inline(always)]
     pub fn site_id(&mut self, frame: u64) -> Option<SiteId> {
         let cached =
-            self.cache.by_address.site_ids.of_process(self.version)(Address(frame)).copied();
+            self.cache.by_address.site_ids.lookup_fn(self.version)(Address(frame)).copied();
         cached.or_else(|| self.new_site_id(frame))
     }
 
@@ -65,17 +65,17 @@ impl<'a> ProcessCode<'a> {
         sites.resize(chain.len(), SiteId::new(0));
         let mut done = 0;
         loop {
-            let cached = self.cache.by_address.site_ids.of_process(self.version);
+            let cached = self.cache.by_address.site_ids.lookup_fn(self.version);
             let slots = &mut sites[..chain.len()];
             while let Some(&id) = chain.get(done).and_then(|&frame| cached(Address(frame))) {
                 slots[done] = id;
                 done += 1;
             }
             drop(cached);
-            let Some(&missed) = chain.get(done) else {
+            let Some(&uncached) = chain.get(done) else {
                 return true;
             };
-            if self.new_site_id(missed).is_none() {
+            if self.new_site_id(uncached).is_none() {
                 sites.truncate(done);
                 return false;
             }
@@ -119,7 +119,7 @@ impl CodeLookup for ProcessCode<'_> {
 
     #[inline(always)]
     fn cached_sites<'a>(&'a self) -> impl Fn(Address) -> Option<&'a Site> {
-        self.cache.by_address.sites.of_process(self.version)
+        self.cache.by_address.sites.lookup_fn(self.version)
     }
 
     fn row(&self, number: u32) -> Option<&CfiRow> {

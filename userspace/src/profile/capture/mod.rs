@@ -20,7 +20,7 @@ pub use read::{read, read_first_info};
 pub use tree_size::call_tree_fits;
 pub use write::Writer;
 
-use crate::profile::{FileKind, Profile, StackEnd, SymbolStatus};
+use crate::profile::{FileKind, Profile, SymbolStatus, UnwindStatus};
 use crate::sys::output::{Access, write_file};
 
 pub const MAGIC: &[u8; 8] = b"SYSPROF\x1a";
@@ -55,13 +55,13 @@ const SYMBOL_STATUSES: [SymbolStatus; 7] = [
     SymbolStatus::Damaged,
     SymbolStatus::Hidden,
 ];
-const STACK_ENDS: [StackEnd; 6] = [
-    StackEnd::Unknown,
-    StackEnd::Complete,
-    StackEnd::TooDeep,
-    StackEnd::PastCopy,
-    StackEnd::Broken,
-    StackEnd::NoUserStack,
+const UNWIND_STATUSES: [UnwindStatus; 6] = [
+    UnwindStatus::Unknown,
+    UnwindStatus::Complete,
+    UnwindStatus::TooDeep,
+    UnwindStatus::PastCopy,
+    UnwindStatus::Broken,
+    UnwindStatus::NoUserStack,
 ];
 
 /// Writes `profile` to a file that only its owner can read.

@@ -71,7 +71,7 @@ pub fn write_wakeups(out: &mut Encoder, wakeups: &[Wakeup]) {
         time = wakeup.time;
         out.varint(wakeup.wakee_tid);
         write_optional(out, wakeup.waker.map(|thread| thread.0.into()));
-        out.varint(wakeup.stack.ordinal());
+        out.varint(wakeup.stack.one_based());
     }
 }
 
@@ -89,7 +89,7 @@ pub fn read_wakeups(mut input: Decoder<'_>, count: usize, profile: &mut Profile)
             time,
             wakee_tid,
             waker: waker.map(|thread| ThreadId(thread as u32)),
-            stack: StackId::from_ordinal(input.index(profile.stacks.len() + 1)?),
+            stack: StackId::from_one_based(input.index(profile.stacks.len() + 1)?),
         });
     }
     Ok(())

@@ -9,8 +9,8 @@ use zstd::bulk::Decompressor;
 
 use super::wire::{Decoder, checked_index, unzigzag};
 use super::{
-    BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, PROCESSES, STACK_ENDS,
-    SYMBOL_STATUSES, SYMBOLS, VERSION, WAKEUPS, processes, tree_size,
+    BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, PROCESSES,
+    SYMBOL_STATUSES, SYMBOLS, UNWIND_STATUSES, VERSION, WAKEUPS, processes, tree_size,
 };
 use crate::profile::{
     Detail, EMPTY_STACK, File, FileId, FileIdentity, Frame, Function, FunctionId, Info, Location,
@@ -169,7 +169,7 @@ struct Parser {
     profile: Profile,
     totals: Option<Totals>,
     depths: Vec<u16>,
-    sources: Vec<Name>,
+    source_paths: Vec<Name>,
     /// Number of locations whose frames have been read.
     symbolized: usize,
     latest_time: u64,
@@ -288,8 +288,8 @@ impl Parser {
         );
         for id in first..first + count {
             let parent = match input.index(id + 2)? {
-                0 => StackId::from_ordinal(id as u32),
-                number => StackId::from_ordinal(number - 1),
+                0 => StackId::from_one_based(id as u32),
+                number => StackId::from_one_based(number - 1),
             };
             let depth = self.depths.get(parent.index()).map_or(1, |depth| depth + 1);
             ensure!(
@@ -310,7 +310,7 @@ impl Parser {
 
     fn samples(&mut self, mut stacks: Decoder<'_>) -> Result<()> {
         let count = self.charge(stacks.varint()?, size_of::<Sample>())?;
-        let (mut times, mut contexts) = (Decoder(stacks.bytes()?), Decoder(stacks.bytes()?));
+        let (mut times, mut attributes) = (Decoder(stacks.bytes()?), Decoder(stacks.bytes()?));
         let profile = &mut self.profile;
         let mut sample = Sample::new(ThreadId(0), EMPTY_STACK);
         let mut highest = 0;
@@ -318,13 +318,13 @@ impl Parser {
             let delta = times.varint()?;
             sample.time = sample.time.wrapping_add(unzigzag(delta >> 1));
             if delta & 1 == 1 || index == 0 {
-                sample.thread = ThreadId(contexts.index(profile.threads.len())?);
-                sample.cpu = contexts.narrow()?;
-                sample.event = contexts.index(profile.info.events.len())? as u8;
-                sample.end = contexts.variant(&STACK_ENDS)?;
-                sample.count = contexts.narrow()?;
-                sample.weight = contexts.varint()?;
-                sample.bytes = contexts.varint()?;
+                sample.thread = ThreadId(attributes.index(profile.threads.len())?);
+                sample.cpu = attributes.narrow()?;
+                sample.event = attributes.index(profile.info.events.len())? as u8;
+                sample.status = attributes.variant(&UNWIND_STATUSES)?;
+                sample.count = attributes.narrow()?;
+                sample.weight = attributes.varint()?;
+                sample.bytes = attributes.varint()?;
             }
             let number = stacks.varint()?;
             let mut stack = number >> 1;
@@ -332,7 +332,7 @@ impl Parser {
                 highest += stack;
                 stack = highest;
             }
-            sample.stack = StackId::from_ordinal(checked_index(stack, profile.stacks.len() + 1)?);
+            sample.stack = StackId::from_one_based(checked_index(stack, profile.stacks.len() + 1)?);
             self.latest_time = self.latest_time.max(sample.time);
             match &mut self.totals {
                 Some(totals) => totals.add(&sample),
@@ -358,13 +358,13 @@ impl Parser {
                 });
             }
             let from_newest = checked_index((number >> 1).saturating_sub(1), functions.len())?;
-            let source = match input.index(self.sources.len() + 2)? as usize {
+            let source = match input.index(self.source_paths.len() + 2)? as usize {
                 0 => None,
                 1 => {
-                    self.sources.push(input.name()?);
-                    self.sources.last()
+                    self.source_paths.push(input.name()?);
+                    self.source_paths.last()
                 }
-                known => self.sources.get(known - 2),
+                known => self.source_paths.get(known - 2),
             };
             frames.push(Frame {
                 function: FunctionId(functions.len() as u32 - 1 - from_newest),

@@ -53,7 +53,7 @@ fn profile(n: u32) -> Profile {
             time: u64::from(i ^ 1) * 1000,
             bytes: u64::from(i % 2),
             cpu: (i / 5) as u16,
-            end: STACK_ENDS[i as usize / 2 % 6],
+            status: UNWIND_STATUSES[i as usize / 2 % 6],
             ..Sample::new(
                 thread,
                 [stack, StackId(stack.0 / 3), EMPTY_STACK][i as usize % 3],

@@ -52,14 +52,14 @@ mod tests {
     use crate::profile::{Builder, Detail, EMPTY_STACK, EventKind, Name, Sample, Thread, Unit};
 
     /// Loads a capture in which `processes` share a deep stack with `frames` per location.
-    fn loads(programs: u32, frames: usize) -> bool {
+    fn loads(processes: u32, frames: usize) -> bool {
         let mut builder = Builder::default();
         builder.profile.info.events = vec![EventKind::new("cpu", Unit::Samples, None)];
         let location = builder.pseudo_frame("f");
         let all = &mut builder.profile.locations[0].frames;
         *all = vec![all[0].clone(); frames];
         let stack = (0..16_000).fold(EMPTY_STACK, |parent, _| builder.stack(parent, location));
-        for number in 0..programs {
+        for number in 0..processes {
             let process = Name::new(number.to_string());
             let thread = builder.thread(Thread {
                 process,

@@ -10,14 +10,14 @@ use zstd::bulk::Compressor;
 use super::processes::{write_processes, write_wakeups};
 use super::wire::{Encoder, zigzag};
 use super::{
-    DATA, END, FILE_KINDS, INFO, MAGIC, PROCESSES, STACK_ENDS, SYMBOL_STATUSES, SYMBOLS, VERSION,
-    WAKEUPS,
+    DATA, END, FILE_KINDS, INFO, MAGIC, PROCESSES, SYMBOL_STATUSES, SYMBOLS, UNWIND_STATUSES,
+    VERSION, WAKEUPS,
 };
 use crate::profile::{Info, Name, Process, Profile, Sample, python};
 
 /// Maximum entries per block, for numeric tables and for tables with strings.
-const MAX_ROWS: usize = 1 << 16;
-const MAX_STRING_ROWS: usize = 1 << 10;
+const MAX_ENTRIES: usize = 1 << 16;
+const MAX_STRING_ENTRIES: usize = 1 << 10;
 /// Size at which a symbol block is flushed.
 const SYMBOLS_BYTES: usize = 1 << 20;
 
@@ -48,11 +48,11 @@ fn next_chunk(written: &mut usize, length: usize, max: usize) -> Range<usize> {
 }
 
 #[inline(never)]
-fn write_context(out: &mut Encoder, sample: &Sample) {
+fn write_attrs(out: &mut Encoder, sample: &Sample) {
     out.varint(sample.thread.0);
     out.varint(sample.cpu);
     out.varint(sample.event);
-    out.variant(&STACK_ENDS, sample.end);
+    out.variant(&UNWIND_STATUSES, sample.status);
     out.varint(sample.count);
     out.varint(sample.weight);
     out.varint(sample.bytes);
@@ -92,7 +92,7 @@ impl<W: Write> Writer<W> {
         let first_thread = self.threads;
         self.data(profile)?;
         self.processes(profile, self.processes.len(), first_thread)?;
-        for wakeups in profile.wakeups.chunks(MAX_ROWS) {
+        for wakeups in profile.wakeups.chunks(MAX_ENTRIES) {
             write_wakeups(&mut self.block, wakeups);
             self.end_block(WAKEUPS)?;
         }
@@ -110,7 +110,7 @@ impl<W: Write> Writer<W> {
         let changed: Vec<_> = (profile.processes.iter().enumerate().skip(first))
             .filter(|&(index, process)| self.processes.get(index) != Some(process))
             .collect();
-        for chunk in changed.chunks(MAX_STRING_ROWS) {
+        for chunk in changed.chunks(MAX_STRING_ENTRIES) {
             write_processes(&mut self.block, chunk, &[]);
             self.end_block(PROCESSES)?;
         }
@@ -120,7 +120,7 @@ impl<W: Write> Writer<W> {
         let threads: Vec<_> = (profile.threads.iter().enumerate().skip(first_thread))
             .filter_map(|(index, thread)| Some((index, thread.process_id?)))
             .collect();
-        for chunk in threads.chunks(MAX_ROWS) {
+        for chunk in threads.chunks(MAX_ENTRIES) {
             write_processes(&mut self.block, &[], chunk);
             self.end_block(PROCESSES)?;
         }
@@ -136,7 +136,8 @@ impl<W: Write> Writer<W> {
             let is_done = self.locations(profile, is_done);
             let is_done = self.stacks(profile, is_done);
             let chunk;
-            (chunk, samples) = samples.split_at(samples.len().min(MAX_ROWS * usize::from(is_done)));
+            (chunk, samples) =
+                samples.split_at(samples.len().min(MAX_ENTRIES * usize::from(is_done)));
             self.samples(chunk);
             self.end_block(DATA)?;
             if is_done && samples.is_empty() {
@@ -147,7 +148,7 @@ impl<W: Write> Writer<W> {
 
     fn threads_and_files(&mut self, profile: &Profile) -> bool {
         let out = &mut self.block;
-        let chunk = next_chunk(&mut self.threads, profile.threads.len(), MAX_STRING_ROWS);
+        let chunk = next_chunk(&mut self.threads, profile.threads.len(), MAX_STRING_ENTRIES);
         out.count(chunk.len());
         for thread in &profile.threads[chunk] {
             out.varint(thread.pid);
@@ -155,7 +156,7 @@ impl<W: Write> Writer<W> {
             out.bytes(&*thread.process);
             out.bytes(&*thread.name);
         }
-        let chunk = next_chunk(&mut self.files, profile.files.len(), MAX_STRING_ROWS);
+        let chunk = next_chunk(&mut self.files, profile.files.len(), MAX_STRING_ENTRIES);
         out.count(chunk.len());
         for file in &profile.files[chunk] {
             let (kind, identity) = python::to_stored(file);
@@ -177,7 +178,7 @@ impl<W: Write> Writer<W> {
     }
 
     fn locations(&mut self, profile: &Profile, may_write: bool) -> bool {
-        let max = MAX_ROWS * usize::from(may_write);
+        let max = MAX_ENTRIES * usize::from(may_write);
         let chunk = next_chunk(&mut self.locations, profile.locations.len(), max);
         self.block.count(chunk.len());
         for location in &profile.locations[chunk] {
@@ -189,14 +190,14 @@ impl<W: Write> Writer<W> {
 
     #[inline(never)]
     fn stacks(&mut self, profile: &Profile, may_write: bool) -> bool {
-        let max = MAX_ROWS * usize::from(may_write);
+        let max = MAX_ENTRIES * usize::from(may_write);
         let chunk = next_chunk(&mut self.stacks, profile.stacks.len(), max);
         let nodes = &profile.stacks[chunk.clone()];
         self.block.count(nodes.len());
         // A parent is 0 for the previous node, 1 for no parent, and otherwise its index + 2.
         let parents = chunk
             .zip(nodes)
-            .map(|(id, node)| match node.parent.ordinal() {
+            .map(|(id, node)| match node.parent.one_based() {
                 parent if parent as usize == id => 0,
                 parent => u64::from(parent) + 1,
             });
@@ -211,31 +212,31 @@ impl<W: Write> Writer<W> {
     fn samples(&mut self, samples: &[Sample]) {
         let out = &mut self.block;
         out.count(samples.len());
-        let (mut column, mut contexts) = (Encoder::default(), Encoder::default());
-        column.0.reserve(samples.len() * 3);
-        let context = |it: &Sample| (it.context(), it.count, it.weight, it.bytes);
+        let (mut time_column, mut attr_column) = (Encoder::default(), Encoder::default());
+        time_column.0.reserve(samples.len() * 3);
+        let attrs = |it: &Sample| (it.packed_fields(), it.count, it.weight, it.bytes);
         // The fields other than the timestamp and stack are written only when they change. Start
         // from impossible values, so that the first sample's are written.
         let (mut time, mut last) = (0, (u64::MAX, 0, 0, 0));
-        column.varints(samples.iter().map(|sample| {
+        time_column.varints(samples.iter().map(|sample| {
             let delta = zigzag(sample.time.wrapping_sub(time)) << 1;
             time = sample.time;
-            if context(sample) == last {
+            if attrs(sample) == last {
                 return delta;
             }
-            last = context(sample);
-            write_context(&mut contexts, sample);
+            last = attrs(sample);
+            write_attrs(&mut attr_column, sample);
             delta | 1
         }));
-        out.bytes(column.0);
-        out.bytes(contexts.0);
+        out.bytes(time_column.0);
+        out.bytes(attr_column.0);
         // A new stack's id is just above the highest so far, so write it as a delta, with bit 0
         // set.
         let mut highest = 0;
         out.varints(
             samples
                 .iter()
-                .map(|sample| match u64::from(sample.stack.ordinal()) {
+                .map(|sample| match u64::from(sample.stack.one_based()) {
                     stack if stack <= highest => stack << 1,
                     stack => (stack - std::mem::replace(&mut highest, stack)) << 1 | 1,
                 }),

@@ -59,11 +59,11 @@ pub fn wall_clock_offset() -> i64 {
 /// The side-band records that a sample depends on are written before the sample. So a drain that
 /// takes only records older than its own start sees every record that its samples need.
 #[inline]
-pub fn is_later(time: u64, until: u64) -> bool {
+pub fn should_defer(time: u64, drain_start: u64) -> bool {
     // A timestamp in the far future means that the clocks disagree, and must not block the ring.
     // After a long stall, a valid one can also be far past `drain_start`, so check `now()` too.
     const MAX_SKEW: u64 = 60 * SECOND;
-    time > until && (time - until < MAX_SKEW || time <= now())
+    time > drain_start && (time - drain_start < MAX_SKEW || time <= now())
 }
 
 #[cfg(test)]

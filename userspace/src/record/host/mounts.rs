@@ -13,7 +13,7 @@ use super::procfs::unescape;
 /// A mount of the filesystem's directory `root` at `mount_point`.
 pub struct Mount {
     root: PathBuf,
-    point: PathBuf,
+    mount_point: PathBuf,
 }
 
 /// A lazily filled cache of the mounts of each device.
@@ -42,7 +42,7 @@ fn matching(mountinfo: &[u8], is_wanted: impl Fn(&[&[u8]]) -> bool) -> Vec<Mount
         match fields[..] {
             [_, _, _, root, point, ..] if is_wanted(&fields) => Some(Mount {
                 root: path(root),
-                point: path(point),
+                mount_point: path(point),
             }),
             _ => None,
         }
@@ -70,7 +70,13 @@ pub fn of_type(mountinfo: &[u8], wanted: &str, option: Option<&str>) -> Vec<Moun
 pub fn find(mounts: &[Mount], name: &Path) -> Option<PathBuf> {
     mounts.iter().find_map(|mount| {
         let rest = name.strip_prefix(&mount.root).ok()?;
-        Some(mount.point.components().chain(rest.components()).collect())
+        Some(
+            mount
+                .mount_point
+                .components()
+                .chain(rest.components())
+                .collect(),
+        )
     })
 }
 

@@ -58,7 +58,7 @@ impl Privileges {
         }
     }
 
-    pub fn may_lock_any_amount(&self) -> bool {
+    pub fn has_unlimited_mlock(&self) -> bool {
         self.has_ipc_lock || self.paranoid.is_some_and(|level| level < 0)
     }
 

@@ -68,15 +68,15 @@ pub fn id(group: &str, name: &str) -> Result<u64, String> {
 
 /// Returns a tracepoint's `format` file. If tracefs is not mounted, root uses a detached mount.
 pub fn format(group: &str, name: &str) -> Result<String> {
-    let private;
+    let mount_fd;
     let dir = match events_dir() {
         Ok(dir) => dir,
         Err(why) => {
             let Ok(root) = mount::detached(c"tracefs") else {
                 bail!("{}: {}", why.cause(), why.remedy());
             };
-            private = root;
-            format!("/proc/self/fd/{}/events", private.as_raw_fd()).into()
+            mount_fd = root;
+            format!("/proc/self/fd/{}/events", mount_fd.as_raw_fd()).into()
         }
     };
     let text = fs::read_to_string(dir.join(group).join(name).join("format"));

@@ -83,13 +83,13 @@ impl Sink for Stream {
     }
 
     fn finish(self: Box<Self>, symbolized: &mut Profile) -> io::Result<()> {
-        let last_written = self.writer.and_then(|mut writer| {
+        let result = self.writer.and_then(|mut writer| {
             // Symbolization adds files for kernel modules.
             writer.append(symbolized)?;
             writer.finish(symbolized)
         });
         symbolized.samples = self.totals.samples;
-        last_written
+        result
     }
 
     fn has_failed(&self) -> bool {

@@ -170,8 +170,8 @@ fn parse_user_regs(line: &str) -> Option<UserRegs> {
 
 fn copy_stack(tid: u32, sp: u64, max_bytes: usize, maps: &[MapEntry]) -> Vec<u64> {
     let mapping = maps.get(maps.partition_point(|entry| entry.end <= sp));
-    let used = mapping.map_or(0, |entry| entry.end - sp);
-    let mut bytes = vec![0; used.min(max_bytes as u64) as usize];
+    let above_sp = mapping.map_or(0, |entry| entry.end - sp);
+    let mut bytes = vec![0; above_sp.min(max_bytes as u64) as usize];
     let memory = File::open(format!("/proc/{tid}/mem"));
     let count = memory.and_then(|memory| memory.read_at(&mut bytes, sp));
     let (words, _) = bytes[..count.unwrap_or(0)].as_chunks();

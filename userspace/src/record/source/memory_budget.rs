@@ -42,7 +42,7 @@ pub fn heap_budget() -> usize {
 
 /// Returns how much memory perf rings may lock, assuming that this user has no other rings.
 pub fn lockable_bytes() -> usize {
-    if Privileges::current().may_lock_any_amount() {
+    if Privileges::current().has_unlimited_mlock() {
         return usize::MAX;
     }
     let per_cpu = procfs::sysctl("perf_event_mlock_kb").unwrap_or(516) as usize * 1024;

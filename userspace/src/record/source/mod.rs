@@ -72,7 +72,7 @@ impl SourceInfo {
 pub trait EventSource {
     fn now(&self) -> u64;
     /// Waits until a ring needs draining or `max_wait` passes. Returns false if `stop` is readable.
-    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool;
+    fn wait(&mut self, max_wait: Duration, stop: BorrowedFd<'_>) -> bool;
     /// Adds all events up to `time`, which must be in the past, or up to an earlier timestamp if
     /// they do not fit in one batch. Returns the timestamp reached.
     fn drain(&mut self, time: u64, batch: &mut Batch) -> u64;
@@ -312,15 +312,21 @@ impl EventSource for Source {
         now()
     }
 
-    fn wait(&mut self, time: Duration, stop: BorrowedFd<'_>) -> bool {
+    fn wait(&mut self, max_wait: Duration, stop: BorrowedFd<'_>) -> bool {
         let next_cgroup_check = self.scope.cgroup.as_ref().map(|_| self.next_cgroup_check);
         let deadlines = [self.accounting.delayed_start, next_cgroup_check];
         // Round up: `poll` truncates its timeout to milliseconds, and must not return early.
         let time_until =
             |due: u64| Duration::from_millis(due.saturating_sub(now()).div_ceil(1_000_000));
         let limits = deadlines.into_iter().flatten().map(time_until);
-        let time = if self.is_behind { Duration::ZERO } else { time };
-        let time = limits.chain(self.side_band.arm()).fold(time, Duration::min);
+        let max_wait = if self.is_behind {
+            Duration::ZERO
+        } else {
+            max_wait
+        };
+        let max_wait = limits
+            .chain(self.side_band.arm())
+            .fold(max_wait, Duration::min);
 
         let readable = |fd| PollFd::new(fd, PollFlags::POLLIN);
         let mut fds = vec![readable(stop)];
@@ -328,7 +334,7 @@ impl EventSource for Source {
         let waker_rings = self.wakers.iter().map(|wakers| &wakers.rings);
         fds.extend(waker_rings.flat_map(PerfRings::fds).map(readable));
         fds.extend(self.side_band.fds().map(readable));
-        let timeout = PollTimeout::try_from(time).unwrap_or(PollTimeout::MAX);
+        let timeout = PollTimeout::try_from(max_wait).unwrap_or(PollTimeout::MAX);
         // `EINTR` only causes an early drain.
         let _ = poll(&mut fds, timeout);
 
@@ -371,7 +377,7 @@ impl EventSource for Source {
         let cpus = self.hotplug.changed_cpus();
         self.take_samples(batch, |sampler, batch| sampler.handle_hotplug(&cpus, batch));
         if let Some(wakers) = &mut self.wakers {
-            batch.losses.wakes += wakers.rings.close_retired();
+            batch.losses.wakes += wakers.rings.close_drained();
             wakers.rings.handle_hotplug(&cpus);
         }
         self.side_band.handle_hotplug(&cpus, batch);

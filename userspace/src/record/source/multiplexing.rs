@@ -3,11 +3,11 @@
 use crate::profile::Name;
 use crate::record::settings::EventSpec;
 
-const FULL_SHARE: f64 = 0.99;
+const WARN_BELOW_SHARE: f64 = 0.99;
 
 /// `share` is the event's `time_running / time_enabled`.
 pub fn note(event: &EventSpec, share: f64) -> Option<Name> {
-    (event.is_hardware() && share < FULL_SHARE).then(|| {
+    (event.is_hardware() && share < WARN_BELOW_SHARE).then(|| {
         Name::new(format!(
             "{} was multiplexed: it had a counter for {:.0}% of the time, and its weights are \
              for that time only. Record fewer events, or stop other users of the PMU.",

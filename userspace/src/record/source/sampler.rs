@@ -112,7 +112,7 @@ impl Sampler {
     /// Reopens perf counters after a CPU hotplug. The module handles hotplug itself.
     pub fn handle_hotplug(&mut self, changed_cpus: &[u16], batch: &mut Batch) {
         if let Self::Perf(perf) = self {
-            batch.losses.overrun += perf.rings.close_retired();
+            batch.losses.overrun += perf.rings.close_drained();
             perf.rings.handle_hotplug(changed_cpus);
         }
     }

@@ -12,7 +12,7 @@ use super::{EventSource, Source};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::pipeline::testing::weights;
-use crate::profile::{File, Info, StackEnd};
+use crate::profile::{File, Info, UnwindStatus};
 use crate::record::host::clock::now;
 use crate::record::settings::{Backend, EventSpec, Settings, Target};
 use crate::sys::page_size;
@@ -53,7 +53,7 @@ impl Worker {
     }
 
     /// Returns the kernel's `minflt + majflt`, which may include a few faults from the channels.
-    fn faults(&self) -> u64 {
+    fn fault_count(&self) -> u64 {
         let stat = std::fs::read_to_string(format!("/proc/self/task/{}/stat", self.tid)).unwrap();
         let fields: Vec<_> = stat.rsplit_once(')').unwrap().1.split(' ').collect();
         fields[8].parse::<u64>().unwrap() + fields[10].parse::<u64>().unwrap()
@@ -108,7 +108,12 @@ fn cuts_add_up_and_share_cached_unwind_rules() {
     let uncut = uncut_pipeline.cut(now()).profile;
     assert_eq!(weights(&cuts), weights([&uncut]));
     assert!(uncut.sample_count() + uncut.info.losses.samples() >= 300);
-    assert!(uncut.samples.iter().all(|it| it.end == StackEnd::Complete));
+    assert!(
+        uncut
+            .samples
+            .iter()
+            .all(|it| it.status == UnwindStatus::Complete)
+    );
     assert!(uncut_pipeline.rule_lookups() >= 5);
     assert_eq!(cut_pipeline.rule_lookups(), uncut_pipeline.rule_lookups());
 }
@@ -120,14 +125,14 @@ fn each_period_yields_a_sample_or_a_counted_loss() {
     for (period, rounds) in [(7, &[28][..]), (1, &[3000, 1]), (1, &[3000, 1, 3000])] {
         let worker = Worker::start();
         let mut batch = Batch::default();
-        let before = worker.faults();
+        let before = worker.fault_count();
         let mut source = worker.record(period, &mut batch);
         for &pages in rounds {
             source.drain(now(), &mut batch);
             worker.fault(pages);
         }
         source.stop(&mut batch, |_, _| {});
-        let max_samples = (worker.faults() - before) / period;
+        let max_samples = (worker.fault_count() - before) / period;
         let min_samples = rounds.iter().sum::<usize>() as u64 / period;
         let mut pipeline = pipeline();
         pipeline.feed(&mut batch);

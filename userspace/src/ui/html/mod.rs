@@ -51,7 +51,7 @@ pub fn write(
         comparison: None,
     };
     document::write(&data, &columns, out)?;
-    Ok(notice(&[recording]))
+    Ok(warning(&[recording]))
 }
 
 /// Writes the report of a comparison. `runs` are the compared runs, and `sides` are the merged
@@ -72,22 +72,22 @@ pub fn write_difference(
         comparison: Some(comparison::encode(diff, runs, compared.each_ref())),
     };
     document::write(&data, &columns, out)?;
-    Ok(notice(&[before, after]))
+    Ok(warning(&[before, after]))
 }
 
-fn notice(recordings: &[Encoded]) -> Option<String> {
-    let mut notices = Vec::new();
+fn warning(recordings: &[Encoded]) -> Option<String> {
+    let mut warnings = Vec::new();
     if recordings.iter().any(|it| it.has_code) {
-        notices.push(
+        warnings.push(
             "the HTML report contains source or disassembly of the hottest functions, which \
              --no-source leaves out",
         );
     }
     if recordings.iter().any(|it| it.is_downsampled) {
-        notices.push(
+        warnings.push(
             "the profile is too large for an HTML report, so it was downsampled and its numbers \
              are estimates: for exact numbers, select a part with --time or -p",
         );
     }
-    (!notices.is_empty()).then(|| notices.join("; "))
+    (!warnings.is_empty()).then(|| warnings.join("; "))
 }

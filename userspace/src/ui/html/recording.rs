@@ -23,10 +23,10 @@ pub struct Encoded {
 pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -> Result<Encoded> {
     let profile = selection.profile;
     let info = &profile.info;
-    let all = per_measure(selection)?;
+    let measures = per_measure(selection)?;
     // Skip `wall`, which is derived from other events.
     let is_event = |it: &&Selection| factors(it).iter().filter(|&&it| it > 0).count() == 1;
-    let events: Vec<&Selection> = all.iter().filter(is_event).collect();
+    let events: Vec<&Selection> = measures.iter().filter(is_event).collect();
     let mut rows = rows::collect(&events);
     let downsampling = rows::downsample_to_fit(profile, &mut rows, LIMITS);
 
@@ -53,7 +53,7 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
         "from": time.start,
         "to": (time.end < u64::MAX).then_some(time.end),
         "events": info.events,
-        "measures": all.iter().map(encode_measure).collect::<Value>(),
+        "measures": measures.iter().map(encode_measure).collect::<Value>(),
         "measure": selection.measure.name,
         "downsampling": downsampling,
         "noSource": options.no_source,

@@ -88,14 +88,13 @@ impl Tables {
         let locations = || self.locations.iter().map(|&id| selection.frames(id));
         let frames: Vec<&Frame> = locations().flatten().collect();
         let symbols = &mut self.symbols;
-        let packed_symbol =
-            |it: &&Frame| intern(symbols, it.function.0) << 1 | u64::from(it.inlined);
+        let frame_key = |it: &&Frame| intern(symbols, it.function.0) << 1 | u64::from(it.inlined);
         let sources = || frames.iter().map(|frame| frame.source.as_ref());
         let mut path_id = |path: &Name| intern(&mut self.paths, path.clone()) + 1;
         let paths = sources().map(|source| source.map_or(0, |(path, _)| path_id(path)));
         json!({
             "count": out.add(locations().map(|frames| frames.count() as u64)),
-            "frameKey": out.add(frames.iter().map(packed_symbol)),
+            "frameKey": out.add(frames.iter().map(frame_key)),
             "path": out.add(paths),
             "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
         })

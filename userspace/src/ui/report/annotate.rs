@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{percent, percent_or_blank, pluralize, quantity};
+use super::numbers::{percent, percent_or_blank, pluralize, with_unit};
 use super::sources::Sources;
 use super::{NO_SOURCE_LINES, Report};
 use crate::analysis::{
@@ -20,7 +20,7 @@ const MAX_FUNCTIONS: usize = 3;
 /// Instruction count above which only those near one with [`NOTABLE_PERCENT`] are shown.
 const MAX_UNABRIDGED: usize = 60;
 const NOTABLE_PERCENT: f64 = 1.0;
-const CONTEXT: usize = 5;
+const CONTEXT_LINES: usize = 5;
 const SHARE_COLUMNS: usize = 16;
 
 /// Annotates the requested functions, or else the hottest.
@@ -71,7 +71,7 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         } else {
             ""
         },
-        quantity(annotation.self_weight, call_tree.measure.unit),
+        with_unit(annotation.self_weight, call_tree.measure.unit),
         percent(annotation.total, call_tree.total_weight()),
     );
     let name = symbol.label(style.remaining(stats.width()));
@@ -134,8 +134,8 @@ fn shown(report: &Report, annotation: &Annotation, costs: &[InstructionCost]) ->
             || is_notable(cost.total, annotation.total)
             || Some(cost.instruction.address) == hottest
         {
-            let end = (index + CONTEXT + 1).min(costs.len());
-            shown[index.saturating_sub(CONTEXT)..end].fill(true);
+            let end = (index + CONTEXT_LINES + 1).min(costs.len());
+            shown[index.saturating_sub(CONTEXT_LINES)..end].fill(true);
         }
     }
     shown

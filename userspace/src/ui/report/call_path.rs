@@ -61,13 +61,13 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
         |symbol: &Symbol| KERNEL_INTERNAL.iter().any(|it| symbol.name.starts_with(it));
     let is_kernel_work = |symbol: &&Symbol| symbol.kind == Kind::Kernel && !is_internal(symbol);
     let kernel_entry = path.iter().position(is_kernel_work);
-    let kernel_end = path.iter().rposition(is_kernel_work);
+    let kernel_leaf = path.iter().rposition(is_kernel_work);
     let rank = |(index, symbol): (usize, &&Symbol)| match symbol.kind {
         _ if starts_thread(symbol) => Rank::Boilerplate,
         _ if symbol.is_application_code() => Rank::Application,
         Kind::Kernel if is_internal(symbol) => Rank::Boilerplate,
         Kind::Kernel if Some(index) == kernel_entry => Rank::Entry,
-        Kind::Kernel if Some(index) == kernel_end => Rank::KernelLeaf,
+        Kind::Kernel if Some(index) == kernel_leaf => Rank::KernelLeaf,
         _ if index > 0 && path[index - 1].is_application_code() => Rank::Entry,
         _ => Rank::Inner,
     };

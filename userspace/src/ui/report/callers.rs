@@ -6,7 +6,7 @@ use super::numbers::{percent, pluralize};
 use super::summary::function_heading;
 use super::table::Table;
 use super::{Report, tree};
-use crate::analysis::{Cost, FunctionCost};
+use crate::analysis::{CallerCost, FunctionCost};
 
 /// The number of callers listed without `--min-percent`.
 const MAX_CALLERS: usize = 10;
@@ -27,14 +27,14 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
         heading += &format!("; {shown} of {}", pluralize(callers.len() as u64, "caller"));
     }
     writeln!(out, "{heading}")?;
-    let row = |cost: &Cost| {
+    let row = |cost: &CallerCost| {
         let cells =
             [cost.self_weight, cost.total].map(|part| percent(part, call_tree.total_weight()));
         (cells.to_vec(), call_tree.symbol(cost.symbol))
     };
     let table = Table {
         headings: vec!["Self", "Total"],
-        subject: "Called from",
+        name_heading: "Called from",
         rows: callers[..shown].iter().map(row).collect(),
     };
     table.write(style, out)

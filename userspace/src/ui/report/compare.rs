@@ -93,7 +93,7 @@ fn mean_and_deviation(values: impl Iterator<Item = f64>) -> MeanAndDeviation {
     let values = values.collect_vec();
     MeanAndDeviation {
         mean: analysis::mean(&values),
-        deviation: analysis::deviation(&values),
+        deviation: analysis::std_dev(&values),
     }
 }
 

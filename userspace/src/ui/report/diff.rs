@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::Style;
-use super::numbers::{pluralize, quantity, with_commas};
+use super::numbers::{pluralize, with_commas, with_unit};
 use super::table::Table;
 use crate::analysis::{
     Basis, CallTree, Change, Comparison, Coverage, Delta, Scale, UNSAMPLED, UnattributedTime, WALL,
@@ -133,7 +133,7 @@ impl Diff<'_> {
                 runs => format!("{runs} runs from {}", side[0].name),
             };
             let unit = side[0].call_tree.measure.unit;
-            let weight = quantity(sum(side, |it| it.call_tree.total_weight()), unit);
+            let weight = with_unit(sum(side, |it| it.call_tree.total_weight()), unit);
             let lost = with_commas(sum(side, |it| it.lost));
             let line = format!("{label} {name}, {weight}, {lost} lost");
             writeln!(out, "{}", style.wrap(&line))?;
@@ -228,7 +228,7 @@ impl Diff<'_> {
         let rows = changes.iter().map(|it| (self.cells(it), &it.symbol));
         let table = Table {
             headings: vec!["Self was", "is", "Change", "Noise", "Total"],
-            subject: "Function",
+            name_heading: "Function",
             rows: rows.collect(),
         };
         table.write(style, out)

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use unicode_truncate::UnicodeTruncateStr;
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{amount, duration, percent, unit_name, with_commas};
+use super::numbers::{duration, percent, unit_name, weight_cell, with_commas};
 use super::table::NumberColumns;
 use super::{NO_SOURCE_LINES, Report, padded, truncated};
 use crate::analysis::{Group, GroupBy, elide_scope, groups};
@@ -63,7 +63,7 @@ pub fn write(report: &Report, by: GroupBy, out: &mut dyn Write) -> io::Result<()
     }
     let cells = |group: &Group| {
         let share = percent(group.weight, call_tree.total_weight());
-        let mut cells = vec![share, amount(group.weight, call_tree.measure.unit)];
+        let mut cells = vec![share, weight_cell(group.weight, call_tree.measure.unit)];
         let id = group.tid.or(group.pid).map(|id| id.to_string());
         cells.extend(id_heading.map(|_| id.unwrap_or_default()));
         if has_lifetimes {
@@ -118,13 +118,15 @@ pub fn write(report: &Report, by: GroupBy, out: &mut dyn Write) -> io::Result<()
 pub fn note(info: &Info, by: GroupBy, groups: &[Group]) -> Option<&'static str> {
     let is_only = |name: &str| matches!(groups, [only] if *only.name == *name);
     let is_imported = !matches!(&*info.backend, "module" | "perf");
-    let has_line = |group: &Group| group.process.is_some_and(|it| !it.command_line.is_empty());
+    let has_command = |group: &Group| group.process.is_some_and(|it| !it.command_line.is_empty());
     let has_no_source = |group: &Group| group.name.starts_with("[no source");
     Some(match by {
         GroupBy::Process | GroupBy::Thread if is_only(UNKNOWN) => {
             "The profile identifies no processes or threads."
         }
-        GroupBy::Process if !groups.iter().any(has_line) => "The profile holds no command lines.",
+        GroupBy::Process if !groups.iter().any(has_command) => {
+            "The profile holds no command lines."
+        }
         GroupBy::Cgroup | GroupBy::Unit | GroupBy::Container if is_only(UNKNOWN) => {
             "The profile holds no cgroups."
         }

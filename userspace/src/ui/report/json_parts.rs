@@ -99,7 +99,7 @@ fn lines(report: &Report, function: &FunctionCost) -> Value {
         Position::Line(file, line) => {
             json!({"file": file, "line": line, "self": cost.self_weight, "total": cost.total})
         }
-        Position::Offset(address) => {
+        Position::Address(address) => {
             json!({"address": format!("{address:#x}"), "self": cost.self_weight, "total": cost.total})
         }
     };

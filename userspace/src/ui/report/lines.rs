@@ -18,7 +18,7 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     let (profile, id) = (report.selection.profile, FunctionId(function.symbol));
     writeln!(out, "{}", function_heading(call_tree, function, style))?;
     let mut positions = hot_lines(report.selection, id);
-    let is_unknown = |cost: &PositionCost| cost.position == Position::Offset(0);
+    let is_unknown = |cost: &PositionCost| cost.position == Position::Address(0);
     if positions.iter().all(is_unknown) {
         return writeln!(out, "  The profile holds no lines or addresses for it.\n");
     }
@@ -36,7 +36,7 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     let mut last_path: Option<&Name> = None;
     for cost in &positions {
         let position = match &cost.position {
-            Position::Offset(offset) => {
+            Position::Address(offset) => {
                 let name = &profile.functions[id].name;
                 let in_kernel = profile.info.kernel_symbol(name, *offset);
                 in_kernel.unwrap_or_else(|| format!("{}+{offset:#x}", call_tree.symbol(id.0).file))

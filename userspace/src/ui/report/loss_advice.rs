@@ -5,7 +5,7 @@ use crate::analysis::{Coverage, UnsampledCause};
 use crate::profile::{Info, Profile, Unit};
 
 /// Above this rate in Hz, the kernel module itself throttles sampling that costs too much.
-const MODULE_PACED_RATE: u32 = 2000;
+const SELF_THROTTLE_HZ: u32 = 2000;
 /// Children's CPU time is reported if it reaches both this and a tenth of the target's CPU time.
 const NOTABLE_CHILDREN_NS: u64 = 20_000_000;
 /// The shortest recording that is reported as idle: in less, even a busy target may get no samples.
@@ -18,21 +18,21 @@ const MORE_MEMORY: &str = "free some memory, or pick CPUs with -C";
 pub fn losses(info: &Info) -> Vec<String> {
     let Info { losses, setup, .. } = info;
     let mut lines = Vec::new();
-    let mut skewed = |advice: String| {
+    let mut warn_of_skew = |advice: String| {
         let line = format!("Shares may be skewed by the lost samples: {advice}.");
         if !lines.contains(&line) {
             lines.push(line);
         }
     };
     if losses.overrun > 0 {
-        skewed(match (larger_rings(info), count_based_advice(info)) {
+        warn_of_skew(match (larger_rings(info), count_based_advice(info)) {
             (Some(larger), None) => format!("the rings were small; {larger}"),
             (Some(larger), Some(fewer)) => format!("{fewer}; for larger rings, {larger}"),
             (None, _) => fewer_samples(info),
         });
     }
     if losses.backlog > 0 {
-        skewed(fewer_samples(info));
+        warn_of_skew(fewer_samples(info));
     }
     if losses.dropped > 0 {
         lines.push(format!(
@@ -119,8 +119,8 @@ fn fewer_samples(info: &Info) -> String {
 /// counter that overflows too often within one tick.
 fn why_throttled(info: &Info) -> String {
     let setup = &info.setup;
-    let is_paced = &*info.backend == "module" && setup.rate > MODULE_PACED_RATE;
-    if setup.is_unknown() || setup.has_period || is_paced {
+    let self_throttles = &*info.backend == "module" && setup.rate > SELF_THROTTLE_HZ;
+    if setup.is_unknown() || setup.has_period || self_throttles {
         format!(": {}", fewer_samples(info))
     } else if setup.rate > setup.max_rate / 2 && setup.max_rate > 0 {
         format!(

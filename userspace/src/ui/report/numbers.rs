@@ -48,14 +48,14 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// Formats a weight for a table, where the heading ([`unit_name`]) says what it counts.
-pub fn amount(weight: u64, unit: Unit) -> String {
+pub fn weight_cell(weight: u64, unit: Unit) -> String {
     match unit {
         Unit::Microseconds => duration(weight),
         Unit::Samples | Unit::Events => with_commas(weight),
     }
 }
 
-pub fn quantity(weight: u64, unit: Unit) -> String {
+pub fn with_unit(weight: u64, unit: Unit) -> String {
     match unit {
         Unit::Samples => pluralize(weight, "sample"),
         Unit::Events => pluralize(weight, "event"),

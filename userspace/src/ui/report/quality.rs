@@ -7,7 +7,7 @@ use super::numbers::{percent, pluralize, with_commas};
 use super::{loss_advice, runtime_advice};
 use crate::analysis::{Coverage, Defect, Quality};
 use crate::profile::python::NO_FRAMES_NOTE;
-use crate::profile::{File, FileKind, Info, Losses, Profile, StackEnd, SymbolStatus};
+use crate::profile::{File, FileKind, Info, Losses, Profile, SymbolStatus, UnwindStatus};
 
 /// Defects that affect a smaller share of the samples are not reported.
 const MIN_SHARE: f64 = 0.02;
@@ -185,14 +185,16 @@ fn why_broken(file: Option<&File>) -> String {
     format!("have a stack that stops in {name}, {cause}")
 }
 
-fn why_truncated(info: &Info, end: StackEnd, file: Option<&File>) -> Option<String> {
+fn why_truncated(info: &Info, end: UnwindStatus, file: Option<&File>) -> Option<String> {
     Some(match end {
-        StackEnd::PastCopy => why_past_copy(info),
-        StackEnd::TooDeep => "have more frames than the limit, and are under [truncated]".into(),
-        StackEnd::Broken => why_broken(file),
+        UnwindStatus::PastCopy => why_past_copy(info),
+        UnwindStatus::TooDeep => {
+            "have more frames than the limit, and are under [truncated]".into()
+        }
+        UnwindStatus::Broken => why_broken(file),
         // `file` is set only if the stack stops in JIT code. In an imported profile (empty
         // `unwind`), JIT code may be a legitimate stack root.
-        StackEnd::Unknown if file.is_some() && !info.unwind.is_empty() => why_broken(file),
+        UnwindStatus::Unknown if file.is_some() && !info.unwind.is_empty() => why_broken(file),
         _ => match (&*info.unwind, &*info.backend) {
             // A note stored with the recording already says that no stacks were recorded.
             ("none", _) => return None,

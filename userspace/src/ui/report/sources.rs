@@ -90,9 +90,9 @@ impl Sources {
 
     fn open(&mut self, path: &Name) -> Option<(Vec<u8>, Vec<usize>)> {
         let SourceFile { text, modified } = (self.read)(path)?;
-        if let Some((_, event)) = self.max_mtime.as_ref().filter(|(time, _)| modified > *time) {
+        if let Some((_, moment)) = self.max_mtime.as_ref().filter(|(time, _)| modified > *time) {
             self.warnings.push(format!(
-                "{path} has changed since {event}, according to its mtime, so its text is \
+                "{path} has changed since {moment}, according to its mtime, so its text is \
                  not shown: build and record again."
             ));
             return None;

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{duration, percent, pluralize, quantity, size, with_commas};
+use super::numbers::{duration, percent, pluralize, size, with_commas, with_unit};
 use super::{Style, truncated};
 use crate::analysis::{CallTree, FunctionCost, Group, GroupBy, Measure, Selection, busiest};
 use crate::formats::iso_date;
@@ -17,7 +17,7 @@ pub fn headline(selection: &Selection, call_tree: &CallTree) -> String {
         "" => String::new(),
         target => format!("{}: ", truncated(target.into(), 60)),
     };
-    line += &quantity(call_tree.total_weight(), *unit);
+    line += &with_unit(call_tree.total_weight(), *unit);
     if &**name != "samples" {
         line += &format!(" of {name}");
     }
@@ -66,7 +66,7 @@ pub fn recorded_line(info: &Info) -> Option<String> {
 }
 
 /// Lists the busiest processes or threads, unless a single one dominates.
-pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
+pub fn busiest_line(selection: &Selection, total: u64) -> Option<String> {
     const DOMINANT_PERCENT: u64 = 90;
     const MAX_LISTED: usize = 3;
     if selection.profile.threads.len() < 2 {
@@ -75,7 +75,7 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
     let line = |(by, noun, plural): (GroupBy, &str, &str)| {
         let groups = busiest(selection, by);
         if u128::from(groups.first()?.weight) * 100
-            >= u128::from(whole) * u128::from(DOMINANT_PERCENT)
+            >= u128::from(total) * u128::from(DOMINANT_PERCENT)
         {
             return None;
         }
@@ -84,7 +84,7 @@ pub fn busiest_line(selection: &Selection, whole: u64) -> Option<String> {
                 GroupBy::Process => group.process_name.as_ref().unwrap_or(&group.name),
                 _ => &group.name,
             };
-            format!("{name} {}", percent(group.weight, whole))
+            format!("{name} {}", percent(group.weight, total))
         };
         let listed = groups.iter().take(MAX_LISTED).map(share);
         let ellipsis = (groups.len() > MAX_LISTED).then(|| "…".into());

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use unicode_width::UnicodeWidthStr;
 
-use super::numbers::{amount, percent, size, unit_name};
+use super::numbers::{percent, size, unit_name, weight_cell};
 use super::{Style, truncated};
 use crate::analysis::{CallTree, FunctionCost, Kind, Symbol};
 use crate::profile::KERNEL;
@@ -44,7 +44,7 @@ impl NumberColumns {
 
 pub struct Table<'a> {
     pub headings: Vec<&'static str>,
-    pub subject: &'static str,
+    pub name_heading: &'static str,
     pub rows: Vec<(Vec<String>, &'a Symbol)>,
 }
 
@@ -55,13 +55,14 @@ impl Table<'_> {
             return Ok(());
         }
         let columns = NumberColumns::new(&self.headings, self.rows.iter().map(|(cells, _)| cells));
-        let (names, files) = self.widths(style.remaining(columns.width()));
-        let available = style.remaining(columns.width() + if files > 0 { files + 2 } else { 0 });
+        let (name_width, file_width) = self.widths(style.remaining(columns.width()));
+        let available =
+            style.remaining(columns.width() + if file_width > 0 { file_width + 2 } else { 0 });
         let heading = format!(
-            "{}{:names$}  {}",
+            "{}{:name_width$}  {}",
             columns.line(&self.headings),
-            self.subject,
-            if files > 0 { "File" } else { "" }
+            self.name_heading,
+            if file_width > 0 { "File" } else { "" }
         );
         writeln!(out, "{}", style.bold(heading.trim_end()))?;
         for (cells, symbol) in &self.rows {
@@ -69,9 +70,14 @@ impl Table<'_> {
             let coloured = style.symbol(symbol, &name);
             write!(out, "{}{coloured}", columns.line(cells))?;
             let file = file_of(symbol);
-            if files > 0 && !file.is_empty() {
-                let gap = names.saturating_sub(name.width());
-                write!(out, "{:gap$}  {}", "", style.dim(truncated(file, files)))?;
+            if file_width > 0 && !file.is_empty() {
+                let gap = name_width.saturating_sub(name.width());
+                write!(
+                    out,
+                    "{:gap$}  {}",
+                    "",
+                    style.dim(truncated(file, file_width))
+                )?;
             }
             writeln!(out)?;
         }
@@ -82,7 +88,7 @@ impl Table<'_> {
     fn widths(&self, available: usize) -> (usize, usize) {
         let symbols = || self.rows.iter().map(|&(_, symbol)| symbol);
         let names = symbols().map(|symbol| symbol.label(available).width());
-        let names = names.fold(self.subject.width(), usize::max);
+        let names = names.fold(self.name_heading.width(), usize::max);
         let file_widths = symbols().map(|it| file_of(it).width());
         let widest_file = file_widths.max().filter(|&width| width > 0);
         let wanted = widest_file.map_or(0, |width| width.max("File".len()));
@@ -126,12 +132,12 @@ pub fn write_functions(
         let mut cells = vec![
             percent(cost.self_weight, whole),
             percent(cost.total, whole),
-            amount(cost.self_weight, unit),
+            weight_cell(cost.self_weight, unit),
         ];
         if has_waits {
             cells.extend([cost.sleeping, cost.preempted].map(|time| match time {
                 0 => String::new(),
-                _ => amount(time, unit),
+                _ => weight_cell(time, unit),
             }));
         }
         cells.extend(has_reads.then(|| size(cost.bytes)));
@@ -140,7 +146,7 @@ pub fn write_functions(
     let is_file = |cost: &FunctionCost| call_tree.symbol(cost.symbol).kind == Kind::Disk;
     let table = Table {
         headings,
-        subject: "Function",
+        name_heading: "Function",
         rows: functions.iter().filter(|c| !is_file(c)).map(row).collect(),
     };
     table.write(style, out)
@@ -172,14 +178,14 @@ pub fn write_files(
     let row = |cost: &FunctionCost| {
         let mut cells = vec![
             percent(cost.total, call_tree.total_weight()),
-            amount(cost.total, call_tree.measure.unit),
+            weight_cell(cost.total, call_tree.measure.unit),
         ];
         cells.extend(has_reads.then(|| size(cost.bytes)));
         (cells, call_tree.symbol(cost.symbol))
     };
     let table = Table {
         headings,
-        subject: "File read",
+        name_heading: "File read",
         rows: files(call_tree).iter().take(limit).map(row).collect(),
     };
     table.write(style, out)

@@ -6,8 +6,8 @@ use unicode_width::UnicodeWidthStr;
 
 use super::*;
 use crate::profile::{
-    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Info, Name, Sample, StackEnd,
-    StackId, SymbolStatus, Thread, Unit,
+    Builder, EMPTY_STACK, EventKind, File, FileKind, Function, Info, Name, Sample, StackId,
+    SymbolStatus, Thread, Unit, UnwindStatus,
 };
 
 const MS: u64 = 1_000_000;
@@ -48,16 +48,16 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
     });
     for &(event, frames, weight, bytes) in samples {
         let stack = add_stack(&mut builder, "app", frames);
-        let end = if frames.starts_with("main") {
-            StackEnd::Complete
+        let status = if frames.starts_with("main") {
+            UnwindStatus::Complete
         } else {
-            StackEnd::PastCopy
+            UnwindStatus::PastCopy
         };
         builder.profile.samples.push(Sample {
             event,
             weight,
             bytes,
-            end,
+            status,
             ..Sample::new(thread, stack)
         });
     }

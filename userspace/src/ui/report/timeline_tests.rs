@@ -10,7 +10,7 @@ use super::*;
 use crate::formats::export::{self, Format as Export};
 use crate::formats::{ImportOptions, syscap};
 use crate::profile::{
-    Builder, EventKind, Name, Process, Sample, StackEnd, Thread, ThreadId, Unit, Wakeup,
+    Builder, EventKind, Name, Process, Sample, Thread, ThreadId, Unit, UnwindStatus, Wakeup,
 };
 
 pub const CPU: u8 = 0;
@@ -60,7 +60,7 @@ impl Recording {
             time,
             weight,
             event,
-            end: StackEnd::Complete,
+            status: UnwindStatus::Complete,
             ..Sample::new(thread, add_stack(&mut self.0, "/bin/server", frames))
         };
         self.0.profile.samples.push(sample);

@@ -174,13 +174,13 @@ impl<'a> Printer<'a> {
                 chain: Vec::new(),
             })
         };
-        let is_everything = tree[ROOT].call.symbol() == call_tree.root_symbol();
-        let tops = if is_everything && tree[ROOT].self_weight == 0 {
+        let is_whole_profile = tree[ROOT].call.symbol() == call_tree.root_symbol();
+        let roots = if is_whole_profile && tree[ROOT].self_weight == 0 {
             children(ROOT)
         } else {
             vec![ROOT]
         };
-        let mut pending: Vec<Row> = rows_for(tops, 0).collect();
+        let mut pending: Vec<Row> = rows_for(roots, 0).collect();
         let mut rows = Vec::new();
         while let Some(row) = pending.pop().filter(|_| rows.len() < max_rows) {
             let mut node = row.node;

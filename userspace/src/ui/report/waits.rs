@@ -36,7 +36,7 @@ pub fn ensure_has_waits(selection: &Selection) -> Result<()> {
 }
 
 /// Returns the wait sites to show, and how many there were before limiting the list.
-pub fn sites_to_show(report: &Report, default: usize) -> (Vec<WaitSite>, usize) {
+pub fn sites_to_show(report: &Report, default_limit: usize) -> (Vec<WaitSite>, usize) {
     let mut sites = wait_sites(report.selection);
     if report.has_function_filter {
         let is_wanted = |id: &FunctionId| report.functions.iter().any(|it| it.symbol == id.0);
@@ -49,7 +49,7 @@ pub fn sites_to_show(report: &Report, default: usize) -> (Vec<WaitSite>, usize) 
         return (sites, count);
     }
     // Idle threads have the largest totals and must not push a stall off the list.
-    let mut rest = sites.split_off(default.min(count));
+    let mut rest = sites.split_off(default_limit.min(count));
     rest.retain(WaitSite::has_stall);
     rest.sort_by_key(|site| std::cmp::Reverse(site.longest.length));
     sites.extend(rest.into_iter().take(MAX_STALLS));

@@ -100,16 +100,20 @@ impl Top {
             std::thread::sleep(due.saturating_duration_since(Instant::now()));
             let has_ended = self.target.has_exited();
             let ranking = Ranking::new(self.refresh()?, self.options.cpu_mode)?;
-            writeln!(out, "{}", text::header(&self.status, &ranking))?;
+            writeln!(out, "{}", text::status_line(&self.status, &ranking))?;
             if let Some(warning) = &self.status.warning {
                 writeln!(out, "{warning}")?;
             }
-            writeln!(out, "{}", text::heading(&ranking, 0, text::NAME_COLUMNS))?;
+            writeln!(
+                out,
+                "{}",
+                text::column_headings(&ranking, 0, text::NAME_COLUMNS)
+            )?;
             let sorted = ranking.sorted(0, self.options.min_samples.into());
             for row in sorted.iter().take(rows) {
                 let name = row.symbol.label(text::NAME_COLUMNS);
                 let (name, file) = (padded(&name, text::NAME_COLUMNS), &row.symbol.file);
-                let line = format!("{}{name}  {file}", text::numbers(&ranking, row, 0));
+                let line = format!("{}{name}  {file}", text::number_cells(&ranking, row, 0));
                 writeln!(out, "{}", line.trim_end())?;
             }
             writeln!(out)?;
@@ -140,24 +144,24 @@ impl Top {
             screen.draw(|frame| state.draw(frame, &self.status, &ranking, &detail))?;
             let key = screen.key(due.saturating_duration_since(Instant::now()))?;
             let request = key.and_then(|key| state.press(key, &ranking));
-            let mut is_stale = false;
+            let mut must_refresh = false;
             match request {
                 Some(Request::Quit) => return Ok(()),
                 Some(Request::Save) => state.message = Some(Name::new(save(&profile)).into()),
                 Some(Request::Reset) => {
                     self.collector.reset();
-                    (self.last_progress, is_stale) = (Default::default(), true);
+                    (self.last_progress, must_refresh) = (Default::default(), true);
                 }
                 Some(Request::Recompute) | None => {}
             }
             if Instant::now() >= due {
                 due = Instant::now() + self.options.refresh;
-                is_stale |= !state.is_paused;
+                must_refresh |= !state.is_paused;
             }
-            if is_stale {
+            if must_refresh {
                 profile = self.refresh()?;
             }
-            if is_stale || request == Some(Request::Recompute) {
+            if must_refresh || request == Some(Request::Recompute) {
                 ranking = Ranking::new(profile.clone(), state.cpu_mode)?;
             }
         }

@@ -124,14 +124,14 @@ impl Ranking {
         Selection::new(&self.profile, &filter)
     }
 
-    pub fn count(&self, row: &Row, column: usize) -> f64 {
+    pub fn sample_count(&self, row: &Row, column: usize) -> f64 {
         row.shares[column] * self.columns[column].samples
     }
 
     /// Returns the rows with at least `min_samples` of any event, hottest in `column` first.
     pub fn sorted(&self, column: usize, min_samples: f64) -> Vec<&Row> {
         let has_enough = |row: &&Row| {
-            (0..self.columns.len()).any(|it| self.count(row, it).round() >= min_samples)
+            (0..self.columns.len()).any(|it| self.sample_count(row, it).round() >= min_samples)
         };
         let mut rows: Vec<_> = self.rows.iter().filter(has_enough).collect();
         rows.sort_by(|a, b| b.shares[column].total_cmp(&a.shares[column]));
@@ -165,7 +165,7 @@ impl Ranking {
                     Position::Line(file, line) => {
                         format!("{}:{line}", file.rsplit('/').next().unwrap_or(file))
                     }
-                    Position::Offset(offset) => (profile.info.kernel_symbol(name, *offset))
+                    Position::Address(offset) => (profile.info.kernel_symbol(name, *offset))
                         .unwrap_or_else(|| format!("{offset:#x}")),
                 };
                 detail

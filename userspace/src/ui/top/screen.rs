@@ -111,7 +111,7 @@ impl State {
         let one = Constraint::Length(1);
         let [header, flags_area, body, footer] =
             Layout::vertical([one, one, Constraint::Fill(1), one]).areas(frame.area());
-        let title = Line::from(text::header(status, ranking));
+        let title = Line::from(text::status_line(status, ranking));
         frame.render_widget(title.style(Style::new().bold()), header);
         let flags = [
             self.is_paused.then(|| "[paused] ".into()),
@@ -149,12 +149,13 @@ impl State {
         const FILE_COLUMNS: usize = 18;
         let [heading, body] =
             Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
-        let taken =
-            text::heading(ranking, self.sort_column, 0).width() - "Function".len() - "File".len();
+        let numbers_width = text::column_headings(ranking, self.sort_column, 0).width()
+            - "Function".len()
+            - "File".len();
         let name_width = usize::from(area.width)
-            .saturating_sub(taken + FILE_COLUMNS)
+            .saturating_sub(numbers_width + FILE_COLUMNS)
             .max(16);
-        let title = Line::from(text::heading(ranking, self.sort_column, name_width));
+        let title = Line::from(text::column_headings(ranking, self.sort_column, name_width));
         frame.render_widget(title.style(Style::new().bold()), heading);
         let (rows, index) = self.rows(ranking);
         if rows.is_empty() {
@@ -169,7 +170,7 @@ impl State {
                 _ => Style::new(),
             };
             Line::from_iter([
-                Span::raw(text::numbers(ranking, row, self.sort_column)),
+                Span::raw(text::number_cells(ranking, row, self.sort_column)),
                 Span::styled(format!("{}  ", padded(&name, name_width)), style),
                 Span::styled(row.symbol.file.to_string(), Style::new().dim()),
             ])

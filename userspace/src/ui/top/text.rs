@@ -19,7 +19,7 @@ pub struct Status {
     pub warning: Option<String>,
 }
 
-pub fn header(status: &Status, ranking: &Ranking) -> String {
+pub fn status_line(status: &Status, ranking: &Ranking) -> String {
     let (target, backend) = (&status.target, &status.backend);
     format!(
         "{} samples/s, {:.1}% kernel, {} lost, {backend} backend, {target}",
@@ -34,7 +34,7 @@ fn width(ranking: &Ranking, column: usize) -> usize {
 }
 
 /// Formats the headings. With several events, `*` marks the sort column.
-pub fn heading(ranking: &Ranking, sort_column: usize, name_columns: usize) -> String {
+pub fn column_headings(ranking: &Ranking, sort_column: usize, name_columns: usize) -> String {
     let mut line = String::new();
     for (index, column) in ranking.columns.iter().enumerate() {
         let mark = if index == sort_column && ranking.columns.len() > 1 {
@@ -51,7 +51,7 @@ pub fn heading(ranking: &Ranking, sort_column: usize, name_columns: usize) -> St
     )
 }
 
-pub fn numbers(ranking: &Ranking, row: &Row, sort_column: usize) -> String {
+pub fn number_cells(ranking: &Ranking, row: &Row, sort_column: usize) -> String {
     let mut line = String::new();
     for (index, &share) in row.shares.iter().enumerate() {
         let cell = if share > 0.0 {
@@ -61,6 +61,6 @@ pub fn numbers(ranking: &Ranking, row: &Row, sort_column: usize) -> String {
         };
         line += &format!("{cell:>0$}", width(ranking, index));
     }
-    let samples = with_commas(ranking.count(row, sort_column).round() as u64);
+    let samples = with_commas(ranking.sample_count(row, sort_column).round() as u64);
     format!("{line} {samples:>8}  ")
 }

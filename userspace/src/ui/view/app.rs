@@ -33,7 +33,7 @@ pub enum Mode {
     Searching,
     /// The file name typed so far.
     Saving(String),
-    Picking(RangePicker),
+    PickingTime(RangePicker),
     /// A question, and the request that `y` confirms.
     Confirming(String, Request),
     /// A pop-up's title and paragraphs. Any key closes it.
@@ -123,7 +123,7 @@ impl App {
             (Mode::Searching, KeyCode::Esc) => self.back()?,
             (Mode::Searching, KeyCode::Enter | KeyCode::Down | KeyCode::Tab) => {}
             (Mode::Searching, _) => {
-                let mut text = self.search.text.clone();
+                let mut text = self.search.query.clone();
                 keys::edit_line(&mut text, key);
                 self.set_search(&text);
                 self.panes.select(None);
@@ -142,7 +142,7 @@ impl App {
                 keys::edit_line(&mut name, key);
                 self.mode = Mode::Saving(name);
             }
-            (Mode::Picking(picker), _) => self.pick(picker, command)?,
+            (Mode::PickingTime(picker), _) => self.press_in_picker(picker, command)?,
             (Mode::Pager(pager), _) => self.press_in_pager(pager, command),
         }
         Ok(None)
@@ -182,7 +182,7 @@ impl App {
             Command::Groups => self.open(PagerContent::Groups(GroupBy::Process)),
             Command::Waits => self.open(PagerContent::Waits),
             Command::Time if self.strip.has_timestamps() => {
-                self.mode = Mode::Picking(self.strip.picker(self.filter.time.as_ref()));
+                self.mode = Mode::PickingTime(self.strip.picker(self.filter.time.as_ref()));
             }
             Command::Time => self.message = Some("This profile has no timestamps.".into()),
             Command::AllTime => self.change_filter(self.filter.event.clone(), None)?,
@@ -200,7 +200,7 @@ impl App {
         Ok(None)
     }
 
-    fn pick(&mut self, mut picker: RangePicker, command: Option<Command>) -> Result<()> {
+    fn press_in_picker(&mut self, mut picker: RangePicker, command: Option<Command>) -> Result<()> {
         let event = self.filter.event.clone();
         match command {
             Some(Command::Move(motion)) => self.strip.step(&mut picker, motion),
@@ -212,7 +212,7 @@ impl App {
             Some(Command::Time | Command::Back | Command::Quit) => return Ok(()),
             _ => {}
         }
-        self.mode = Mode::Picking(picker);
+        self.mode = Mode::PickingTime(picker);
         Ok(())
     }
 
@@ -236,7 +236,7 @@ impl App {
     }
 
     fn press_in_pager(&mut self, mut pager: Pager, command: Option<Command>) {
-        match (command, pager.subject) {
+        match (command, pager.content) {
             (Some(Command::Move(motion)), _) => pager.step(motion),
             (Some(Command::Groups | Command::NextPane), PagerContent::Groups(by)) => {
                 let all = GroupBy::value_variants().iter();
@@ -305,16 +305,16 @@ impl App {
     }
 
     fn refilter(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
-        let other_event = event != self.filter.event;
-        if !other_event && time == self.filter.time {
+        let is_new_event = event != self.filter.event;
+        if !is_new_event && time == self.filter.time {
             return Ok(());
         }
         (self.filter.event, self.filter.time) = (event, time);
-        if other_event {
+        if is_new_event {
             self.strip = activity_strip(&self.profile, &self.filter)?;
         }
         (self.call_tree, self.headline) = analyse(&self.profile, &self.filter)?;
-        self.search = Search::new(&self.search.text, &self.call_tree);
+        self.search = Search::new(&self.search.query, &self.call_tree);
         self.panes.load(&self.call_tree, &self.search);
         self.flame = Flame::default();
         Ok(())
@@ -326,7 +326,7 @@ impl App {
             time: self.filter.time.clone(),
             selected: self.panes.selected(),
             focus: self.panes.focus,
-            search: self.search.text.clone(),
+            search: self.search.query.clone(),
             flame: self.flame,
             shows_flame_graph: self.shows_flame_graph,
         });

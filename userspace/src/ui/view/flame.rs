@@ -28,11 +28,11 @@ struct FlameBox {
 
 impl Flame {
     /// Returns the boxes that are at least one column wide, callers first, then left to right.
-    fn tiles(&self, call_tree: &CallTree) -> Vec<FlameBox> {
+    fn boxes(&self, call_tree: &CallTree) -> Vec<FlameBox> {
         let (tree, width) = (&call_tree.tree, self.area.width.max(1));
         let mut callers: Vec<NodeId> = tree.ancestry(self.zoom).skip(1).collect();
         callers.reverse();
-        let mut tiles: Vec<FlameBox> = (callers.iter().enumerate())
+        let mut boxes: Vec<FlameBox> = (callers.iter().enumerate())
             .map(|(depth, &node)| FlameBox {
                 node,
                 depth,
@@ -50,7 +50,7 @@ impl Flame {
             if left == right {
                 continue;
             }
-            tiles.push(FlameBox {
+            boxes.push(FlameBox {
                 node,
                 depth,
                 left,
@@ -63,7 +63,7 @@ impl Flame {
             }
             pending[first..].reverse();
         }
-        tiles
+        boxes
     }
 
     /// Moves the cursor to the symbol's heaviest box, unless it is already on that symbol.
@@ -96,9 +96,9 @@ impl Flame {
             Motion::Last => down(usize::MAX),
             Motion::Left | Motion::Right => {
                 let depth = tree.ancestry(self.cursor).count() - 1;
-                let tiles = self.tiles(call_tree).into_iter();
-                let level = tiles.filter(|tile| tile.depth == depth);
-                let mut level: Vec<NodeId> = level.map(|tile| tile.node).collect();
+                let boxes = self.boxes(call_tree).into_iter();
+                let level = boxes.filter(|flame_box| flame_box.depth == depth);
+                let mut level: Vec<NodeId> = level.map(|flame_box| flame_box.node).collect();
                 if motion == Motion::Left {
                     level.reverse();
                 }
@@ -111,16 +111,20 @@ impl Flame {
     pub fn draw(&mut self, area: Rect, context: &DrawContext, buffer: &mut Buffer) {
         let tree = &context.call_tree.tree;
         self.area = area;
-        let mut tiles = self.tiles(context.call_tree);
-        if !tiles.iter().any(|tile| tile.node == self.cursor) {
+        let mut boxes = self.boxes(context.call_tree);
+        if !boxes.iter().any(|flame_box| flame_box.node == self.cursor) {
             // Zoom to the outermost caller under which the cursor's box is wide enough to draw.
             let max_total = (tree[self.cursor].total).saturating_mul(u64::from(area.width / 2));
             let callers = tree.ancestry(self.cursor);
             let candidates = callers.take_while(|&id| tree[id].total <= max_total);
             self.zoom = candidates.last().unwrap_or(self.cursor);
-            tiles = self.tiles(context.call_tree);
+            boxes = self.boxes(context.call_tree);
         }
-        let levels = tiles.iter().map(|tile| tile.depth + 1).max().unwrap_or(0);
+        let levels = boxes
+            .iter()
+            .map(|flame_box| flame_box.depth + 1)
+            .max()
+            .unwrap_or(0);
         let depth = tree.ancestry(self.cursor).count() - 1;
         // First scroll to half a screen below the cursor, so that some of its callees are visible.
         // Then make sure that the cursor itself is.
@@ -129,15 +133,15 @@ impl Flame {
             self.scroll.scroll_into_view(levels, area.height);
         }
         let visible_levels = self.scroll.scroll_into_view(levels, area.height);
-        for tile in tiles
+        for flame_box in boxes
             .iter()
-            .filter(|tile| visible_levels.contains(&tile.depth))
+            .filter(|flame_box| visible_levels.contains(&flame_box.depth))
         {
-            let y = area.y + (tile.depth - visible_levels.start) as u16;
-            let rect = Rect::new(area.x + tile.left, y, tile.width, 1);
-            let symbol = tree[tile.node].call.symbol();
+            let y = area.y + (flame_box.depth - visible_levels.start) as u16;
+            let rect = Rect::new(area.x + flame_box.left, y, flame_box.width, 1);
+            let symbol = tree[flame_box.node].call.symbol();
             let mut style = context.flame(symbol);
-            if tile.node == self.cursor {
+            if flame_box.node == self.cursor {
                 style = style.add_modifier(Modifier::REVERSED | Modifier::BOLD);
             }
             buffer.set_style(rect, style);

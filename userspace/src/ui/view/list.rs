@@ -82,11 +82,13 @@ impl List<'_> {
         context: &DrawContext,
         buffer: &mut Buffer,
     ) {
-        let (border, frame) = match self.focused {
+        let (border, border_style) = match self.focused {
             true => (BorderType::Thick, context.accent()),
             false => (BorderType::Plain, Style::new().add_modifier(Modifier::DIM)),
         };
-        let mut block = Block::bordered().border_type(border).border_style(frame);
+        let mut block = Block::bordered()
+            .border_type(border)
+            .border_style(border_style);
         if visible.len() < count {
             let position = format!(" {}/{count} ", cursor + 1);
             block = block.title_bottom(ratatui::text::Line::from(position).right_aligned());

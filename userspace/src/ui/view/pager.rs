@@ -24,7 +24,7 @@ pub enum PagerContent {
 }
 
 pub struct Pager {
-    pub subject: PagerContent,
+    pub content: PagerContent,
     lines: Vec<String>,
     top: usize,
     /// The height at the last draw.
@@ -33,7 +33,7 @@ pub struct Pager {
 
 impl Pager {
     pub fn new(
-        subject: PagerContent,
+        content: PagerContent,
         selection: &Selection,
         call_tree: &CallTree,
         search: &SearchOptions,
@@ -46,7 +46,7 @@ impl Pager {
             min_percent: Some(0.0),
             ..Options::default()
         };
-        match subject {
+        match content {
             PagerContent::Groups(by) => {
                 options.by = Some(by);
                 options.limit = Some(MAX_GROUPS);
@@ -59,7 +59,7 @@ impl Pager {
             }
         }
         let mut report = Report::new(selection, call_tree, &options)?;
-        if let PagerContent::Instructions(symbol) | PagerContent::Lines(symbol) = subject {
+        if let PagerContent::Instructions(symbol) | PagerContent::Lines(symbol) = content {
             report = report.for_symbol(symbol);
         }
         let mut text = Vec::new();
@@ -70,7 +70,7 @@ impl Pager {
         let hottest = lines.iter().position(|line| line.contains(HOTTEST_MARK));
         let off_screen = hottest.filter(|&line| line >= height);
         Ok(Self {
-            subject,
+            content,
             top: off_screen.map_or(0, |line| (line - height / 2).min(lines.len() - height)),
             lines,
             height,
@@ -85,7 +85,7 @@ impl Pager {
     pub fn draw(&mut self, area: Rect, context: &DrawContext, buffer: &mut Buffer) {
         self.height = area.height.into();
         // The column headings do not scroll.
-        let headings = match self.subject {
+        let headings = match self.content {
             PagerContent::Waits => 0,
             PagerContent::Groups(_) => 1,
             PagerContent::Instructions(_) | PagerContent::Lines(_) => 2,

@@ -11,7 +11,7 @@ use super::keys::Motion;
 use super::list::{Cursor, List, Row};
 use super::search::Search;
 use super::tree_pane::TreePane;
-use crate::analysis::{CallTree, Cost, FunctionCost, SymbolId};
+use crate::analysis::{CallTree, CallerCost, FunctionCost, SymbolId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pane {
@@ -44,7 +44,7 @@ pub struct Panes {
 
 /// The callers and descendants panes of the selected function.
 struct Related {
-    callers: Vec<Cost>,
+    callers: Vec<CallerCost>,
     cursor: Cursor,
     descendants: TreePane,
 }

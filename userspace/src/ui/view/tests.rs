@@ -47,10 +47,10 @@ struct TestUi {
 
 impl TestUi {
     fn new() -> Self {
-        Self::of(profile(), 80, 24)
+        Self::with_size(profile(), 80, 24)
     }
 
-    fn of(profile: Profile, columns: u16, rows: u16) -> Self {
+    fn with_size(profile: Profile, columns: u16, rows: u16) -> Self {
         Self {
             app: App::new(profile, Filter::default()).unwrap(),
             terminal: Terminal::new(TestBackend::new(columns, rows)).unwrap(),
@@ -151,7 +151,7 @@ fn a_box_too_narrow_to_see_is_zoomed_in_on() {
 #[test]
 fn minor_callees_share_a_row_until_expanded() {
     let profile = folded::read(&b"main;hot 96\nmain;a 2\nmain;b 2\n"[..]).unwrap();
-    let mut ui = TestUi::of(profile, 80, 24);
+    let mut ui = TestUi::with_size(profile, 80, 24);
     assert!(ui.press("\tG").contains("4.0%    ▸ … 2 more"));
     assert!(ui.press("\nj").contains("self 2.0%: b"));
 }
@@ -181,7 +181,7 @@ fn the_tree_of_all_callers() {
 fn the_detail_line_shows_a_long_name_in_full() {
     let name = format!("app::Map<{}>::find(End)", "Key, ".repeat(30));
     let profile = folded::read(format!("main;{name} 1").as_bytes()).unwrap();
-    let screen = TestUi::of(profile, 80, 24).press("j");
+    let screen = TestUi::with_size(profile, 80, 24).press("j");
     assert_shows(&screen, " app::Map::find ");
     assert_shows(&screen, ">::find(End)");
 }
@@ -192,7 +192,7 @@ fn a_wait_fills_the_strip_for_as_long_as_it_lasts() {
     profile.info.events[0].unit = crate::profile::Unit::Microseconds;
     profile.samples.truncate(1);
     profile.samples[0].weight = 500_000;
-    let screen = TestUi::of(profile, 80, 24).screen();
+    let screen = TestUi::with_size(profile, 80, 24).screen();
     assert_shows(&screen, &format!("0 {}  ", "█".repeat(34)));
 }
 
@@ -240,7 +240,7 @@ fn no_keys_panic_at_any_size() {
         profile
             .samples
             .truncate([0, 1, 1000, 1000][seed as usize % 4]);
-        let mut ui = TestUi::of(profile, 80, 24);
+        let mut ui = TestUi::with_size(profile, 80, 24);
         for _ in 0..10 {
             let typed: String = (0..12).map(|_| keys[random.usize(..keys.len())]).collect();
             let screen = ui.press(&typed);

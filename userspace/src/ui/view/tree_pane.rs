@@ -38,27 +38,27 @@ struct Line {
 
 impl TreePane {
     pub fn new(call_tree: &CallTree, tree: Tree) -> Self {
-        let mut outline = Self {
+        let mut pane = Self {
             tree,
             open: FxHashSet::default(),
             minor_expanded: FxHashSet::default(),
             rows: Vec::new(),
             cursor: Cursor::default(),
         };
-        let whole = outline.tree[ROOT].total;
+        let whole = pane.tree[ROOT].total;
         let (mut closed, mut rows) = (BinaryHeap::from([(whole, ROOT)]), 1);
         while let Some((total, node)) = closed.pop()
             && rows < INITIAL_ROWS
             && total >= whole / MINOR_RATIO
         {
-            outline.open.insert(node);
-            let lines = outline.lines_under(node, 0, call_tree);
+            pane.open.insert(node);
+            let lines = pane.lines_under(node, 0, call_tree);
             rows += lines.len();
             let callees = lines.iter().filter(|line| line.minor.is_none());
-            closed.extend(callees.map(|line| (outline.tree[line.node].total, line.node)));
+            closed.extend(callees.map(|line| (pane.tree[line.node].total, line.node)));
         }
-        outline.list_rows(call_tree);
-        outline
+        pane.rebuild_rows(call_tree);
+        pane
     }
 
     pub fn root(&self) -> SymbolId {
@@ -87,7 +87,7 @@ impl TreePane {
         heavy.chain([rest]).collect()
     }
 
-    fn list_rows(&mut self, call_tree: &CallTree) {
+    fn rebuild_rows(&mut self, call_tree: &CallTree) {
         self.rows.clear();
         let mut pending = vec![Line {
             node: ROOT,
@@ -120,7 +120,7 @@ impl TreePane {
             let only_child = |&node: &NodeId| self.tree.children(node).exactly_one().ok();
             (self.open).extend(std::iter::successors(Some(node), only_child));
         }
-        self.list_rows(call_tree);
+        self.rebuild_rows(call_tree);
     }
 
     pub fn step(&mut self, motion: Motion, call_tree: &CallTree) {
@@ -139,13 +139,13 @@ impl TreePane {
     pub fn draw(&mut self, list: &List, context: &DrawContext, buffer: &mut Buffer) {
         let visible = self.cursor.scroll_into_view(self.rows.len(), list.height());
         // Scroll horizontally, so that the levels around the cursor remain distinguishable.
-        let widest = usize::from(list.name_width()).saturating_sub(NAME_COLUMNS);
+        let max_indent = usize::from(list.name_width()).saturating_sub(NAME_COLUMNS);
         let depths = || self.rows[visible.clone()].iter().map(|line| line.depth);
-        let needed = depths().max().unwrap_or(0).saturating_sub(widest);
+        let shift_to_fit = depths().max().unwrap_or(0).saturating_sub(max_indent);
         let around_cursor = self.rows[self.cursor.index]
             .depth
-            .saturating_sub(widest / 2);
-        let shift = needed.min(around_cursor.max(depths().min().unwrap_or(0)));
+            .saturating_sub(max_indent / 2);
+        let shift = shift_to_fit.min(around_cursor.max(depths().min().unwrap_or(0)));
         let row = |index: usize| {
             let line = self.rows[index];
             let node = &self.tree[line.node];
@@ -154,7 +154,7 @@ impl TreePane {
                 Some(true) => '▾',
                 Some(false) => '▸',
             };
-            let indent = line.depth.saturating_sub(shift).min(widest);
+            let indent = line.depth.saturating_sub(shift).min(max_indent);
             let prefix = format!("{:indent$}{mark} ", "");
             match line.minor {
                 Some((count, total)) => Row {

@@ -18,7 +18,7 @@ use ratatui::widgets::{Block, Clear, Padding, Paragraph, Widget, Wrap};
 use super::app::{App, Mode};
 use super::drawing::{DrawContext, draw_text};
 use super::pager::PagerContent;
-use crate::ui::report::numbers::{duration, percent, pluralize, quantity, size};
+use crate::ui::report::numbers::{duration, percent, pluralize, size, with_unit};
 
 const MIN_COLUMNS: u16 = 40;
 const MIN_ROWS: u16 = 10;
@@ -68,7 +68,7 @@ pub fn draw(app: &mut App, ui_state: &UiState, frame: &mut Frame) {
     if ui_state.status_lines.is_empty() {
         draw_headline(app, top, &context, buffer);
         let picker = match app.mode {
-            Mode::Picking(picker) => Some(picker),
+            Mode::PickingTime(picker) => Some(picker),
             _ => None,
         };
         if app.strip.has_timestamps() {
@@ -131,7 +131,7 @@ fn details(app: &mut App) -> String {
     let symbol = call_tree.symbol(symbol);
     let mut parts = vec![format!(
         "{} ({}), self {}",
-        quantity(total, unit),
+        with_unit(total, unit),
         percent(total, call_tree.total_weight()),
         percent(self_weight, call_tree.total_weight()),
     )];
@@ -151,21 +151,21 @@ fn prompt(app: &App, live: bool) -> (String, bool) {
         let share = percent(app.search.weight, app.call_tree.total_weight());
         format!(
             "`{}` is on {share} of the stacks. Esc ends the search.",
-            app.search.text
+            app.search.query
         )
     };
     let text = match (&app.mode, &app.message) {
-        (Mode::Searching, _) => return (format!("Search: {}", app.search.text), true),
+        (Mode::Searching, _) => return (format!("Search: {}", app.search.query), true),
         (Mode::Saving(name), _) => return (format!("Save as: {name}"), true),
         (Mode::Confirming(question, _), _) => return (format!("{question} (y/n) "), true),
         (Mode::Popup(..), _) => "Any key closes this.".into(),
-        (Mode::Pager(pager), _) => match pager.subject {
+        (Mode::Pager(pager), _) => match pager.content {
             PagerContent::Groups(_) => "↑↓ scroll  p next breakdown  b back".into(),
             PagerContent::Instructions(_) => "↑↓ scroll  L source lines  b back".into(),
             PagerContent::Lines(_) => "↑↓ scroll  d instructions  b back".into(),
             PagerContent::Waits => "↑↓ scroll  b back".into(),
         },
-        (Mode::Picking(picker), _) => format!(
+        (Mode::PickingTime(picker), _) => format!(
             "{}  ←→ move  Space mark an end  Enter show  Esc cancel",
             app.strip.describe(&app.strip.time(*picker))
         ),

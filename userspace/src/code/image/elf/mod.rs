@@ -20,7 +20,7 @@ type Header32 = elf::FileHeader32<Endianness>;
 type Header64 = elf::FileHeader64<Endianness>;
 
 /// Limit on notes and on `.shstrtab`, which normally take a few kB at most.
-const MAX_SMALL_BYTES: u64 = 16 << 20;
+const MAX_METADATA_BYTES: u64 = 16 << 20;
 /// Limit on section headers and on program headers. A linked file has dozens.
 const MAX_HEADERS: u64 = 1 << 18;
 /// Limit on total symbol name length, as a multiple of the tables' size. Names can overlap in the
@@ -99,26 +99,27 @@ impl Elf {
         });
         let header = H::parse(data).ok()?;
         let endian = header.endian().ok()?;
-        let programs = (header.phnum(endian, data).ok())
+        let phdrs = (header.phnum(endian, data).ok())
             .filter(|&count| u64::from(count) <= MAX_HEADERS)
             .and_then(|_| header.program_headers(endian, data).ok())
             .unwrap_or_default();
         let of_kind = |kind| {
-            let found = programs.iter().filter(move |p| p.p_type(endian) == kind);
+            let found = phdrs.iter().filter(move |p| p.p_type(endian) == kind);
             found.map(|program| Segment {
                 offset: program.p_offset(endian).into(),
                 size: program.p_filesz(endian).into(),
                 address: program.p_vaddr(endian).into(),
             })
         };
-        let read_small = |(offset, size)| contents.read(offset, u64::min(size, MAX_SMALL_BYTES));
+        let read_metadata =
+            |(offset, size)| contents.read(offset, u64::min(size, MAX_METADATA_BYTES));
         let headers = (header.shnum(endian, data).ok())
             .filter(|&count| u64::from(count) <= MAX_HEADERS)
             .and_then(|_| header.section_headers(endian, data).ok());
         let has_bad_sections = headers.is_none();
         let headers = headers.unwrap_or_default();
         let names = (header.shstrndx(endian, data).ok())
-            .and_then(|index| read_small(headers.get(index as usize)?.file_range(endian)?))
+            .and_then(|index| read_metadata(headers.get(index as usize)?.file_range(endian)?))
             .unwrap_or_default();
         let section = |section: &H::SectionHeader| {
             let rest = names.get(section.sh_name(endian) as usize..);
@@ -141,14 +142,14 @@ impl Elf {
             .iter()
             .filter(|s| s.sh_type(endian) == elf::SHT_NOTE))
         .filter_map(|s| Some((s.file_range(endian)?, s.sh_addralign(endian))));
-        let in_segments = (programs.iter().filter(|p| p.p_type(endian) == elf::PT_NOTE))
+        let in_segments = (phdrs.iter().filter(|p| p.p_type(endian) == elf::PT_NOTE))
             .map(|p| (p.file_range(endian), p.p_align(endian)));
         let build_id = (in_sections.chain(in_segments).take(64))
-            .find_map(|(range, align)| find_build_id::<H>(endian, align, &read_small(range)?));
+            .find_map(|(range, align)| find_build_id::<H>(endian, align, &read_metadata(range)?));
         let is_code = |program: &&H::ProgramHeader| {
             program.p_type(endian) == elf::PT_LOAD && program.p_flags(endian).contains(elf::PF_X)
         };
-        let code = programs.iter().filter(is_code).map(|program| {
+        let code = phdrs.iter().filter(is_code).map(|program| {
             let start: u64 = program.p_vaddr(endian).into();
             start..start.saturating_add(program.p_filesz(endian).into())
         });

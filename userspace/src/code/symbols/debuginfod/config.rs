@@ -31,14 +31,14 @@ pub struct Config {
     pub headers: Vec<Header>,
 }
 
-fn path(variable: &str) -> Option<PathBuf> {
+fn env_path(variable: &str) -> Option<PathBuf> {
     env::var_os(variable)
         .filter(|value| !value.is_empty())
         .map(PathBuf::from)
 }
 
 /// Parses a limit from `variable`. Zero or less means no limit.
-fn limit(variable: &str, default: Option<u64>) -> Result<Option<u64>, String> {
+fn env_limit(variable: &str, default: Option<u64>) -> Result<Option<u64>, String> {
     let text = env::var_os(variable).unwrap_or_default();
     match text.to_string_lossy().trim() {
         "" => Ok(default),
@@ -72,15 +72,15 @@ pub fn servers() -> Vec<Server> {
 }
 
 fn cache() -> Option<PathBuf> {
-    let home = || path("HOME");
-    let deprecated = || Some(home()?.join(".debuginfod_client_cache")).filter(|it| it.is_dir());
-    let caches = || path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
-    (path("DEBUGINFOD_CACHE_PATH").or_else(deprecated))
-        .or_else(|| Some(caches()?.join("debuginfod_client")))
+    let home = || env_path("HOME");
+    let legacy_dir = || Some(home()?.join(".debuginfod_client_cache")).filter(|it| it.is_dir());
+    let cache_home = || env_path("XDG_CACHE_HOME").or_else(|| Some(home()?.join(".cache")));
+    (env_path("DEBUGINFOD_CACHE_PATH").or_else(legacy_dir))
+        .or_else(|| Some(cache_home()?.join("debuginfod_client")))
 }
 
 fn headers() -> Result<Vec<Header>, String> {
-    let Some(file) = path("DEBUGINFOD_HEADERS_FILE") else {
+    let Some(file) = env_path("DEBUGINFOD_HEADERS_FILE") else {
         return Ok(Vec::new());
     };
     let text = fs::read_to_string(file).map_err(|error| {
@@ -101,9 +101,9 @@ impl Config {
             servers: servers(),
             cache,
             miss_ttl: Duration::from_secs(miss_seconds.unwrap_or(DEFAULT_MISS_SECONDS)),
-            timeout: limit("DEBUGINFOD_TIMEOUT", Some(DEFAULT_TIMEOUT_SECONDS))?,
-            max_seconds: limit("DEBUGINFOD_MAXTIME", None)?,
-            max_bytes: limit("DEBUGINFOD_MAXSIZE", None)?,
+            timeout: env_limit("DEBUGINFOD_TIMEOUT", Some(DEFAULT_TIMEOUT_SECONDS))?,
+            max_seconds: env_limit("DEBUGINFOD_MAXTIME", None)?,
+            max_bytes: env_limit("DEBUGINFOD_MAXSIZE", None)?,
             headers: headers()?,
         })
     }

@@ -20,7 +20,7 @@ use crate::http;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Bytes that a server must send within [`Config::timeout`].
 const MIN_BYTES: u64 = 100 << 10;
-const POLL: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const CHUNK_BYTES: usize = 64 << 10;
 
 /// A chunk of the file. An empty chunk marks the end.
@@ -111,7 +111,7 @@ pub fn download(
     // The time and byte count at which the server last met the minimum transfer rate.
     let mut milestone = (started, 0);
     loop {
-        match chunks.recv_timeout(POLL) {
+        match chunks.recv_timeout(POLL_INTERVAL) {
             Ok(chunk) => {
                 let chunk = chunk?;
                 if chunk.is_empty() {
@@ -176,12 +176,12 @@ fn request(url: &str, config: &Config) -> Result<Box<dyn Read>, Failure> {
     let uri = uri.filter(|it| matches!(it.scheme_str(), Some("http" | "https")));
     let uri = uri.ok_or(Failure::BadUrl)?;
     // These timeouts only clean up an abandoned thread, so they expire after the caller's.
-    let later = |seconds: u64| Duration::from_secs(seconds.min(u32::MAX.into()) + 1);
+    let plus_a_second = |seconds: u64| Duration::from_secs(seconds.min(u32::MAX.into()) + 1);
     let client = http::client(&uri)
         .redirect_auth_headers(RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(CONNECT_TIMEOUT))
-        .timeout_per_read(config.timeout.map(later))
-        .timeout_global(config.max_seconds.map(later));
+        .timeout_per_read(config.timeout.map(plus_a_second))
+        .timeout_global(config.max_seconds.map(plus_a_second));
     let is_replaced = |(name, _): &http::Header| config.headers.iter().any(|it| it.0 == *name);
     let authorization = http::basic_authorization(&uri).filter(|it| !is_replaced(it));
     let mut request = client.build().new_agent().get(uri);

@@ -30,10 +30,10 @@ pub fn look_up(map: impl Read, checkpoints: &[Checkpoint], addresses: &[u64]) ->
         let Some((start, size, name)) = parse(&line) else {
             continue;
         };
-        let end = MAX_FILE_BYTES - input.get_ref().limit() - input.buffer().len() as u64;
-        let seen = checkpoints.get(checkpoints.partition_point(|it| it.size < end));
-        let loaded = 0..=seen.map_or(u64::MAX, |it| it.time);
-        if !histories.add((start, size), loaded, || Name::new(name)) {
+        let line_end = MAX_FILE_BYTES - input.get_ref().limit() - input.buffer().len() as u64;
+        let seen = checkpoints.get(checkpoints.partition_point(|it| it.size < line_end));
+        let load_time = 0..=seen.map_or(u64::MAX, |it| it.time);
+        if !histories.add((start, size), load_time, || Name::new(name)) {
             break;
         }
     }

@@ -173,16 +173,16 @@ fn first_interval(cx: &Context) -> Result<()> {
     let began = Instant::now();
     let session = cx.started(&setup)?;
     cx.in_child(|| {
-        let spent = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
-        while session.produced() == 0 && spent()? < PERIOD.mul_f64(0.7) {}
+        let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
+        while session.produced() == 0 && cpu_time()? < PERIOD.mul_f64(0.7) {}
         let periods = began.elapsed().div_duration_f64(PERIOD);
         ensure!(periods > 0.45, "the first sample took {periods:.2} periods");
         // In a stalled VM, timers fire late but in order. Once this new timer has fired, so has the
         // module's sampling timer, if it was due.
-        let later = TimerFd::new(timerfd::ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
+        let timer = TimerFd::new(timerfd::ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_NONBLOCK)?;
         let expiry = Expiration::OneShot(Duration::from_millis(1).into());
-        later.set(expiry, TimerSetTimeFlags::empty())?;
-        while later.wait() == Err(Errno::EAGAIN) {}
+        timer.set(expiry, TimerSetTimeFlags::empty())?;
+        while timer.wait() == Err(Errno::EAGAIN) {}
         ensure!(session.produced() > 0, "no sample came in 0.7 periods");
         Ok(())
     })

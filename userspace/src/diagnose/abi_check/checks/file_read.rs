@@ -79,7 +79,7 @@ fn read(cx: &Context, file: &File, first: usize, count: usize) -> Result<Vec<Rec
     })
 }
 
-fn only(mut records: Vec<Record>) -> Result<Record> {
+fn single(mut records: Vec<Record>) -> Result<Record> {
     equal(
         "the number of traces with the file's inode",
         records.len(),
@@ -105,7 +105,7 @@ fn missing_pages(cx: &Context) -> Result<()> {
     let file = cold_file(cx)?;
     // In pages. The second read includes the two that the first one cached, so five are missing.
     for (first, count, missing) in [(10, 2, 2), (8, 7, 5)] {
-        let sample = only(read(cx, file.as_file(), first, count)?)?.sample;
+        let sample = single(read(cx, file.as_file(), first, count)?)?.sample;
         equal(
             "`data_address`",
             sample.data_address,
@@ -118,7 +118,7 @@ fn missing_pages(cx: &Context) -> Result<()> {
 
 fn cached_pages(cx: &Context) -> Result<()> {
     let file = cold_file(cx)?;
-    only(read(cx, file.as_file(), 0, 4)?)?;
+    single(read(cx, file.as_file(), 0, 4)?)?;
     equal(
         "the number of traces",
         read(cx, file.as_file(), 0, 4)?.len(),
@@ -128,7 +128,7 @@ fn cached_pages(cx: &Context) -> Result<()> {
 
 fn identity(cx: &Context) -> Result<()> {
     let file = cold_file(cx)?;
-    let record = only(read(cx, file.as_file(), 0, 1)?)?;
+    let record = single(read(cx, file.as_file(), 0, 1)?)?;
     equal(
         "`device`",
         record.sample.device,
@@ -146,7 +146,7 @@ fn in_fault(cx: &Context) -> Result<()> {
     let file = cold_file(cx)?;
     equal(
         "IN_FAULT for a system call",
-        is_marked(&only(read(cx, file.as_file(), 0, 1)?)?),
+        is_marked(&single(read(cx, file.as_file(), 0, 1)?)?),
         false,
     )?;
     let file = cold_file(cx)?;

@@ -52,12 +52,12 @@ fn total_rate(cx: &Context) -> Result<()> {
 }
 
 fn memory(cx: &Context) -> Result<()> {
-    cx.may_disrupt("takes a quarter of the memory")?;
+    cx.require_disruptive("takes a quarter of the memory")?;
     let quarter = nix::sys::sysinfo::sysinfo()?.ram_total() / 4;
     let setup = Setup::new(&[clock(1)]).stack_bytes(256 << 10);
-    let (mut devices, mut each) = (Vec::new(), 0);
+    let (mut devices, mut per_session) = (Vec::new(), 0);
     while devices.len() < 32 {
-        let taken = each * devices.len() as u64;
+        let taken = per_session * devices.len() as u64;
         ensure!(
             taken <= quarter,
             "the rings have {taken} bytes, and a quarter is {quarter}"
@@ -66,12 +66,12 @@ fn memory(cx: &Context) -> Result<()> {
             .and_then(|device| Ok((setup.apply(&device)?, device)));
         let Ok((config, device)) = attempt else {
             ensure!(
-                each == 0 || taken + each > quarter / 2,
+                per_session == 0 || taken + per_session > quarter / 2,
                 "rejected with {taken} bytes in use"
             );
             return fails_with("one more session", attempt, Errno::ENOMEM);
         };
-        each = config.ring_bytes * u64::from(config.n_cpus);
+        per_session = config.ring_bytes * u64::from(config.n_cpus);
         devices.push(device);
     }
     Err(skip(

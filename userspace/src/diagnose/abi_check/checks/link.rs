@@ -62,13 +62,13 @@ fn register(cx: &Context) -> Result<()> {
 
 fn saved(cx: &Context) -> Result<()> {
     const LARGE: usize = 1 << 17;
-    let mut fixture = Fixture::with(new_memfd()?, 8 * (2 * LARGE + 16))?;
+    let mut fixture = Fixture::with_file(new_memfd()?, 8 * (2 * LARGE + 16))?;
     let large = LARGE as u32;
     let callers = [lr_rule(large, 1), FRAMED, Rule::Stop];
-    fixture.put(1, fixture.caller(0));
-    fixture.put(2 * LARGE - 2, fixture.stack_at(2 * LARGE + 4));
-    fixture.put(2 * LARGE - 1, fixture.caller(1));
-    fixture.put(2 * LARGE + 5, fixture.caller(2));
+    fixture.set_word(1, fixture.caller(0));
+    fixture.set_word(2 * LARGE - 2, fixture.stack_at(2 * LARGE + 4));
+    fixture.set_word(2 * LARGE - 1, fixture.caller(1));
+    fixture.set_word(2 * LARGE + 5, fixture.caller(2));
     let rows = table_page(lr_rule(large, large - 1), &callers);
     let record = record(cx, &mut fixture, &rows)?;
     same_words("addresses", &record.trace.addresses, &fixture.frames(3))?;
@@ -84,11 +84,11 @@ fn signal(cx: &Context) -> Result<()> {
     fixture.registers.bx = fixture.caller(0);
     let interrupted = fixture.code(function(2));
     // Registers 29 to 32 are the frame pointer, LR, `sp` and `pc`.
-    fixture.put(X0 + 29, fixture.stack_at(4));
-    fixture.put(X0 + 30, fixture.caller(3));
-    fixture.put(X0 + 31, fixture.stack_at(2));
-    fixture.put(X0 + 32, interrupted);
-    fixture.put(5, fixture.caller(4));
+    fixture.set_word(X0 + 29, fixture.stack_at(4));
+    fixture.set_word(X0 + 30, fixture.caller(3));
+    fixture.set_word(X0 + 31, fixture.stack_at(2));
+    fixture.set_word(X0 + 32, interrupted);
+    fixture.set_word(5, fixture.caller(4));
     let callers = [
         Rule::LinkSignal,
         Rule::Stop,
@@ -103,7 +103,7 @@ fn signal(cx: &Context) -> Result<()> {
 }
 
 fn goroutine(cx: &Context) -> Result<()> {
-    const ON_TOP: usize = 100;
+    const SYSTEM_STACK: usize = 100;
     const GOROUTINE: usize = 60;
     const FRAME: usize = 20;
     let by_sp = Rule::Link {
@@ -118,17 +118,17 @@ fn goroutine(cx: &Context) -> Result<()> {
     {
         let mut fixture = Fixture::new()?;
         if has_switched {
-            fixture.registers.sp = fixture.stack_at(ON_TOP);
-            fixture.put(ON_TOP, fixture.stack_at(GOROUTINE));
-            fixture.put(ON_TOP + 1, 8 * 30);
-            fixture.put(GOROUTINE + 1, fixture.stack_at(FRAME + 30));
+            fixture.registers.sp = fixture.stack_at(SYSTEM_STACK);
+            fixture.set_word(SYSTEM_STACK, fixture.stack_at(GOROUTINE));
+            fixture.set_word(SYSTEM_STACK + 1, 8 * 30);
+            fixture.set_word(GOROUTINE + 1, fixture.stack_at(FRAME + 30));
         } else {
             fixture.registers.sp = fixture.stack_at(FRAME - 2);
-            fixture.put(FRAME - 2, 0);
-            fixture.put(FRAME - 1, fixture.stack_at(FRAME));
+            fixture.set_word(FRAME - 2, 0);
+            fixture.set_word(FRAME - 1, fixture.stack_at(FRAME));
         }
-        fixture.put(FRAME, fixture.caller(0));
-        fixture.put(FRAME + 2, fixture.caller(1));
+        fixture.set_word(FRAME, fixture.caller(0));
+        fixture.set_word(FRAME + 2, fixture.caller(1));
         let rows = table_page(Rule::LinkGoroutine { size: 16 }, &[caller, Rule::Outermost]);
         expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(2))?;
     }
@@ -144,10 +144,10 @@ fn signed(cx: &Context) -> Result<()> {
     };
     let mut fixture = Fixture::new()?;
     fixture.registers.bx = fixture.caller(0) | signature;
-    fixture.put(0, fixture.stack_at(6));
-    fixture.put(1, fixture.caller(1) | signature);
+    fixture.set_word(0, fixture.stack_at(6));
+    fixture.set_word(1, fixture.caller(1) | signature);
     // Table unwinding stops at function 1, and the frame-pointer walk continues.
-    fixture.put(7, fixture.caller(2) | signature);
+    fixture.set_word(7, fixture.caller(2) | signature);
     let rows = table_page(lr_rule(0, 0), &[lr_rule(2, 1), Rule::Stop]);
     let record = record(cx, &mut fixture, &rows)?;
     same_words("addresses", &record.trace.addresses, &fixture.frames(3))

@@ -90,13 +90,13 @@ fn mprotect(cx: &Context) -> Result<()> {
 fn past_the_end(cx: &Context) -> Result<()> {
     let end = AREA_BYTES.next_multiple_of(page_size());
     let mapping = map(cx.open()?, 0, 4 * end).context("a longer mapping")?;
-    for (place, offset, expected) in [
+    for (position, offset, expected) in [
         ("in the last page", end - 8, None),
         ("in the next page", end, Some(Signal::SIGBUS)),
         ("far beyond", 4 * end - 8, Some(Signal::SIGBUS)),
     ] {
         let signal = fatal_signal(|| _ = mapping.load(offset))?;
-        equal(&format!("the signal {place}"), signal, expected)?;
+        equal(&format!("the signal {position}"), signal, expected)?;
     }
     Ok(())
 }

@@ -75,10 +75,10 @@ fn read_only(cx: &Context) -> Result<()> {
 /// Uses the C header's raw offsets, whereas the other checks use the Rust crate's accessors.
 fn layout(cx: &Context) -> Result<()> {
     // A low rate, so that the ring does not wrap if this process is delayed.
-    const SLOW: u64 = 10;
+    const SLOW_HZ: u64 = 10;
     let cpu = cpus()?[0];
     let workload = Workload::new(BUSY_LOOP.cpu(cpu))?;
-    let setup = Setup::new(&[Faults::EVENT, clock(SLOW)])
+    let setup = Setup::new(&[Faults::EVENT, clock(SLOW_HZ)])
         .thread(workload.pid())
         .cpu(cpu);
     let mut session = cx.started(&setup.stack_bytes(64))?;
@@ -96,7 +96,7 @@ fn layout(cx: &Context) -> Result<()> {
     let registers = workload.registers;
     let (number, tid) = (record.number, workload.pid() as u64);
     let mut expected = vec![number + 1, record.sample.time];
-    expected.extend([1 << 32 | tid, 64, 64 * number, 1_000_000_000 / SLOW]);
+    expected.extend([1 << 32 | tid, 64, 64 * number, 1_000_000_000 / SLOW_HZ]);
     expected.extend([registers.sp, registers.bp, registers.bx]);
     expected.resize(16, 0);
     same_words("the sample's words", &found, &expected)?;

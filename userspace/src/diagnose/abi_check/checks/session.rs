@@ -94,7 +94,7 @@ fn ends(cx: &Context) -> Result<()> {
 
 fn idle(cx: &Context) -> Result<()> {
     let workload = Workload::new(BUSY_LOOP)?;
-    let device = Device::open_idle(&cx.device)?;
+    let device = Device::open_stopped(&cx.device)?;
     // Use a second, classic session to wait until a running one would have produced a trace.
     cx.trace_of(&mut cx.classic()?, &workload)?;
     expect_fdinfo(&device, "produced", "0")?;

@@ -238,7 +238,7 @@ fn dropped(cx: &Context) -> Result<()> {
 
 fn rewritten(cx: &Context) -> Result<()> {
     let path = file_on_disk(cx)?;
-    let mut fixture = Fixture::with(File::open(&path)?, STACK_BYTES)?;
+    let mut fixture = Fixture::with_file(File::open(&path)?, STACK_BYTES)?;
     let rows = two_callers(&fixture, Rule::Outermost);
     let mut session = fixture.run(cx, timer(), &[])?;
     // Stop sampling, since a cached row of the old table may legally stay in use for some seconds.

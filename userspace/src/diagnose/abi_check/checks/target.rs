@@ -170,16 +170,16 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 }
 
 fn cgroup(cx: &Context) -> Result<()> {
-    let upper = own_cgroup()?.join(format!("sysprof-abi-check-{}", std::process::id()));
-    let lower = upper.join("below");
-    let _undo = OnDrop(|| _ = (fs::remove_dir(&lower), fs::remove_dir(&upper)));
-    fs::create_dir_all(&lower).map_err(|_| skip("cannot make a cgroup"))?;
+    let parent = own_cgroup()?.join(format!("sysprof-abi-check-{}", std::process::id()));
+    let child = parent.join("below");
+    let _undo = OnDrop(|| _ = (fs::remove_dir(&child), fs::remove_dir(&parent)));
+    fs::create_dir_all(&child).map_err(|_| skip("cannot make a cgroup"))?;
     let (inside, below) = (Workload::new(BUSY_LOOP)?, Workload::new(BUSY_LOOP)?);
     let _outside = Workload::new(BUSY_LOOP)?;
-    fs::write(upper.join("cgroup.procs"), inside.pid().to_string())?;
-    fs::write(lower.join("cgroup.procs"), below.pid().to_string())?;
+    fs::write(parent.join("cgroup.procs"), inside.pid().to_string())?;
+    fs::write(child.join("cgroup.procs"), below.pid().to_string())?;
 
-    let (dir, mut setup) = (File::open(&upper)?, timer().flags(abi::CONFIG_CGROUP));
+    let (dir, mut setup) = (File::open(&parent)?, timer().flags(abi::CONFIG_CGROUP));
     setup.config.cgroup_fd = dir.as_raw_fd();
     let (mut session, mut seen) = (cx.started(&setup)?, Vec::new());
     let members = [inside.pid(), below.pid()];
@@ -217,7 +217,7 @@ fn set_online(cpu: usize, state: &str) -> std::io::Result<()> {
 
 /// Picks a CPU to take offline. The guard brings it back online.
 fn hotplug_cpu(cx: &Context) -> Result<(usize, OnDrop<impl FnMut()>)> {
-    cx.may_disrupt("takes a CPU offline")?;
+    cx.require_disruptive("takes a CPU offline")?;
     let [_, .., cpu] = cpus()?[..] else {
         return Err(skip("needs two CPUs"));
     };
@@ -321,10 +321,10 @@ fn work_for(time: Duration) {
 
 fn short_threads(cx: &Context) -> Result<()> {
     // At this rate, a per-thread clock would first fire after 54 ms.
-    const SLOW: u64 = 10;
+    const SLOW_HZ: u64 = 10;
     let pid = std::process::id();
     let flags = abi::CONFIG_CPU_CLOCKS | abi::CONFIG_INHERIT;
-    let mut session = cx.started(&Setup::new(&[clock(SLOW)]).main_thread().flags(flags))?;
+    let mut session = cx.started(&Setup::new(&[clock(SLOW_HZ)]).main_thread().flags(flags))?;
     let thread_records = || {
         for _ in 0..10 {
             std::thread::scope(|scope| _ = scope.spawn(|| work_for(Duration::from_millis(4))));
@@ -336,11 +336,11 @@ fn short_threads(cx: &Context) -> Result<()> {
 }
 
 fn interrupts(cx: &Context) -> Result<()> {
-    const FAST: u64 = 2000;
+    const FAST_HZ: u64 = 2000;
     let cpu = cpus()?[0];
     pin(0, cpu)?;
     let flags = abi::CONFIG_INTERRUPTS | abi::CONFIG_KERNEL;
-    let mut session = cx.started(&Setup::new(&[clock(FAST)]).cpu(cpu).flags(flags))?;
+    let mut session = cx.started(&Setup::new(&[clock(FAST_HZ)]).cpu(cpu).flags(flags))?;
     ensure!(
         session.config.flags & flags == flags,
         skip("INTERRUPTS or KERNEL was not granted")
@@ -351,13 +351,13 @@ fn interrupts(cx: &Context) -> Result<()> {
         anyhow::Ok(records.filter(|it| it.trace.pid == 0).collect::<Vec<_>>())
     };
     // Sleep past the point where perf throttles a counter that fires without a scheduler tick.
-    let mut while_quiet = 0;
+    let mut idle_traces = 0;
     for _ in 0..4 {
-        while_quiet += idle_records(100)?.len();
+        idle_traces += idle_records(100)?.len();
     }
     ensure!(
-        while_quiet < 200,
-        "{while_quiet} of 800 idle ticks gave a trace"
+        idle_traces < 200,
+        "{idle_traces} of 800 idle ticks gave a trace"
     );
     // A softirq frees these inodes after an RCU grace period, while this process sleeps.
     let records = cx.collect(1, || {

@@ -124,8 +124,8 @@ pub fn record(cx: &Context, fixture: &mut Fixture, rows: &[Row]) -> Result<Recor
 
 /// Sets up a 2-word leaf frame, called by function 0 (3 words), called by function 1.
 pub fn two_callers(fixture: &Fixture, outer: Rule) -> Vec<Row> {
-    fixture.put(1, fixture.caller(0));
-    fixture.put(4, fixture.caller(1));
+    fixture.set_word(1, fixture.caller(0));
+    fixture.set_word(4, fixture.caller(1));
     table_page(sp_rule(2), &[sp_rule(3), outer])
 }
 
@@ -159,19 +159,19 @@ fn saved_registers(cx: &Context) -> Result<()> {
     ];
     // The leaf's saved `bx` is below `sp`, as in an epilogue.
     let rows = table_page(cfa_rule(Base::Sp, 1, 0, 2), &callers);
-    fixture.put(0, fixture.caller(0));
-    fixture.put(1, fixture.stack_at(10));
-    fixture.put(2, fixture.stack_at(20));
-    fixture.put(3, fixture.caller(1));
-    fixture.put(11, fixture.caller(2));
-    fixture.put(20, fixture.caller(3));
+    fixture.set_word(0, fixture.caller(0));
+    fixture.set_word(1, fixture.stack_at(10));
+    fixture.set_word(2, fixture.stack_at(20));
+    fixture.set_word(3, fixture.caller(1));
+    fixture.set_word(11, fixture.caller(2));
+    fixture.set_word(20, fixture.caller(3));
     expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(4))
 }
 
 fn return_address(cx: &Context) -> Result<()> {
     let mut fixture = Fixture::new()?;
     let after_last_call = fixture.code(function(1));
-    fixture.put(0, after_last_call);
+    fixture.set_word(0, after_last_call);
     let rows = table_page(sp_rule(1), &[Rule::Outermost, Rule::Stop]);
     expect_complete(
         &record(cx, &mut fixture, &rows)?,
@@ -183,7 +183,7 @@ fn plt(cx: &Context) -> Result<()> {
     // The loop is at the start of a PLT stub.
     for (pushed_from, index) in [(1, 0), (0, 1)] {
         let mut fixture = Fixture::new()?;
-        fixture.put(index, fixture.caller(0));
+        fixture.set_word(index, fixture.caller(0));
         let rows = table_page(Rule::Plt { pushed_from }, &[Rule::Outermost]);
         expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(1))?;
     }
@@ -196,14 +196,14 @@ fn signal(cx: &Context) -> Result<()> {
     const MCONTEXT_WORDS: usize = 5;
     let mut fixture = Fixture::new()?;
     fixture.registers.sp = fixture.stack_at(HANDLER);
-    fixture.put(HANDLER, fixture.caller(0));
+    fixture.set_word(HANDLER, fixture.caller(0));
     // Function 2's first instruction. Looked up as a return address, it would be in function 1.
     let interrupted = fixture.code(function(2));
     let registers = HANDLER + 1 + MCONTEXT_WORDS;
-    fixture.put(registers + 10, fixture.stack_at(4));
-    fixture.put(registers + 15, fixture.stack_at(2));
-    fixture.put(registers + 16, interrupted);
-    fixture.put(5, fixture.caller(3));
+    fixture.set_word(registers + 10, fixture.stack_at(4));
+    fixture.set_word(registers + 15, fixture.stack_at(2));
+    fixture.set_word(registers + 16, interrupted);
+    fixture.set_word(5, fixture.caller(3));
     let framed = cfa_rule(Base::Bp, 2, 2, 0);
     let rows = table_page(
         sp_rule(1),
@@ -218,8 +218,8 @@ fn frame_pointer(cx: &Context) -> Result<()> {
     let mut fixture = Fixture::new()?;
     fixture.registers.sp = fixture.stack_at(100);
     fixture.registers.bp = fixture.stack_at(2);
-    fixture.put(3, fixture.caller(0));
-    fixture.put(4, fixture.caller(1));
+    fixture.set_word(3, fixture.caller(0));
+    fixture.set_word(4, fixture.caller(1));
     let rows = table_page(Rule::FramePointer, &[sp_rule(1), Rule::Outermost]);
     expect_complete(&record(cx, &mut fixture, &rows)?, &fixture.frames(2))
 }
@@ -227,11 +227,11 @@ fn frame_pointer(cx: &Context) -> Result<()> {
 /// Sets up `depth` recursive frames of function 0 between the loop and function 1.
 fn recursion(depth: usize, frame_words: usize) -> Result<(Fixture, Vec<Row>, Vec<u64>)> {
     let stack_bytes = (8 + depth * frame_words * 8).next_multiple_of(STACK_BYTES);
-    let fixture = Fixture::with(new_memfd()?, stack_bytes)?;
+    let fixture = Fixture::with_file(new_memfd()?, stack_bytes)?;
     let mut frames = vec![fixture.ip()];
     for level in 0..=depth {
         let caller = fixture.caller(u16::from(level == depth));
-        fixture.put(level * frame_words, caller);
+        fixture.set_word(level * frame_words, caller);
         frames.push(caller);
     }
     let rows = table_page(sp_rule(1), &[sp_rule(frame_words as u32), Rule::Outermost]);
@@ -261,10 +261,10 @@ fn full(cx: &Context) -> Result<()> {
 
 fn stop(cx: &Context) -> Result<()> {
     let mut fixture = Fixture::new()?;
-    fixture.put(0, 0xb0b0);
-    fixture.put(1, fixture.stack_at(8));
-    fixture.put(2, fixture.caller(0));
-    fixture.put(9, 0xc4a1);
+    fixture.set_word(0, 0xb0b0);
+    fixture.set_word(1, fixture.stack_at(8));
+    fixture.set_word(2, fixture.caller(0));
+    fixture.set_word(9, 0xc4a1);
     let rows = table_page(cfa_rule(Base::Sp, 3, 2, 3), &[Rule::Stop]);
     let record = record(cx, &mut fixture, &rows)?;
     expect_copy(&fixture, &record, abi::UNWIND_NO_RULE, 1, 3)?;
@@ -284,8 +284,8 @@ fn restart(cx: &Context) -> Result<()> {
 
 /// Sets up a loop whose caller is in a table page that has not been uploaded.
 fn called_from_far(stack_bytes: usize) -> Result<(Fixture, Vec<Row>)> {
-    let fixture = Fixture::with(new_memfd()?, stack_bytes)?;
-    fixture.put(1, fixture.code(FAR_OFFSET));
+    let fixture = Fixture::with_file(new_memfd()?, stack_bytes)?;
+    fixture.set_word(1, fixture.code(FAR_OFFSET));
     Ok((fixture, table_page(sp_rule(2), &[])))
 }
 
@@ -310,7 +310,7 @@ fn no_table(cx: &Context) -> Result<()> {
 fn no_table_large(cx: &Context) -> Result<()> {
     let (mut fixture, rows) = called_from_far(2 * COPY_BYTES as usize)?;
     for index in 2..fixture.stack.words().len() {
-        fixture.put(index, index as u64);
+        fixture.set_word(index, index as u64);
     }
     let record = record(cx, &mut fixture, &rows)?;
     expect_end(&record, abi::UNWIND_NO_TABLE, 1)?;
@@ -355,7 +355,7 @@ fn vdso(cx: &Context) -> Result<()> {
         .map(|it| it.start);
     let caller = start.ok_or_else(|| skip("processes have no vDSO"))? + 0x108;
     let mut fixture = Fixture::new()?;
-    fixture.put(0, caller);
+    fixture.set_word(0, caller);
     let mut session = fixture.run(cx, timer(), &table_page(sp_rule(1), &[]))?;
     let end = fixture.record(cx, &mut session)?.unwind.end;
     equal("`unwind.end` before the upload", end, abi::UNWIND_NO_TABLE)?;

@@ -23,7 +23,7 @@ use crate::pipeline::event::{
     UnwindEnd,
 };
 use crate::profile::Name;
-use crate::record::host::clock::is_later;
+use crate::record::host::clock::should_defer;
 use crate::record::host::mounts::Mounts;
 use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Unwind};
 use crate::sys::device::{self, Device, Mapping};
@@ -246,7 +246,7 @@ impl ModuleSampler {
             };
             while let Some(number) = fast_path.drain_common_traces(cursor, until, batch) {
                 let sample = ring.sample(number);
-                if is_later(sample.time, until) && sample.sequence == number + 1 {
+                if should_defer(sample.time, until) && sample.sequence == number + 1 {
                     break;
                 }
                 let trace = ring.area.trace(number);
@@ -256,7 +256,7 @@ impl ModuleSampler {
                 });
                 let first_word = batch.words.len();
                 device::append_words(&mut batch.words, addresses);
-                let summary = ring.unwind(number);
+                let unwind = ring.unwind(number);
                 let has_payload = sample.has_payload();
                 let n_stack_words = if has_payload {
                     copy_payload(&ring, number, &mut batch.words, &mut self.file_name)
@@ -302,7 +302,7 @@ impl ModuleSampler {
                     }
                 };
                 let n_kernel_frames = sample.n_kernel.min(addresses.len() as u16);
-                let unwound = unwound(&summary, addresses.len() as u16 - n_kernel_frames, python);
+                let unwound = unwound(&unwind, addresses.len() as u16 - n_kernel_frames, python);
                 let n_before = n_kernel_frames + unwound.n_frames;
                 let n_chain_frames = addresses.len() as u16 - n_before;
                 let registers = if self.unwinds {
@@ -422,19 +422,19 @@ impl FastPath<'_> {
 }
 
 #[inline(always)]
-fn unwound(summary: &SysprofUnwind, n_user: u16, python: PythonSpan) -> InKernelUnwind {
+fn unwound(unwind: &SysprofUnwind, n_user: u16, python: PythonSpan) -> InKernelUnwind {
     InKernelUnwind {
         python,
-        n_frames: summary.n_unwound.min(n_user),
-        end: match summary.end {
+        n_frames: unwind.n_unwound.min(n_user),
+        end: match unwind.end {
             abi::UNWIND_NONE => UnwindEnd::NotTried,
             abi::UNWIND_OUTERMOST => UnwindEnd::Outermost,
             abi::UNWIND_FULL => UnwindEnd::TooDeep,
             abi::UNWIND_NO_TABLE => UnwindEnd::NoTable,
             _ => UnwindEnd::Stopped,
         },
-        stack_gap: summary.stack_gap,
-        address: summary.address,
+        stack_gap: unwind.stack_gap,
+        address: unwind.address,
     }
 }
 

@@ -218,16 +218,16 @@ pub fn copy_frames(
     words: &mut Vec<u64>,
     descriptions: &mut Vec<u64>,
 ) -> (PythonSpan, u64) {
-    let part = ring.python(number);
-    let payload = ring.payload(part.payload, part.bytes());
-    let frame_words = 2 * usize::from(part.n_frames);
+    let header = ring.python(number);
+    let payload = ring.payload(header.payload, header.bytes());
+    let frame_words = 2 * usize::from(header.n_frames);
     let (frames, code_words) = payload.split_at_checked(frame_words).unwrap_or_default();
     device::append_words(words, frames);
     descriptions.clear();
     device::append_words(descriptions, code_words);
     let span = PythonSpan {
         n_frames: (frames.len() / 2) as u16,
-        is_truncated: part.end == PYTHON_END_FULL,
+        is_truncated: header.end == PYTHON_END_FULL,
     };
-    (span, part.payload)
+    (span, header.payload)
 }

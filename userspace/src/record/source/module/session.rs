@@ -183,7 +183,7 @@ fn is_einval(error: &io::Error) -> bool {
 }
 
 pub fn open_device() -> Result<Device> {
-    Device::load_and(|| Device::open_idle(device::PATH)).map_err(|error| {
+    Device::with_module_loaded(|| Device::open_stopped(device::PATH)).map_err(|error| {
         match device::explain_open_error(device::PATH.as_ref(), &error) {
             Some(reason) => anyhow!("{reason}, or use `-b perf`"),
             None => explain(error, None),

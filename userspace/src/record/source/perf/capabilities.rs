@@ -121,7 +121,7 @@ fn max_rate() -> Option<u32> {
 /// Returns the settings adapted to this machine, and adds a note to `info` for each change.
 pub fn adapt(settings: &Settings, info: &mut SourceInfo) -> Settings {
     let mut settings = settings.clone();
-    replace_cycles(&mut settings, info);
+    fall_back_to_clock(&mut settings, info);
     let limit = max_rate();
     // A rate above `MAX_RATE` is a user error, which the backend rejects.
     if let Some(limit) = limit
@@ -147,7 +147,7 @@ pub fn adapt(settings: &Settings, info: &mut SourceInfo) -> Settings {
 }
 
 /// Replaces `cycles` with the CPU clock on a machine without hardware counters.
-fn replace_cycles(settings: &mut Settings, info: &mut SourceInfo) {
+fn fall_back_to_clock(settings: &mut Settings, info: &mut SourceInfo) {
     if !settings.has_event(EventType::CYCLES) || !is_cycles_unsupported() {
         return;
     }

@@ -17,7 +17,7 @@ use super::{SourceInfo, memory_budget, multiplexing};
 use crate::pipeline::event::Batch;
 use crate::pipeline::perf_record::{RecordLayout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
-use crate::record::host::clock::is_later;
+use crate::record::host::clock::should_defer;
 use crate::record::host::kallsyms::IrqEntryCode;
 use crate::record::host::procfs;
 use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Target};
@@ -94,7 +94,7 @@ impl PerfSampler {
             }
         };
 
-        size.describe(&mut info.setup);
+        size.note_shortage(&mut info.setup);
         memory_budget::note_stack_size(wanted_stack, size.stack_bytes(), info);
         info.setup.clock_per_thread = !scope.is_per_cpu();
         info.setup.user_only = !samples_kernel;
@@ -175,7 +175,7 @@ impl PerfSampler {
                     batch.losses.dropped += 1;
                     return true;
                 };
-                if is_later(sample.time, until) {
+                if should_defer(sample.time, until) {
                     return false;
                 }
                 // The idle task, or a task outside this pid namespace.
@@ -191,7 +191,7 @@ impl PerfSampler {
                 let period = sample.period.unwrap_or(event.counter.period);
                 let cause = (event.spec).cause(&event.counter, period, sample.data_address);
                 sample.add_to(batch, index, cause);
-                ring.unchecked_samples += 1;
+                ring.samples_since_read += 1;
                 true
             });
             ring.has_backlog = ring.may_have_overrun && ring.ring.unread_bytes() > 0;

@@ -72,14 +72,14 @@ impl RingSize {
 
     fn fit_into(&mut self, n_rings: usize, budget: usize, lockable: usize) -> bool {
         // Each ring has a control page.
-        let share = |total: usize| (total / n_rings.max(1)).saturating_sub(page_size());
+        let per_ring = |total: usize| (total / n_rings.max(1)).saturating_sub(page_size());
         let per_ring_limit = MAX_TOTAL_BYTES / n_rings.max(1);
         let for_full_stacks = MAX_RESERVED_SAMPLES as usize * MAX_RECORD_BYTES;
         self.limit(per_ring_limit.max(for_full_stacks), None);
-        self.limit(share(budget), Some(Shortage::Memory));
+        self.limit(per_ring(budget), Some(Shortage::Memory));
         // If even the smallest ring exceeds the memlock limit, `mmap` fails harmlessly.
-        self.limit(share(lockable), Some(Shortage::LockedMemory));
-        self.bytes <= share(budget)
+        self.limit(per_ring(lockable), Some(Shortage::LockedMemory));
+        self.bytes <= per_ring(budget)
     }
 
     fn limit(&mut self, max_bytes: usize, shortage: Option<Shortage>) {
@@ -117,7 +117,7 @@ impl RingSize {
         whole_kilobytes.max(MIN_STACK_BYTES).min(self.wanted_stack)
     }
 
-    pub fn describe(&self, setup: &mut Setup) {
+    pub fn note_shortage(&self, setup: &mut Setup) {
         setup.short_of_memory = self.shortage == Some(Shortage::Memory);
         setup.short_of_locked_memory = self.shortage == Some(Shortage::LockedMemory);
     }

@@ -55,16 +55,16 @@ pub struct CpuRing {
     /// Whether the last drain left records behind in a ring that may have overrun.
     pub has_backlog: bool,
     /// Samples delivered since the counters' lost counts were last read.
-    pub unchecked_samples: u64,
+    pub samples_since_read: u64,
     /// Whether the counters were disabled after a hotplug. The ring is kept until it is drained.
-    pub is_retired: bool,
+    pub is_draining: bool,
     /// Only used to locate a record's timestamp, which is at the same offset for all counters.
     layout: RecordLayout,
     counters: Vec<Counter>,
     /// Index of the counter to poll. Earlier ones have hung up because their threads exited.
     poll_index: usize,
     /// Dummy software counters. They are never multiplexed, so they measure the targets' run time.
-    references: Vec<Counter>,
+    baselines: Vec<Counter>,
 }
 
 pub struct PerfRings {
@@ -148,7 +148,7 @@ impl PerfRings {
             for ring in self.rings.iter_mut().filter(|ring| ring.cpu == cpu) {
                 // The counters may still be live, if the CPU came online as they were being opened.
                 let _ = ring.set_enabled(false);
-                ring.is_retired = true;
+                ring.is_draining = true;
             }
             if self.config.cpus.contains(&cpu) && !self.pending_cpus.contains(&cpu) {
                 self.pending_cpus.push(cpu);
@@ -166,8 +166,8 @@ impl PerfRings {
     }
 
     /// Closes the empty rings that hotplug replaced, and returns their [`Self::unreported_losses`].
-    pub fn close_retired(&mut self) -> u64 {
-        let is_done = |ring: &mut CpuRing| ring.is_retired && ring.ring.unread_bytes() == 0;
+    pub fn close_drained(&mut self) -> u64 {
+        let is_done = |ring: &mut CpuRing| ring.is_draining && ring.ring.unread_bytes() == 0;
         let closed = self.rings.extract_if(.., is_done);
         closed.map(|ring| ring.unreported_losses()).sum()
     }
@@ -177,10 +177,10 @@ impl PerfRings {
     pub fn take_drops(&mut self, min_samples: u64) -> u64 {
         let mut drops = 0;
         for ring in &mut self.rings {
-            if ring.unchecked_samples < min_samples {
+            if ring.samples_since_read < min_samples {
                 continue;
             }
-            ring.unchecked_samples = 0;
+            ring.samples_since_read = 0;
             let unreported = ring.unreported_losses();
             // If the ring is or was nearly full, these losses may be overruns instead.
             if !ring.may_have_overrun && !ring.ring.is_half_full() {
@@ -198,26 +198,26 @@ impl PerfRings {
 
     /// Returns each attr's `time_running` over the targets' run time: below 1 if multiplexed.
     pub fn running_shares(&self) -> Vec<f64> {
-        let mut running = vec![0; self.config.attrs.len()];
-        let mut run_time = running.clone();
-        for ring in self.rings.iter().filter(|ring| !ring.references.is_empty()) {
+        let mut time_running = vec![0; self.config.attrs.len()];
+        let mut run_time = time_running.clone();
+        for ring in self.rings.iter().filter(|ring| !ring.baselines.is_empty()) {
             for reading in ring.counters.iter().filter_map(|it| it.read().ok()) {
                 if let Some(&index) = ring.ids.get(&reading.id) {
-                    running[usize::from(index)] += reading.time_running;
+                    time_running[usize::from(index)] += reading.time_running;
                 }
             }
             // A counter's own `time_enabled` would include its thread's time on other CPUs.
-            let references = ring.references.iter().filter_map(|it| it.read().ok());
-            let time: u64 = references.map(|reading| reading.time_running).sum();
+            let baselines = ring.baselines.iter().filter_map(|it| it.read().ok());
+            let time: u64 = baselines.map(|reading| reading.time_running).sum();
             for index in (0..run_time.len()).filter(|&index| ring.has_counter(index)) {
                 run_time[index] += time;
             }
         }
-        let share = |(running, run_time): (u64, u64)| match run_time {
+        let share = |(time_running, run_time): (u64, u64)| match run_time {
             0 => 1.0,
-            _ => running as f64 / run_time as f64,
+            _ => time_running as f64 / run_time as f64,
         };
-        running.into_iter().zip(run_time).map(share).collect()
+        time_running.into_iter().zip(run_time).map(share).collect()
     }
 }
 
@@ -238,9 +238,9 @@ impl CpuRing {
         // The baseline counters start last and stop first, so that a counter that was never
         // multiplexed does not get a running share below 1.
         let (first, second) = if enabled {
-            (&self.counters, &self.references)
+            (&self.counters, &self.baselines)
         } else {
-            (&self.references, &self.counters)
+            (&self.baselines, &self.counters)
         };
         (first.iter().chain(second)).try_for_each(|counter| counter.set_enabled(enabled))
     }
@@ -328,7 +328,7 @@ impl RingConfig {
     /// Opens one CPU's counters and ring. Returns `None` if no counter applies to that CPU.
     fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, OpenError> {
         let mut counters: Vec<Counter> = Vec::new();
-        let mut references = Vec::new();
+        let mut baselines = Vec::new();
         let mut ids = FxHashMap::default();
         let mut ring = None;
         for target in self.targets.to_vec() {
@@ -354,7 +354,7 @@ impl RingConfig {
                 attr.set_enable_on_exec(hardware.enable_on_exec());
                 // Both counters then exclude time in a guest with a mediated PMU.
                 attr.set_exclude_guest(hardware.exclude_guest());
-                references.extend(Counter::open(attr, target, cpu, None).ok());
+                baselines.extend(Counter::open(attr, target, cpu, None).ok());
             }
         }
         Ok(ring.map(|ring| CpuRing {
@@ -365,10 +365,10 @@ impl RingConfig {
             may_have_overrun: false,
             counters,
             poll_index: 0,
-            references,
+            baselines,
             has_backlog: false,
-            unchecked_samples: 0,
-            is_retired: false,
+            samples_since_read: 0,
+            is_draining: false,
             layout: RecordLayout {
                 sample_type: self.attrs[0].sample_type,
                 ..RecordLayout::default()

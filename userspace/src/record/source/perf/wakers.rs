@@ -13,7 +13,7 @@ use super::ring_size::{MAX_STACK_BYTES, RingSize};
 use super::rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 use crate::pipeline::event::{Batch, Cause};
 use crate::pipeline::perf_record::{RecordLayout, SideBandRecord};
-use crate::record::host::clock::is_later;
+use crate::record::host::clock::should_defer;
 use crate::record::host::privileges::Privileges;
 use crate::record::host::{procfs, tracefs};
 use crate::record::settings::{EventType, Settings};
@@ -95,7 +95,7 @@ impl Wakers {
                 let Some(sample) = self.layout.sample(record) else {
                     return true;
                 };
-                if is_later(sample.time, until) {
+                if should_defer(sample.time, until) {
                     return false;
                 }
                 let woken_tid = sample.raw_bytes(self.wakee_offset).map(u32::from_ne_bytes);

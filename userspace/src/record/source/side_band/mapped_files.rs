@@ -103,9 +103,9 @@ impl FileOpener {
         entry: &MapEntry,
     ) -> Option<(Arc<Image>, u64)> {
         let path = entry.file_path().filter(|_| !is_huge_page_file(entry))?;
-        let mapped = InodeKey::File(entry.device, entry.inode);
+        let mapped_key = InodeKey::File(entry.device, entry.inode);
         let alias = InodeKey::Alias(entry.device, entry.inode);
-        if let Some(lookup) = self.lookup(mapped, entry.offset) {
+        if let Some(lookup) = self.lookup(mapped_key, entry.offset) {
             return Some(lookup);
         }
         let file = open(tid, time, entry, path).map(Arc::new);
@@ -113,10 +113,10 @@ impl FileOpener {
         let key = metadata.map_or(alias, |it| {
             InodeKey::File((libc::major(it.dev()), libc::minor(it.dev())), it.ino())
         });
-        let whole = file.clone().map(|file| Contents::File(file, 0));
+        let whole_file = file.clone().map(|file| Contents::File(file, 0));
         // A JIT maps its memfd thousands of times, and searching it for embedded ELF files is slow.
         let searched_from = if is_memfd(entry) { 0 } else { entry.offset };
-        let contents = whole.as_ref().ok();
+        let contents = whole_file.as_ref().ok();
         let elf = contents.and_then(|it| elf_around(it, searched_from));
         if file.is_ok() && elf.is_none() && is_memfd(entry) {
             return None;
@@ -124,7 +124,7 @@ impl FileOpener {
         let offsets = elf.unwrap_or(0..u64::MAX);
         let (image, offset) = self.lookup(key, entry.offset).unwrap_or_else(|| {
             let image = match offsets.start {
-                0 => Image::opened(path.into(), whole),
+                0 => Image::opened(path.into(), whole_file),
                 start => Image::opened(
                     embedded_path(path, start),
                     file.map(|file| Contents::File(file, start)),
@@ -136,7 +136,7 @@ impl FileOpener {
             offsets,
             image: Arc::downgrade(&image),
         };
-        if key != mapped {
+        if key != mapped_key {
             self.cache_image(alias, cached.clone());
         }
         self.cache_image(key, cached);

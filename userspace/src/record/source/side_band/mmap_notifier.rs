@@ -59,7 +59,7 @@ impl MmapNotifier {
 
     pub fn handle_hotplug(&mut self, changed_cpus: &[u16]) {
         self.rings.handle_hotplug(changed_cpus);
-        self.rings.rings.retain(|ring| !ring.is_retired);
+        self.rings.rings.retain(|ring| !ring.is_draining);
     }
 
     /// Prepares for a `poll`. Returns the timeout to use if a wake-up could be missed.

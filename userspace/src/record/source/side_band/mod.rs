@@ -27,7 +27,7 @@ use super::target_scope::TargetScope;
 use crate::pipeline::event::{Batch, EventData};
 use crate::pipeline::perf_record::{RecordLayout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
-use crate::record::host::clock::{SECOND, is_later, now};
+use crate::record::host::clock::{SECOND, now, should_defer};
 use crate::record::host::{fd_limit, procfs};
 use crate::record::settings::{EventType, Settings, Target};
 use crate::sys::page_size;
@@ -197,7 +197,7 @@ impl SideBand {
         let Some(rings) = &mut self.rings else {
             return;
         };
-        batch.losses.side_band += rings.close_retired();
+        batch.losses.side_band += rings.close_drained();
         if let Some(notifier) = &mut self.notifier {
             notifier.handle_hotplug(changed_cpus);
         }
@@ -309,7 +309,7 @@ impl SideBand {
                     timed.side_band,
                     SideBandRecord::Change(EventData::SwitchIn | EventData::SwitchOut { .. })
                 );
-                if is_later(timed.time, until) {
+                if should_defer(timed.time, until) {
                     return false;
                 }
                 if let SideBandRecord::Lost(count) = timed.side_band {
@@ -380,8 +380,8 @@ impl SideBand {
 
     /// Adds a process's command line, parent, cgroup and mappings from `/proc`.
     fn read_process(&mut self, pid: u32, threads: &[u32], time: u64, batch: &mut Batch) {
-        if let Some(description) = self.process_info.describe(pid) {
-            batch.push(time, pid, pid, EventData::Info(description));
+        if let Some(info) = self.process_info.read_info(pid) {
+            batch.push(time, pid, pid, EventData::Info(info));
         }
         // A main thread that has exited shows no mappings, so try a few threads.
         let mut maps = threads.iter().take(4).map(|&tid| (tid, procfs::maps(tid)));

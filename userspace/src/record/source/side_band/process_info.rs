@@ -53,7 +53,7 @@ impl ProcessInfoReader {
                 return true;
             }
             let cmdline = arguments.filter(|_| self.with_command_lines);
-            if let Some(info) = describe(pid, cmdline) {
+            if let Some(info) = read_info(pid, cmdline) {
                 self.pending.push((now(), pid, info));
             }
             false
@@ -63,9 +63,9 @@ impl ProcessInfoReader {
         }
     }
 
-    pub fn describe(&self, pid: u32) -> Option<ProcessInfo> {
+    pub fn read_info(&self, pid: u32) -> Option<ProcessInfo> {
         let arguments = self.with_command_lines.then(|| arguments(pid));
-        describe(pid, arguments.flatten())
+        read_info(pid, arguments.flatten())
     }
 }
 
@@ -76,7 +76,7 @@ fn arguments(pid: u32) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-fn describe(pid: u32, arguments: Option<Vec<u8>>) -> Option<ProcessInfo> {
+fn read_info(pid: u32, arguments: Option<Vec<u8>>) -> Option<ProcessInfo> {
     let cgroup = read_cgroup(pid);
     Some(ProcessInfo {
         parent: procfs::thread_stat(pid, pid)?.ppid as u32,

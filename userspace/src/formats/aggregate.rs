@@ -16,7 +16,7 @@ pub struct Sum {
 }
 
 pub fn sums(selection: &Selection) -> Vec<Sum> {
-    let mut sums = aggregate(selection.samples().map(|(sample, weight)| Sum {
+    let mut sums = add_up(selection.samples().map(|(sample, weight)| Sum {
         thread: sample.thread,
         stack: sample.stack,
         count: selection.count(sample),
@@ -28,7 +28,7 @@ pub fn sums(selection: &Selection) -> Vec<Sum> {
 }
 
 /// Adds up the sums that have the same thread and stack. The result is unsorted.
-pub fn aggregate(sums: impl IntoIterator<Item = Sum>) -> Vec<Sum> {
+pub fn add_up(sums: impl IntoIterator<Item = Sum>) -> Vec<Sum> {
     let mut totals = FxHashMap::default();
     for sum in sums {
         let add = |total: &mut Sum| {

@@ -38,7 +38,7 @@ struct Loader<'a> {
 }
 
 /// Loads and merges `paths`, clipped to `range`. Directories are searched recursively.
-pub fn load_series(
+pub fn load_merged(
     paths: &[PathBuf],
     range: TimeRange,
     detail: Detail,
@@ -143,8 +143,8 @@ impl Loader<'_> {
 
     /// Loads and symbolizes a recording, and clips it to the time range.
     fn read(&self, input: Input, detail: Detail) -> Result<Profile> {
-        let is_covered = self.range.covers(&input.info);
-        let detail = if is_covered { detail } else { Detail::Timeline };
+        let is_inside = self.range.covers(&input.info);
+        let detail = if is_inside { detail } else { Detail::Timeline };
         let mut profile = match input.profile {
             Some(profile) => profile,
             None => load(&input.path, detail, self.search)?,
@@ -156,7 +156,7 @@ impl Loader<'_> {
             let (path, why) = (input.path.display(), &profile.info.incomplete);
             profile.info.incomplete = Name::new(format!("{path}: {why}"));
         }
-        Ok(if is_covered {
+        Ok(if is_inside {
             profile
         } else {
             self.range.clip(profile)
@@ -263,7 +263,7 @@ mod tests {
 
     fn read(dir: &Path, since: Option<u64>, until: Option<u64>, detail: Detail) -> Result<Profile> {
         let [since, until] = [since, until].map(|time| time.map(|it| it * SECOND));
-        load_series(
+        load_merged(
             &[dir.into()],
             TimeRange { since, until },
             detail,
