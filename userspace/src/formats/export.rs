@@ -72,7 +72,7 @@ pub fn ensure_samples(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-/// Like [`write`], but gzips pprof and `.gz` paths. Both return a note for the user, if any.
+/// Like [`write()`], but gzips pprof and `.gz` paths. Both return a note for the user, if any.
 pub fn write_for_path(
     selection: &Selection,
     format: Format,

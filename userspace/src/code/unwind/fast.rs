@@ -1,6 +1,7 @@
 //! The inner loop of x86-64 unwinding, which handles nearly all frames and takes most of the time.
 //!
 //! It applies rules as the general loop does, but skips that loop's checks and its file lookups.
+//! That makes a frame ten times cheaper: see "Fast paths" in `docs/benchmarks.md`.
 
 use sysprof_abi::table::{self as abi, Base, Step};
 
