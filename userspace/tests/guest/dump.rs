@@ -14,10 +14,15 @@ fn beside_busy_shell(script: &str) -> (String, String) {
     (pid.into(), rest.into())
 }
 
+/// Skips the lines that report losses, which a stalled guest can cause.
+fn count_traces(text: &str) -> usize {
+    text.lines().filter(|it| !it.starts_with("# lost ")).count()
+}
+
 #[test]
 fn prints_the_requested_number_of_classic_traces() {
     let (pid, text) = beside_busy_shell(r#""$0" dump -n 40"#);
-    assert_eq!(text.lines().count(), 40);
+    assert_eq!(count_traces(&text), 40);
     assert!(
         text.lines()
             .any(|line| line.starts_with(&format!("{pid}: 0x"))),
@@ -28,7 +33,7 @@ fn prints_the_requested_number_of_classic_traces() {
 #[test]
 fn a_rate_adds_threads_and_kernel_frames() {
     let (pid, text) = beside_busy_shell(r#""$0" dump -F 500 -n 100"#);
-    assert_eq!(text.lines().count(), 100);
+    assert_eq!(count_traces(&text), 100);
     assert!(
         text.contains(&format!(" tid={pid} kernel=0 end=")),
         "{text}"
