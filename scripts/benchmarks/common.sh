@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Shared by the benchmarks: paths, arithmetic and Markdown table output. A "peer" is a profiler compared with
-# sysprof-rs, usually perf. The "maze" is the workload that maze.awk generates.
+# sysprof-rs, usually perf. The "maze" is the workload that varied-stacks.awk generates.
 
 . "$(dirname "${BASH_SOURCE[0]}")/../lab/common.sh"
 HERE=$ROOT/scripts/benchmarks
@@ -13,13 +13,13 @@ export HERE BUILT PERFS
 calc() { awk "BEGIN { printf \"$1\", $2 }"; }
 
 # Waits for the kernel's deferred freeing of the previous profiler's ring buffers, to keep it out of a measurement.
-settle() { sleep 5; }
+wait_for_ring_cleanup() { sleep 5; }
 
 row() { printf '| %s ' "$@" && echo '|'; }
 
 heading() { echo && row "$@" && printf '|---%.0s' "$@" && echo '|'; }
 
-# ratio_cells SYSPROF PEER [MAX]: prints SYSPROF / PEER and its intended maximum as two table cells.
+# ratio_cells SYSPROF BASELINE [MAX]: prints SYSPROF / BASELINE and its intended maximum as two table cells.
 ratio_cells() {
     calc '%.2fx | ' "$1 / $2"
     [[ -z ${3:-} ]] || printf '%sx' "$3"
@@ -31,8 +31,8 @@ median() { cut -d ' ' -f "$1" "$2" | sort -g | awk '{ all[NR] = $1 } END { print
 # Reads "NUMBER NAME" lines and prints the line with the lowest number.
 lowest() { sort -g | sed -n 1p; }
 
-# peer_name PATH: prints `perf 6.1` for `perf-6.1`.
-peer_name() { basename "$1" | tr - ' '; }
+# perf_name PATH: prints `perf 6.1` for `perf-6.1`.
+perf_name() { basename "$1" | tr - ' '; }
 
 # report_field KEY CAPTURE: prints a numeric field of the JSON report.
 report_field() { sysprof-rs report "$2" --format json --limit 0 | sed -n "s/^ *\"$1\": \([0-9.]*\),\$/\1/p"; }

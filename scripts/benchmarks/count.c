@@ -1,5 +1,5 @@
 /* A QEMU plugin that counts executions of each instruction between a workload's two marker NOPs
- * (clock.h), and writes them to DIR/counts.N for the Nth pair. Its one argument is folder=DIR. */
+ * (clock.h), and writes them to DIR/counts.N for the Nth pair. Its one argument is dir=DIR. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>

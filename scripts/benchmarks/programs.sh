@@ -27,7 +27,7 @@ gcc_job() {
     local unit
     job=(make -sB -j"$(nproc)" CC=gcc "CFLAGS=-O2 -I$HERE")
     for ((unit = 1; unit <= $1; unit++)); do
-        awk -v seed="$unit" -v layers=5 -f "$HERE/maze.awk" >"unit$unit.c"
+        awk -v seed="$unit" -v layers=5 -f "$HERE/varied-stacks.awk" >"unit$unit.c"
         job+=("unit$unit.o")
     done
 }

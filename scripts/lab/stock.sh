@@ -4,23 +4,23 @@
 
 STOCK_ROOT=$CACHE/debian-${KERNEL_SUITE%%-*}
 
-# in_root DIR USER:GROUP COMMAND..: runs COMMAND in the chroot DIR, from the checkout, bind-mounted at the same path.
-in_root() {
+# in_chroot DIR USER:GROUP COMMAND..: runs COMMAND in the chroot DIR, from the checkout, bind-mounted at the same path.
+in_chroot() {
     # shellcheck disable=SC2016,SC2153 # the inner shell expands these, and common.sh sets ROOT
     as_root unshare --mount sh -ec '
-        root=$1 user=$2 checkout=$3
+        dir=$1 user=$2 checkout=$3
         shift 3
-        mkdir -p "$root$checkout"
-        mount --rbind "$checkout" "$root$checkout"
-        mount --rbind /dev "$root/dev"
-        mount --rbind /proc "$root/proc"
-        exec chroot --userspec "$user" "$root" env -i -C "$checkout" PATH=/usr/sbin:/usr/bin \
+        mkdir -p "$dir$checkout"
+        mount --rbind "$checkout" "$dir$checkout"
+        mount --rbind /dev "$dir/dev"
+        mount --rbind /proc "$dir/proc"
+        exec chroot --userspec "$user" "$dir" env -i -C "$checkout" PATH=/usr/sbin:/usr/bin \
             HOME="/var/tmp/home-${user%:*}" DEBIAN_FRONTEND=noninteractive "$@"' sh "$1" "$2" "$ROOT" "${@:3}"
 }
 
-stock_apt() { in_root "$STOCK_ROOT" 0:0 apt-get -y --no-install-recommends -o Acquire::Retries=3 "$@"; }
+stock_apt() { in_chroot "$STOCK_ROOT" 0:0 apt-get -y --no-install-recommends -o Acquire::Retries=3 "$@"; }
 
-make_stock_root() (
+create_chroot() (
     set -e
     mirror=$(debian_mirror)
     as_root rm -rf --one-file-system "$STOCK_ROOT"
@@ -37,12 +37,12 @@ make_stock_root() (
 install_stock_kernel() (
     set -e
     stock_apt update
-    release=$(in_root "$STOCK_ROOT" 0:0 apt-cache pkgnames "linux-binary-unsigned-$1." |
+    release=$(in_chroot "$STOCK_ROOT" 0:0 apt-cache pkgnames "linux-binary-unsigned-$1." |
         sed -n 's/^linux-binary-unsigned-\([^-]*-'"$DEBIAN_ARCH"'\)$/\1/p' | sort -V | tail -n 1)
     [[ -n $release ]] || die "$KERNEL_SUITE has no Linux $1"
     stock_apt -t "$KERNEL_SUITE" install "linux-"{binary-unsigned,modules,headers}"-$release"
     stock_apt clean
-    in_root "$STOCK_ROOT" 0:0 depmod "$release"
+    in_chroot "$STOCK_ROOT" 0:0 depmod "$release"
     echo "$release" | as_root tee "$STOCK_ROOT/release-$1"
 )
 
@@ -53,28 +53,28 @@ stock_release() (
         [[ -x /usr/sbin/debootstrap ]] || die "debootstrap is not installed" "Run 'scripts/setup stock'."
         lock stock
         as_root true || exit "${FAILURE_STATUS:-1}" # prompt for the sudo password before `step` redirects I/O
-        [[ -e $STOCK_ROOT/complete ]] || step "Creating a Debian chroot in $STOCK_ROOT (4 minutes, once)" make_stock_root
+        [[ -e $STOCK_ROOT/complete ]] || step "Creating a Debian chroot in $STOCK_ROOT (4 minutes, once)" create_chroot
         [[ -e $STOCK_ROOT/release-$series ]] || step "Installing Debian's Linux $series" install_stock_kernel "$series"
     fi
     cat "$STOCK_ROOT/release-$series"
 )
 
-# in_stock_root COMMAND..: runs in the chroot as the calling user, so that build outputs belong to that user.
-in_stock_root() { in_root "$STOCK_ROOT" "$(id -u):$(id -g)" "$@"; }
+# in_cached_chroot COMMAND..: runs in the chroot as the calling user, so that build outputs belong to that user.
+in_cached_chroot() { in_chroot "$STOCK_ROOT" "$(id -u):$(id -g)" "$@"; }
 
-# copy_stock_root: sets `work` to a temporary directory, and `root` to a copy of the chroot inside it.
-copy_stock_root() {
-    work=$(mktemp -d "$CACHE/packages.XXXXXX") root=$work/debian
+# copy_chroot: sets `work` to a temporary directory, and `chroot_copy` to a copy of the chroot inside it.
+copy_chroot() {
+    work=$(mktemp -d "$CACHE/packages.XXXXXX") chroot_copy=$work/debian
     chmod 755 "$work"
     trap 'as_root rm -rf --one-file-system "$work"' EXIT
-    step "Copying the Debian chroot" as_root cp -a --reflink=auto "$STOCK_ROOT" "$root"
+    step "Copying the Debian chroot" as_root cp -a --reflink=auto "$STOCK_ROOT" "$chroot_copy"
 }
 
-# in_debian COMMAND..: runs as root in the copy made by copy_stock_root.
-in_debian() { in_root "$root" 0:0 "$@"; }
+# in_chroot_copy COMMAND..: runs as root in the copy made by copy_chroot.
+in_chroot_copy() { in_chroot "$chroot_copy" 0:0 "$@"; }
 
 # Prints the kernel header packages installed in the copy. DKMS builds for each of them.
-installed_headers() { in_debian dpkg-query -W "linux-headers-*-$DEBIAN_ARCH" | cut -f 1; }
+installed_headers() { in_chroot_copy dpkg-query -W "linux-headers-*-$DEBIAN_ARCH" | cut -f 1; }
 
 # stock_drivers RELEASE DIR: decompresses the modules that the guest needs into DIR, numbered in load order.
 stock_drivers() {
