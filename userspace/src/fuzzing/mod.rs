@@ -43,7 +43,7 @@ const TARGETS: [(&str, Target); 13] = [
         check(perf_script::read(it, &import_options(it)), it)
     }),
     // Decompression and format detection.
-    ("packed", |it| {
+    ("compressed", |it| {
         check(formats::read_bytes(it, detail(it)), it)
     }),
     ("maps", maps),

@@ -34,7 +34,7 @@ fn seeds(target: &str) -> Vec<Vec<u8>> {
             pprof::tests::message().encode_to_vec(),
         ],
         "perf_script" => text(perf_script::tests::TEXT),
-        "packed" => {
+        "compressed" => {
             let inner = zstd::encode_all(FOLDED, 1).unwrap();
             let mut outer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::none());
             outer.write_all(&inner).unwrap();

@@ -7,7 +7,7 @@ use crate::support::recording::Running;
 
 #[test]
 fn the_captures_contain_every_sample_once() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     // Each fault waits for the agent to be idle, which spreads the faults over several captures.
     let mut agent = scratch.agent("--every 0.05 -e page-faults -c 1 --unwind fp -- ./app spin");
     scratch.run_synced(agent.env("FAULTS", "100"));
@@ -23,9 +23,9 @@ fn jit_code_at_a_reused_address_gets_its_new_symbol() {
     let app = Running::ready(scratch.command("./app").arg("reuse"));
     let mut agent = Running::start(&mut scratch.agent(&format!("-p {}", app.pid())));
     scratch.wait_for_captures(1);
-    scratch.wait_for_sample(";made_1_");
+    scratch.wait_for_sample(";jit_fn_1_");
     scratch.write("again", "");
-    scratch.wait_for_sample(";made_2_");
+    scratch.wait_for_sample(";jit_fn_2_");
     agent.terminate();
     fs::remove_file(format!("/tmp/perf-{}.map", app.pid())).unwrap();
 }

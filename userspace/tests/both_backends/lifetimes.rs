@@ -13,7 +13,7 @@ use crate::support::sync::{FAULTS, SyncedApp};
 
 fn scratch() -> Scratch {
     let scratch = Scratch::with_app("lifetimes");
-    scratch.install("shapes", "other");
+    scratch.install("known_stacks", "other");
     scratch
 }
 
@@ -112,7 +112,7 @@ fn an_odd_comm_is_escaped_and_a_renamed_thread_stays_in_its_process() {
 fn an_odd_path_works_for_launch_and_attach() {
     let (scratch, path) = (Scratch::new(), OsStr::from_bytes(b"./my \xff\n/a (copy)"));
     fs::create_dir(scratch.path(path).parent().unwrap()).unwrap();
-    scratch.install("shapes", path);
+    scratch.install("known_stacks", path);
     let expected = r"^a \(copy\);_start;.*;main;spin;";
     scratch.run_synced(scratch.fault_recorder(&[]).arg(path).arg("spin"));
     scratch.stacks(&[]).assert_fault_samples(expected);

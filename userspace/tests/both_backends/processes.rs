@@ -19,7 +19,7 @@ fn by_command_line<'a>(processes: &'a [Value], line: &str) -> &'a Value {
 #[test]
 fn each_program_that_ran_has_its_own_command_line_and_times() {
     let scratch = Scratch::with_app("lifetimes");
-    scratch.install("shapes", "next");
+    scratch.install("known_stacks", "next");
     scratch.record(&["sh", "-c", "./app exec ./next spin one; ./next spin two; :"]);
     let processes = processes(&scratch);
     let [first, second, third] = [
@@ -42,7 +42,7 @@ fn a_process_is_found_by_its_name_and_its_command_line_can_be_left_out() {
     let scratch = Scratch::new();
     // Longer than a comm can be, and unique among the tests.
     let name = format!("a-long-name-of-{}", std::process::id());
-    scratch.install("shapes", &name);
+    scratch.install("known_stacks", &name);
     let mut command = scratch.command(format!("./{name}"));
     let mut app = SyncedApp::start_blocked(command.args(["spin", "secret"]));
     let pid = app.process.pid();

@@ -14,7 +14,7 @@ const UNIT: &str = include_str!("../../../packaging/sysprof-rs-agent.service");
 #[test]
 fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
     load_module();
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let id = "0123456789abcdef".repeat(4);
     let [unit, container] =
         ["web.service", &format!("docker-{id}.scope")].map(|it| format!("/sys/fs/cgroup/{it}"));
@@ -69,7 +69,7 @@ fn unit_capabilities_suffice_to_track_another_users_process_across_cgroups() {
 fn a_full_disk_a_clock_step_and_cpu_hotplug_are_logged_and_survived() {
     const CPU: &str = "/sys/devices/system/cpu/cpu1/online";
     for backend in BACKENDS {
-        let scratch = Scratch::with_app("shapes");
+        let scratch = Scratch::with_app("known_stacks");
         scratch.shell(&format!(
             "mkdir {AGENT_DIR}; mount -t tmpfs -o size=4m none {AGENT_DIR}"
         ));

@@ -8,7 +8,7 @@ use crate::support::{Scratch, succeed, words};
 
 #[test]
 fn every_cycles_sample_has_correct_callers() {
-    let scratch = Scratch::with_app("shapes-nofp");
+    let scratch = Scratch::with_app("known_stacks-nofp");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-e", "cycles", "./app", "shares"]));
         let expected = "^app;_start;.*;main;(most;six|rest;three|rest;one);";
@@ -23,7 +23,7 @@ fn every_cycles_sample_has_correct_callers() {
 fn cycles_sample_irqs_off_code_but_a_timer_does_not() {
     const IRQS_OFF: &str = r";hrtimer_interrupt_\[k\];";
     for backend in BACKENDS {
-        let scratch = Scratch::with_app("shapes-nofp");
+        let scratch = Scratch::with_app("known_stacks-nofp");
         let app = Running::ready(scratch.command("./app").arg("timers").env("WORK", "inf"));
         let flags = format!("record -o {CAPTURE} -qb {backend} -e cycles -c 300007");
         let mut recorder = Running::start(scratch.sysprof(&words(&flags)).args(["-p", &app.pid()]));
@@ -38,7 +38,7 @@ fn cycles_sample_irqs_off_code_but_a_timer_does_not() {
 
 #[test]
 fn a_sample_that_interrupts_another_is_counted_as_nested() {
-    let scratch = Scratch::with_app("shapes-nofp");
+    let scratch = Scratch::with_app("known_stacks-nofp");
     let mut command = scratch.recorder(&["-e", "cycles", "-e", "cpu", "-F", "2000"]);
     command
         .args(["--", "./app", "recurse", "400"])

@@ -13,7 +13,7 @@ const DISTURBANCES: [&str; 2] = ["function=perf_swevent_hrtimer", "func=__perf_e
 
 /// Creates a scratch directory with `app` and an ftrace instance for hrtimers and IPIs on CPU 1.
 fn with_tracer() -> Scratch {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     scratch.shell(
         "mkdir tracing; mount -t tracefs none tracing; mkdir tracing/instances/isolation
          cd tracing/instances/isolation; echo 2 >tracing_cpumask
@@ -56,7 +56,7 @@ fn a_cpu_that_is_not_sampled_gets_no_timer_and_is_not_polled() {
 
 #[test]
 fn mmaps_on_an_unsampled_cpu_are_seen_after_hotplug() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     for backend in BACKENDS {
         let _ = fs::remove_file(scratch.path(CAPTURE));
         let mut recorder =

@@ -31,7 +31,7 @@ impl Drop for Sysctl {
 
 #[test]
 fn system_wide_kernel_frames_have_their_user_callers() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let entry = if cfg!(target_arch = "aarch64") {
         r"el0t_64_sync_\[k\];el0t_64_sync_handler_\[k\];el0_svc_\[k\]"
     } else {
@@ -50,7 +50,7 @@ fn system_wide_kernel_frames_have_their_user_callers() {
 
 #[test]
 fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     load_module();
     scratch.shell("cp $(command -v sysprof-rs) tool; chmod 777 .");
     let as_nobody = |arguments: &[&str]| {
@@ -79,7 +79,7 @@ fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
 
 #[test]
 fn delivered_and_lost_add_up_to_what_the_module_produced() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let mut recorder =
         Running::start(&mut scratch.recorder(&["-q", "-F", "4000", "-p", &app.pid()]));
     wait_until(|| scratch.path(CAPTURE).exists());
@@ -111,8 +111,8 @@ fn delivered_and_lost_add_up_to_what_the_module_produced() {
 
 #[test]
 fn a_cgroup_or_cpu_restricts_system_wide_recording() {
-    let scratch = Scratch::with_app("shapes");
-    scratch.install("shapes", "outsider");
+    let scratch = Scratch::with_app("known_stacks");
+    scratch.install("known_stacks", "outsider");
     scratch.shell("mkdir tree; mount -t cgroup2 none tree; mkdir -p tree/group");
     // perf cgroup events work only after a controller has been enabled or moved.
     scratch.shell("mkdir v1; mount -t cgroup -o perf_event none v1; umount v1");
@@ -141,7 +141,7 @@ fn an_exited_container_keeps_its_elf_and_jit_symbols() {
 
 #[test]
 fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let _hidden = Sysctl::new("kptr_restrict", "2");
     let stacks = scratch.record(&["./app", "kernel"]);
     stacks.assert_fault_samples(r";mincore;\[kernel\]_\[k\];");
@@ -155,7 +155,7 @@ fn hidden_kernel_addresses_give_one_frame_and_a_hint() {
 
 #[test]
 fn vmlinux_is_used_only_if_it_matches_the_recorded_kernel() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     scratch.record(&["./app", "kernel"]);
     let _hidden = Sysctl::new("kptr_restrict", "2");
     let vmlinux = scratch.shell("printf /lib/modules/$(uname -r)/build/vmlinux");
@@ -170,7 +170,7 @@ fn vmlinux_is_used_only_if_it_matches_the_recorded_kernel() {
 
 #[test]
 fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     scratch.shell("mkdir small; mount -t tmpfs -o size=8k none small");
     let message = scratch.fail(&["record", "-o", "small/capture", "-p", &app.pid()]);
     scratch.shell("cp small/capture .; umount small");
@@ -184,7 +184,7 @@ fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
 
 #[test]
 fn compare_reports_both_backends() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let result = scratch.run_json(&["compare", "-r2", "-fjson", "./app", "shares"]);
     let backends = [0, 1].map(|index| &result["backends"][index]["backend"]);
     assert_eq!(backends, BACKENDS);
@@ -199,7 +199,7 @@ fn compare_reports_both_backends() {
 
 #[test]
 fn system_wide_top_ranks_a_spinning_function_first() {
-    let (scratch, _app) = Scratch::spinning("shapes");
+    let (scratch, _app) = Scratch::spinning("known_stacks");
     for backend in BACKENDS {
         let options = ["-b", backend, "-F200", "-ecpu", "-etask-clock", "--user"];
         let first = &scratch.top_table(&options, "spin")[2];

@@ -17,7 +17,7 @@ fn threads_shorter_than_a_period_are_sampled() {
 
 #[test]
 fn record_falls_back_to_perf_or_stack_copies_if_the_module_is_older() {
-    let scratch = Scratch::with_app("shapes-nofp");
+    let scratch = Scratch::with_app("known_stacks-nofp");
     let dir = env!("CARGO_MANIFEST_DIR");
     let mut compiler = scratch.command("cc");
     compiler.args(["-shared", "-fPIC", "-o", "older_module.so"]);

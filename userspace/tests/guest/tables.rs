@@ -39,7 +39,7 @@ fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
 
 #[test]
 fn stack_copying_can_be_forced_and_the_method_is_reported() {
-    let scratch = Scratch::with_app("shapes-nofp");
+    let scratch = Scratch::with_app("known_stacks-nofp");
     // Only the first of the ten samples is taken before its tables are uploaded.
     for (unwind, in_kernel) in [("auto", 0.9), ("copy", 0.0)] {
         let mut app =
@@ -60,8 +60,8 @@ fn stack_copying_can_be_forced_and_the_method_is_reported() {
 #[test]
 fn a_program_rewritten_in_place_never_uses_its_stale_table() {
     let scratch = Scratch::new();
-    scratch.install("shapes", "fp");
-    scratch.install("shapes-nofp", "nofp");
+    scratch.install("known_stacks", "fp");
+    scratch.install("known_stacks-nofp", "nofp");
     // Keep the inode, size and mtime, but change the code.
     scratch.shell("truncate -s 1M fp nofp; cp fp app");
     let line = "for build in fp nofp fp nofp; do \
@@ -77,7 +77,7 @@ fn a_program_rewritten_in_place_never_uses_its_stale_table() {
 
 #[test]
 fn a_filesystem_can_be_unmounted_soon_after_its_last_program_has_ended() {
-    let scratch = Scratch::with_app("shapes-nofp");
+    let scratch = Scratch::with_app("known_stacks-nofp");
     scratch.shell("mkdir mounted; mount -t tmpfs none mounted; cp app mounted");
     let mut recorder = scratch.start_recording(&["-a"]);
     SyncedApp::start(scratch.command("mounted/app").arg("spin")).resume_to_end(&recorder.pid());
@@ -94,7 +94,7 @@ fn kernel_and_user_space_unwind_real_programs_identically() {
         re.findall(r'\\d+', json.dumps(sorted(({'a': str(i * 7919 % 1009)} for i in range(2000)), key=str)))";
     let sql = "create table t as select value, hex(value * 40503 % 9973) as code \
         from generate_series(1, 10000); create index i on t(code); select count(distinct code) from t;";
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/shapes.c");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/programs/known_stacks.c");
     let programs: [&[&str]; 3] = [
         &["/usr/bin/python3", "-c", python],
         &["sqlite3", ":memory:", sql],

@@ -91,7 +91,7 @@ fn only_the_module_reports_the_file_and_bytes_of_an_uncached_read() {
 
 #[test]
 fn preemption_is_distinguished_from_sleep() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     for backend in BACKENDS {
         let line = "./app spin & ./app spin; wait";
         let mut recorder = scratch.recorder(&["-b", backend, "-eoff-cpu"]);

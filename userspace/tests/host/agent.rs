@@ -17,7 +17,7 @@ fn now() -> String {
 
 #[test]
 fn report_diff_and_export_take_a_time_range_of_the_directory() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let start = now();
     let script = "./app spin; date +@%s.%N >middle; ./app sort";
     let mut agent = scratch.agent("--every 0.1 -e page-faults -c 1 --");
@@ -66,7 +66,7 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
 
 #[test]
 fn labels_group_and_filter_several_agents_directories() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let mut totals = Vec::new();
     fs::create_dir(scratch.path("fleet")).unwrap();
     for zone in ["a", "b"] {
@@ -101,7 +101,7 @@ fn labels_group_and_filter_several_agents_directories() {
 
 #[test]
 fn the_directory_has_a_size_limit_and_a_lock() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let arguments = format!("-p {} --every 0.05 --max-size 6k", app.pid());
     let mut agent = Running::start(&mut scratch.agent(&arguments));
     scratch.wait_for_increase("removed_cuts_total{limit=\"size\"}", 3);
@@ -117,7 +117,7 @@ fn the_directory_has_a_size_limit_and_a_lock() {
 
 #[test]
 fn oversized_debug_info_falls_back_to_symbols_with_a_note() {
-    let scratch = Scratch::with_app("shapes-debug");
+    let scratch = Scratch::with_app("known_stacks-debug");
     scratch
         .run_synced(&mut scratch.agent("--max-debug-info 1k -e page-faults -c 1 -- ./app inline"));
     let stacks = scratch.stacks(&[]);
@@ -132,7 +132,7 @@ fn oversized_debug_info_falls_back_to_symbols_with_a_note() {
 
 #[test]
 fn a_replay_gives_each_cpu_its_rate_and_the_captures_stacks() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     succeed(&mut scratch.recorder(&["./app", "spin"]));
     fs::rename(scratch.path(CAPTURE), scratch.path("played")).unwrap();
     succeed(&mut scratch.agent("--replay played --replay-cpus 4 -d 0.5"));

@@ -8,8 +8,8 @@ use crate::support::recording::{CAPTURE, Running, wait_until};
 #[test]
 fn it_counts_only_while_started_and_reset_discards_older_samples() {
     let scratch = Scratch::new();
-    scratch.install("shapes", "old");
-    scratch.install("shapes", "new");
+    scratch.install("known_stacks", "old");
+    scratch.install("known_stacks", "new");
     let [old, new] =
         ["./old", "./new"].map(|name| Running::ready(scratch.command(name).arg("forever")));
     let target = Target::Processes(vec![old.0.id(), new.0.id()]);

@@ -4,7 +4,7 @@ use crate::support::Scratch;
 
 #[test]
 fn each_backend_has_results_or_a_reason_and_command_output_is_hidden() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let line = "echo noise; ./app spin";
     let result = scratch.run_json(&["compare", "-r2", "-fjson", "--", "sh", "-c", line]);
     let list = |name: &str| result[name].as_array().unwrap();

@@ -18,7 +18,7 @@ const TEST_FILES: &str = "/buildid/abcde";
 /// Builds and records the stripped program `app`, and puts its debug file under `served`.
 fn recorded() -> Scratch {
     let scratch = Scratch::new();
-    let script = r#"gcc -O1 -g -Wl,--build-id=0xabcdef "$SOURCES/shapes.c" -o app; mkdir -p served/buildid/abcdef
+    let script = r#"gcc -O1 -g -Wl,--build-id=0xabcdef "$SOURCES/known_stacks.c" -o app; mkdir -p served/buildid/abcdef
         objcopy --only-keep-debug app served/buildid/abcdef/debuginfo; strip app"#;
     scratch.shell(script);
     scratch.record(&["--", "./app", "spin"]);
@@ -147,7 +147,7 @@ fn headers_are_sent_and_are_on_no_command_line() {
 #[test]
 fn downloads_run_concurrently_show_progress_and_can_be_interrupted() {
     let scratch = recorded();
-    let script = r#"gcc -s -Wl,--build-id=0xabcde0 "$SOURCES/shapes.c" -o other"#;
+    let script = r#"gcc -s -Wl,--build-id=0xabcde0 "$SOURCES/known_stacks.c" -o other"#;
     scratch.shell(script);
     let server = Server::start(TEST_FILES);
     let recorder = scratch.recorder(&["--", "sh", "-c", "./app spin; ./other spin"]);

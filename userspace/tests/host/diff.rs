@@ -133,7 +133,7 @@ fn a_root_frame_in_only_one_format_is_not_a_change() {
     scratch.write("short", "main;work 1000");
     scratch.write("long", "app;main;work 1000");
     scratch.run(&["diff", "short", "long", "--fail-above", "0"]);
-    scratch.install("shapes", "app");
+    scratch.install("known_stacks", "app");
     scratch.record(&["--", "./app", "spin"]);
     let folded = scratch.run(&["report", CAPTURE, "--format", "folded"]);
     scratch.write("folded", folded);

@@ -8,7 +8,7 @@ use crate::support::recording::CAPTURE;
 use crate::support::{Scratch, failure, stdout};
 
 fn scratch() -> Scratch {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     for dir in ["out", "tmp"] {
         fs::create_dir(scratch.path(dir)).unwrap();
     }

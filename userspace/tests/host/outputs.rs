@@ -21,7 +21,7 @@ fn assert_has_spin(scratch: &Scratch, name: &str) {
 
 #[test]
 fn a_symlink_is_preserved_and_its_target_written() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     for (link, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
         scratch.write("target", "old");
         symlink("target", scratch.path(link)).unwrap();
@@ -34,7 +34,7 @@ fn a_symlink_is_preserved_and_its_target_written() {
 /// Uses a private symlink, since a bug would replace the real `/dev/stdout` system-wide.
 #[test]
 fn a_symlink_to_stdout_writes_to_the_redirected_file() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     symlink("/proc/self/fd/1", scratch.path("stdout")).unwrap();
     let record = ["record", "-o", "stdout", "--", "./app", "spin"];
     let export = ["export", CAPTURE, "--format", "folded", "-o", "stdout"];
@@ -48,7 +48,7 @@ fn a_symlink_to_stdout_writes_to_the_redirected_file() {
 
 #[test]
 fn a_named_pipe_gets_the_profile_in_every_mode() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     for (name, flags) in [("a", &[][..]), ("b", &["--last", "1h"]), ("c.folded", &[])] {
         make_fifo(&scratch, name);
         let path = scratch.path(name);
@@ -61,7 +61,7 @@ fn a_named_pipe_gets_the_profile_in_every_mode() {
 
 #[test]
 fn output_to_a_closed_pipe_falls_back_to_a_file() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     make_fifo(&scratch, "pipe");
     let path = scratch.path("pipe");
     let consumer = thread::spawn(|| fs::read(path).unwrap());
@@ -86,7 +86,7 @@ fn output_to_a_closed_pipe_falls_back_to_a_file() {
 
 #[test]
 fn a_full_pipe_does_not_block_exit_on_sigterm() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     make_fifo(&scratch, "pipe");
     let mut options = File::options();
     options

@@ -59,7 +59,7 @@ fn unpack(body: &[u8]) -> String {
 
 #[test]
 fn every_capture_arrives_once_despite_failures_a_stall_and_a_kill() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let server = Server::start(UPLOAD_HEADER);
     let arguments = format!("-p {} --every 0.4 --push otlp={}", app.pid(), server.url);
     let agent = Running::start(&mut scratch.agent(&arguments));
@@ -117,7 +117,7 @@ fn every_capture_arrives_once_despite_failures_a_stall_and_a_kill() {
 
 #[test]
 fn a_rejected_capture_is_moved_aside_and_secrets_go_only_to_the_server() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let server = Server::start(UPLOAD_HEADER);
     let write_token =
         |token| scratch.write("headers", format!("\r\nAuthorization: Bearer {token}\r\n"));
@@ -174,7 +174,7 @@ fn a_rejected_capture_is_moved_aside_and_secrets_go_only_to_the_server() {
 #[test]
 #[ignore = "it needs root"]
 fn no_request_contains_command_line_arguments() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let command = ["sh", "-c", "./app spin; true", "--password=hunter2"];
     succeed(scratch.agent("-e cpu,off-cpu --").args(command));
     assert!(scratch.json().to_string().contains("hunter2"));
@@ -208,7 +208,7 @@ fn a_version_0_1_directory_is_read_and_its_queue_resumes() {
 
 #[test]
 fn queued_captures_dropped_by_the_size_limit_are_counted() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let server = Server::start(UPLOAD_HEADER);
     let arguments = format!(
         "-p {} --every 0.05 --max-size 6k --push pyroscope={}",
@@ -246,7 +246,7 @@ fn unescape(text: &str) -> Vec<u8> {
 #[test]
 #[ignore = "it needs root"]
 fn protoc_and_pprof_read_the_request_to_pyroscope() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let server = Server::start(UPLOAD_HEADER);
     let arguments = format!(
         "--every 600 -e cpu,off-cpu --label k8s.zone=b --label service.name=shop --push pyroscope={} -- ./app shares",
@@ -310,7 +310,7 @@ fn protoc_and_pprof_read_the_request_to_pyroscope() {
 
 #[test]
 fn certificates_are_verified_against_the_configured_cas() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
         -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
     succeed(scratch.command("openssl").args(words(request)));
@@ -337,7 +337,7 @@ fn certificates_are_verified_against_the_configured_cas() {
 #[test]
 #[ignore = "it needs the Collector that `make test-servers` builds"]
 fn a_collector_receives_the_stacks_totals_and_labels() {
-    let scratch = Scratch::with_app("shapes-debug");
+    let scratch = Scratch::with_app("known_stacks-debug");
     let address = TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()

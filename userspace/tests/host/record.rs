@@ -32,7 +32,7 @@ pub fn unprivileged(scratch: &Scratch, line: &str) -> Command {
 
 #[test]
 fn it_prints_the_backend_hottest_functions_and_next_steps() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let text = stderr(&mut scratch.sysprof(&["record", "--", "./app", "spin"]));
     for part in [
         "recording with the ",
@@ -103,7 +103,7 @@ fn the_highest_rate_is_accepted_despite_the_random_period_shift() {
 
 #[test]
 fn sigterm_reaches_the_command_and_leaves_a_complete_file() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let mut recorder = Running::ready(&mut scratch.recorder(&["-q", "--", "./app", "forever"]));
     scratch.wait_for_sample(";spin;");
     recorder.signal(Signal::SIGTERM);
@@ -113,7 +113,7 @@ fn sigterm_reaches_the_command_and_leaves_a_complete_file() {
 
 #[test]
 fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let terminal = Terminal::run(
         &scratch,
         "$S record -b perf -o capture ./app forever; echo status $?",
@@ -127,7 +127,7 @@ fn on_a_terminal_there_is_a_status_line_and_ctrl_c_ends_it() {
 
 #[test]
 fn after_sigkill_the_capture_opens_with_symbols_and_a_warning() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     scratch.wait_for_sample(";spin;");
     drop(recorder);
@@ -143,7 +143,7 @@ fn after_sigkill_the_capture_opens_with_symbols_and_a_warning() {
 
 #[test]
 fn running_out_of_space_fails_and_leaves_a_readable_capture() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let line = format!(
         "ulimit -f 16; exec \"$0\" record -b perf -o capture -p {}",
         app.pid()
@@ -165,7 +165,7 @@ fn running_out_of_space_fails_and_leaves_a_readable_capture() {
 
 #[test]
 fn a_duration_ends_a_command_and_a_delay_leaves_out_its_start() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     succeed(&mut scratch.recorder(&["-d", "0.2", "--", "./app", "forever"]));
     assert!(scratch.json()["duration_us"].as_u64() >= Some(200_000));
     succeed(&mut scratch.recorder(&["--delay", "1h", "--", "./app", "spin"]));
@@ -174,7 +174,7 @@ fn a_duration_ends_a_command_and_a_delay_leaves_out_its_start() {
 
 #[test]
 fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let stacks = scratch.record(&["-p", &app.pid(), "--", "./app", "recurse", "1"]);
     stacks.assert_never(";recurse;");
     fs::remove_file(scratch.path(CAPTURE)).unwrap();
@@ -186,7 +186,7 @@ fn a_recording_ends_with_its_target_and_a_command_beside_it_is_not_sampled() {
 
 #[test]
 fn the_flight_recorder_keeps_the_newest_samples_and_every_snapshot() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let line = "./app recurse 1; sleep 0.6; exec ./app forever";
     let mut recorder =
         Running::ready(&mut scratch.recorder(&["-q", "--last", "0.5", "--", "sh", "-c", line]));
@@ -222,7 +222,7 @@ fn the_flight_recorder_keeps_the_newest_samples_and_every_snapshot() {
 
 #[test]
 fn the_extension_selects_the_format() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     scratch.run(&["record", "-o", "x.svg", "--", "./app", "spin"]);
     let svg = scratch.read("x.svg");
     assert!(svg.contains("<svg") && svg.contains("<title>spin"));
@@ -249,7 +249,7 @@ fn several_events_are_recorded_together_and_counted_exactly() {
 
 #[test]
 fn an_unprivileged_user_gets_complete_stacks_with_zero_memlock() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let line = "ulimit -l 0; exec ./tool record -qo capture -e page-faults -c 1 ./app sort";
     scratch.run_synced(&mut unprivileged(&scratch, line));
     (scratch.stacks(&[])).assert_fault_samples("^app;_start;.*;main;sort;.*;compare_ints;spin;");
@@ -275,7 +275,7 @@ fn under_sudo_the_capture_belongs_to_the_caller() {
 
 #[test]
 fn more_programs_than_the_descriptor_limit_are_symbolized_in_every_mode() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     // Each copy is deleted after it runs, so its symbols can come only from an open descriptor.
     let programs = "for n in $(seq 150); do cp app app$n; ./app$n spin; rm app$n; done";
     for flags in [

@@ -33,7 +33,7 @@ fn contents(scratch: &Scratch, name: &str) -> String {
 
 #[test]
 fn exports_contain_arguments_only_on_request() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     let line = format!("./app spin --password={SECRET} src/lex.c {SECRET}; true");
     let command = ["--", "sh", "-c", &line, SECRET];
     succeed(&mut scratch.recorder(&command));
@@ -92,8 +92,8 @@ fn exports_contain_arguments_only_on_request() {
 fn html_embeds_source_only_for_a_local_capture_or_local_program() {
     const LINE: &str = "NOINLINE void spin";
     let scratch = Scratch::new();
-    scratch.shell(r#"cp "$SOURCES/shapes.c" "$SOURCES/work.h" ."#);
-    scratch.shell("gcc -O1 -g -pthread shapes.c -o app");
+    scratch.shell(r#"cp "$SOURCES/known_stacks.c" "$SOURCES/work.h" ."#);
+    scratch.shell("gcc -O1 -g -pthread known_stacks.c -o app");
     succeed(&mut scratch.recorder(&["--", "./app", "spin"]));
     let record = "record -q -g -e cpu-clock -o perf.data ./app spin";
     succeed(scratch.command("perf").args(words(record)));
@@ -105,7 +105,7 @@ fn html_embeds_source_only_for_a_local_capture_or_local_program() {
     assert!(has_source(CAPTURE) && has_source("perf.data") && has_source("exported.pprof"));
 
     // Forge a profile whose program exists locally but whose source path is another file.
-    let path = scratch.path("shapes.c").display().to_string();
+    let path = scratch.path("known_stacks.c").display().to_string();
     let mut forged = gunzip(&fs::read(scratch.path("exported.pprof")).unwrap()).unwrap();
     let at = forged
         .windows(path.len())
@@ -113,7 +113,7 @@ fn html_embeds_source_only_for_a_local_capture_or_local_program() {
         .unwrap();
     forged[at + path.len() - 1] = b'x';
     scratch.write("forged.pprof", forged);
-    let private = format!("yes {SECRET} | head -n 999 >shapes.x; touch -r shapes.c shapes.x");
+    let private = format!("yes {SECRET} | head -n 999 >known_stacks.x; touch -r known_stacks.c known_stacks.x");
     scratch.shell(&private);
     scratch.run(&["export", "forged.pprof", "-o", "out.html"]);
     assert!(!contents(&scratch, "out.html").contains(SECRET));

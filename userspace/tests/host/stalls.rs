@@ -7,7 +7,7 @@ use crate::support::{Scratch, stdout, succeed};
 
 #[test]
 fn top_goes_on_counting_while_a_download_hangs() {
-    let scratch = Scratch::with_app("shapes");
+    let scratch = Scratch::with_app("known_stacks");
     succeed(scratch.command("strip").arg("app"));
     let app = Running::ready(scratch.command("./app").arg("forever"));
     let server = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -12,7 +12,7 @@ const STRIP: &str = "objcopy --only-keep-debug app app.debug; strip app";
 /// Runs `script` in a new scratch directory. In it, `build FLAG..` compiles `app` with `-g`.
 fn prepare(script: &str) -> Scratch {
     let scratch = Scratch::new();
-    let build = r#"gcc -O2 -g "$@" -c "$SOURCES/shapes.c" -o app.o; gcc "$@" app.o -o app"#;
+    let build = r#"gcc -O2 -g "$@" -c "$SOURCES/known_stacks.c" -o app.o; gcc "$@" app.o -o app"#;
     scratch.shell(&format!("build() {{ {build}; }}\n{script}"));
     scratch
 }

@@ -5,7 +5,7 @@ use crate::support::{Scratch, words};
 
 #[test]
 fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
-    let (scratch, app) = Scratch::spinning("shapes-debug");
+    let (scratch, app) = Scratch::spinning("known_stacks-debug");
     let pid = app.pid();
     let text = scratch.run(&["top", "-bperf", "-n2", "-d0.1", "-p", &pid]);
     assert_eq!(text.split_terminator("\n\n").count(), 2, "{text}");
@@ -22,7 +22,7 @@ fn plain_tables_put_the_spinning_function_first_with_a_column_for_each_event() {
 
 #[test]
 fn the_live_screen_shows_details_filters_pauses_saves_and_restores_the_terminal() {
-    let (scratch, app) = Scratch::spinning("shapes-debug");
+    let (scratch, app) = Scratch::spinning("known_stacks-debug");
     let terminal = Terminal::run(
         &scratch,
         &format!("$S top -b perf -p {}; echo status $?", app.pid()),
@@ -33,7 +33,7 @@ fn the_live_screen_shows_details_filters_pauses_saves_and_restores_the_terminal(
     assert!(
         screen.contains("[paused]")
             && screen.contains("%  main")
-            && screen.contains("%  shapes.c:"),
+            && screen.contains("%  known_stacks.c:"),
         "{screen}"
     );
     terminal.press(&["Enter", "/", "absent", "Enter", "C-w"]);

@@ -30,14 +30,14 @@ const PROBES: [&[&str]; 4] = [
          console.log(process.execArgv, read('cmdline'), read('environ'));
          console.log(read('status').match(/Sig(Ign|Blk).*/g)); process.exitCode = 7",
     ],
-    &["java", "Probe"],
+    &["java", "PrintState"],
 ];
 
 #[test]
 fn profiling_preserves_arguments_environment_signals_and_status() {
     let scratch = Scratch::new();
-    scratch.install_script("Probe.java");
-    succeed(scratch.command("javac").arg("Probe.java"));
+    scratch.install_script("PrintState.java");
+    succeed(scratch.command("javac").arg("PrintState.java"));
     for probe in PROBES {
         for traps in ["", "trap '' PIPE HUP USR1 INT;"] {
             let run = |profiler: &str| {
@@ -75,7 +75,7 @@ fn a_signal_to_the_profiler_or_its_group_reaches_the_command_once() {
     let scratch = Scratch::with_app("signalled");
     for (profiler, mode) in [
         (PROFILERS[0], ""),
-        (PROFILERS[0], "alone"),
+        (PROFILERS[0], "own-pgrp"),
         (PROFILERS[1], ""),
     ] {
         let mut command = scratch.sysprof(&words(profiler));
@@ -118,7 +118,7 @@ fn a_signal_to_the_profiler_or_its_group_reaches_the_command_once() {
 
 #[test]
 fn sigusr1_does_not_end_a_recording() {
-    let (scratch, app) = Scratch::spinning("shapes");
+    let (scratch, app) = Scratch::spinning("known_stacks");
     let mut recorder = Running::start(&mut scratch.recorder(&["-q", "-p", &app.pid()]));
     wait_until(|| scratch.path("capture").exists());
     recorder.signal(nix::sys::signal::Signal::SIGUSR1);

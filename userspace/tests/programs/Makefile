@@ -7,25 +7,25 @@ MUSL_CC ?= musl-gcc
 CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../shared-abi/include
 
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
-VARIANTS = machine.so bad_disk.so $(addprefix shapes-,$(SHAPES)) plugin-first.so plugin-second.so plugin-stripped.so
+VARIANTS = machine.so bad_disk.so $(addprefix known_stacks-,$(KNOWN_STACKS)) plugin-first.so plugin-second.so plugin-stripped.so
 VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher discarded
 VARIANTS += $(addprefix stub-,$(LINKERS))
 ifeq ($(MACHINE),x86_64)
-VARIANTS += classic-32 released-32 shapes-32
+VARIANTS += classic-32 released-32 known_stacks-32
 else
 CFLAGS += -mno-omit-leaf-frame-pointer
 # This program looks for a return address in the stack copy, where it would still have its PAC bits.
 $(OUT)/released: CFLAGS += -mbranch-protection=none
 endif
 
-SHAPES = nofp debug lld mold lld-nopie mold-nopie static
-shapes_nofp = -O2 -fomit-frame-pointer
-shapes_debug = -O2 -g
-shapes_lld = -fuse-ld=lld -fPIE -pie
-shapes_mold = -fuse-ld=mold -fPIE -pie
-shapes_lld-nopie = -fuse-ld=lld -fno-PIE -no-pie
-shapes_mold-nopie = -fuse-ld=mold -fno-PIE -no-pie
-shapes_static = -static
+KNOWN_STACKS = nofp debug lld mold lld-nopie mold-nopie static
+known_stacks_nofp = -O2 -fomit-frame-pointer
+known_stacks_debug = -O2 -g
+known_stacks_lld = -fuse-ld=lld -fPIE -pie
+known_stacks_mold = -fuse-ld=mold -fPIE -pie
+known_stacks_lld-nopie = -fuse-ld=lld -fno-PIE -no-pie
+known_stacks_mold-nopie = -fuse-ld=mold -fno-PIE -no-pie
+known_stacks_static = -static
 plugin_stripped = -s
 
 LINKERS = bfd lld mold
@@ -50,8 +50,8 @@ $(OUT)/faulter: CFLAGS += -static
 $(OUT)/%-32: %.c $(wildcard *.h) Makefile | $(OUT)
 	$(CC) $(CFLAGS) -m32 $< -o $@
 
-$(addprefix $(OUT)/shapes-,$(SHAPES)): $(OUT)/shapes-%: shapes.c work.h Makefile | $(OUT)
-	$(CC) $(CFLAGS) $(shapes_$*) $< -o $@
+$(addprefix $(OUT)/known_stacks-,$(KNOWN_STACKS)): $(OUT)/known_stacks-%: known_stacks.c work.h Makefile | $(OUT)
+	$(CC) $(CFLAGS) $(known_stacks_$*) $< -o $@
 
 $(OUT)/plugin-%.so: plugin.c work.h Makefile | $(OUT)
 	$(CC) $(CFLAGS) -shared -fPIC -fno-toplevel-reorder -DHOT=in_$* $(plugin_$*) $< -o $@
@@ -66,7 +66,7 @@ $(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Make
 	$(if $(findstring musl,$*),$(MUSL_CC),$(CC)) $(CFLAGS) $(callers_$*) $< -o $@
 
 $(addprefix $(OUT)/stub-,$(LINKERS)): $(OUT)/stub-%: others/stub.c work.h Makefile | $(OUT)
-	$(CC) $(CFLAGS) $(shapes_nofp) -fuse-ld=$* -fPIE -pie $< -o $@
+	$(CC) $(CFLAGS) $(known_stacks_nofp) -fuse-ld=$* -fPIE -pie $< -o $@
 
 $(OUT)/payload.so: others/payload.c Makefile | $(OUT)
 	$(CC) -O2 -shared -fPIC -nostdlib -Wl,-Bsymbolic,-e,payload_entry $< -o $@
@@ -77,9 +77,9 @@ $(OUT)/payload-headerless.so: $(OUT)/payload.so
 $(OUT)/scopes $(OUT)/scopes-lto: others/scopes.cpp work.h Makefile | $(OUT)
 	$(CXX) -O2 -g -U_GNU_SOURCE $(if $(findstring lto,$(@F)),-flto) $< -o $@
 
-$(OUT)/discarded: others/discarded.c shapes.c work.h Makefile | $(OUT)
+$(OUT)/discarded: others/discarded.c known_stacks.c work.h Makefile | $(OUT)
 	$(CC) -O1 -g -ffunction-sections -fno-reorder-functions -c $< -o $@.o
-	$(CC) $(CFLAGS) -Wl,--gc-sections shapes.c $@.o -o $@
+	$(CC) $(CFLAGS) -Wl,--gc-sections known_stacks.c $@.o -o $@
 
 # Go's build cache tracks flags but not headers in other directories, so pass the header's checksum.
 $(OUT)/gopher: others/gopher.go work.h | $(OUT)

@@ -29,11 +29,11 @@ static void emit_jit_code(char *code, const char *name, long number)
 NOINLINE void reuse(void)
 {
     char *code = map_code(4096);
-    emit_jit_code(code, "made", 1);
+    emit_jit_code(code, "jit_fn", 1);
     print_ready();
     while (access("again", F_OK) != 0)
         ((void (*)(int))code)(1000000);
-    emit_jit_code(code, "made", 2);
+    emit_jit_code(code, "jit_fn", 2);
     for (;;)
         ((void (*)(int))code)(1000000);
 }
@@ -82,7 +82,7 @@ NOINLINE void churn(void)
         int status;
         CHECK(wait(&status) > 0 && status == 0);
         char *address = code + number % (1 << 20) * 16;
-        emit_jit_code(address, "made", number);
+        emit_jit_code(address, "jit_fn", number);
         ((void (*)(int))address)(300000);
         lseek(count, 0, SEEK_SET);
         dprintf(count, "%ld\n", number + 1);

@@ -1,10 +1,10 @@
-/* Prints each received signal's number until SIGRTMAX. Mode "alone" first leaves the process group. */
+/* Prints each received signal's number until SIGRTMAX. Mode "own-pgrp" first leaves the process group. */
 #include "work.h"
 #include <signal.h>
 
 int main(int argc, char **argv)
 {
-    MODE("alone") CHECK(setpgid(0, 0) == 0);
+    MODE("own-pgrp") CHECK(setpgid(0, 0) == 0);
     sigset_t all;
     sigfillset(&all);
     sigdelset(&all, SIGALRM);

@@ -63,7 +63,7 @@ impl Scratch {
         scratch
     }
 
-    /// Installs a build of `shapes.c` as `app`, and starts it spinning forever in `spin`.
+    /// Installs a build of `known_stacks.c` as `app`, and starts it spinning forever in `spin`.
     pub fn spinning(program: &str) -> (Self, Running) {
         let scratch = Self::with_app(program);
         let app = Running::ready(scratch.command("./app").arg("forever"));

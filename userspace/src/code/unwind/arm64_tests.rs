@@ -139,7 +139,7 @@ fn assert_mostly_simple(path: &Path) {
 fn table_pages_match_the_rules_of_llvm_and_go() {
     let dir = tempfile::tempdir().unwrap();
     let script = r#"clang-19 --target=aarch64-linux-gnu -isystem /usr/aarch64-linux-gnu/include -D_GNU_SOURCE \
-            -w -O2 -mbranch-protection=standard -fPIC -shared -nostdlib -fuse-ld=lld "$0/shapes.c" -o llvm
+            -w -O2 -mbranch-protection=standard -fPIC -shared -nostdlib -fuse-ld=lld "$0/known_stacks.c" -o llvm
         echo 'package main; func main() {}' >main.go
         GOCACHE=$PWD/cache GOARCH=arm64 CGO_ENABLED=0 go build -o go main.go"#;
     // Go's runtime takes seconds to compile, so its cache stays beside the tests.

@@ -307,7 +307,7 @@ pub fn run_script(script: &str, dir: &std::path::Path) {
 #[test]
 fn range_and_single_address_lookups_agree() {
     let dir = tempfile::tempdir().unwrap();
-    let script = r#"gcc -O2 -g -fno-asynchronous-unwind-tables -fuse-ld=lld "$0/shapes.c" -o debug-frame
+    let script = r#"gcc -O2 -g -fno-asynchronous-unwind-tables -fuse-ld=lld "$0/known_stacks.c" -o debug-frame
         ln -s "$(gcc -print-file-name=libc.so.6)" libc
         ln -s "$(go env GOROOT)/bin/gofmt" go"#;
     run_script(script, dir.path());

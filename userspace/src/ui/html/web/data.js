@@ -147,9 +147,9 @@ export function isInlinedCall(frameKey) {
  */
 export async function unpack(base64) {
   const text = atob(base64);
-  const packed = new Uint8Array(text.length);
-  for (let at = 0; at < text.length; at++) packed[at] = text.charCodeAt(at);
-  const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const compressed = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) compressed[at] = text.charCodeAt(at);
+  const stream = new Blob([compressed]).stream().pipeThrough(new DecompressionStream("gzip"));
   const all = new Uint8Array(await new Response(stream).arrayBuffer());
   const lineEnd = all.indexOf(0x0a);
   const json = JSON.parse(new TextDecoder().decode(all.subarray(0, lineEnd)));

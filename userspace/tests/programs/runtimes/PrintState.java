@@ -3,7 +3,7 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 
 /** Prints the JVM arguments, command line, environment and signal masks, then exits with 7. */
-public class Probe {
+public class PrintState {
     public static void main(String[] arguments) throws Exception {
         System.out.println(ManagementFactory.getRuntimeMXBean().getInputArguments());
         for (var file : new String[] {"cmdline", "environ"})
