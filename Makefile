@@ -9,6 +9,7 @@ KMOD_SOURCES = kmod/src/sysprof_main.rs
 .PHONY: all reader module insert-module demo setup test lint test-host test-guest test-more test-faults test-reader-faults test-stress stress fuzz bench clean
 .NOTPARALLEL:
 
+# "reader" is the sysprof-rs command, which reads samples from the kernel module.
 all: reader
 
 reader:

@@ -125,6 +125,7 @@ impl ClassicRing {
             .nth(context.cpu())?;
         let trace = Trace::new(scratch)?;
         // In place of kernel frames, a kernel-mode trace starts with one marker address.
+        // `room` is the trace's whole address array.
         let (marker, out) = trace.room().split_at_checked(usize::from(in_kernel))?;
         marker
             .iter()

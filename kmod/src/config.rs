@@ -53,7 +53,7 @@ pub(crate) struct Plan {
     pub(crate) threads: KVVec<Thread>,
     pub(crate) inherit: bool,
     pub(crate) enable_on_exec: bool,
-    /// Use per-CPU clock events even if there are target threads.
+    /// Use per-CPU `cpu-clock` events even if there are target threads.
     pub(crate) cpu_clocks: bool,
     /// Samples per second per CPU, summed over the events whose rate is known in advance.
     pub(crate) rate: u64,

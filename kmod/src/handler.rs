@@ -30,7 +30,7 @@ pub(crate) struct EventHandler {
     pub(crate) rings: Arc<Rings>,
     /// Index into the session's list of events.
     pub(crate) event: u16,
-    /// Mean sampling period, for a clock event.
+    /// Mean sampling period, for a `cpu-clock` or `task-clock` event.
     pub(crate) clock_period: Option<u64>,
     /// Identifies the target tasks, if the event also fires for other tasks.
     pub(crate) marker: Option<Arc<Callback<TargetMarker>>>,

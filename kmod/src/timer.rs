@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Randomises and throttles the interval to a clock event's next sample. Runs in IRQ context.
+//! Randomises and throttles the interval to the next sample of a `cpu-clock` or `task-clock` perf
+//! event. Runs in IRQ context.
 
 use crate::limits;
 use crate::sys::context::Context;
@@ -14,17 +15,17 @@ const MAX_UNTHROTTLED_RATE: u64 = 2_000;
 /// Above that rate, sampling may use at most 1 / `CPU_SHARE_DIVISOR` of a CPU's time.
 const CPU_SHARE_DIVISOR: u64 = 4;
 
-/// Returns the interval before a clock's first sample. Inherited counters start with it too.
+/// Returns the interval before a counter's first sample. Inherited counters start with it too.
 ///
 /// It is about 13/24 of a period, the mean time to the next sample from a random instant. A full
-/// period would cost each task half a sample and miss all shorter tasks. The fraction is slightly
-/// off 13/24, because an idle CPU repeats this interval, and a simple fraction could keep missing
-/// periodic work.
+/// period would undercount each task by half a sample, and never sample tasks shorter than a
+/// period. An idle CPU skips the overflow handler and thus [`rearm`], so its timer repeats this
+/// interval. The fraction is slightly off 13/24, as a simple one could keep missing periodic work.
 pub(crate) fn first_interval(period: u64) -> u64 {
     period * 54_086 / 100_000
 }
 
-/// Sets a clock's next interval, given its mean `period` and the current sample's start time.
+/// Sets a counter's next interval, given its mean `period` and the current sample's start time.
 /// Returns whether the interval was lengthened to limit overhead.
 #[inline]
 pub(crate) fn rearm(context: &Context, overflow: &Overflow, period: u64, start: u64) -> bool {

@@ -128,6 +128,7 @@ impl Writer<'_> {
 
         let n_kernel = match input.overflow {
             Some(overflow) if options.kernel_frames => {
+                // `room` is the trace's whole address array.
                 overflow.kernel_stack(trace.room(), MAX_KERNEL_FRAMES)
             }
             _ => 0,

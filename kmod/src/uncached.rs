@@ -4,7 +4,7 @@
 
 use core::ops::Range;
 
-/// Returns the first uncached page in `pages` and the number of uncached pages.
+/// Returns the first page in `pages` that is not in the page cache, and the number of such pages.
 /// `stops_at_cached_page` stops the count at a cached page, because another tracepoint hit reports
 /// the remainder.
 pub(crate) fn uncached_pages(

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Tests the count of uncached pages in a readahead.
+//! Tests the count of a readahead's pages that are missing from the page cache.
 
 #[path = "../src/uncached.rs"]
 mod uncached;

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Shared by the benchmarks: paths, arithmetic and Markdown table output. A "peer" is a profiler compared with
-# sysprof-rs, usually perf. The "maze" is the workload that varied-stacks.awk generates.
+# Shared by the benchmarks: paths, arithmetic and Markdown table output. A "baseline" is what a measurement is compared
+# with, usually perf's result. A workload whose name ends in -nofp has no frame pointers.
 
 . "$(dirname "${BASH_SOURCE[0]}")/../lab/common.sh"
 HERE=$ROOT/scripts/benchmarks
@@ -19,7 +19,7 @@ row() { printf '| %s ' "$@" && echo '|'; }
 
 heading() { echo && row "$@" && printf '|---%.0s' "$@" && echo '|'; }
 
-# ratio_cells SYSPROF BASELINE [MAX]: prints SYSPROF / BASELINE and its intended maximum as two table cells.
+# ratio_cells SYSPROF BASELINE [MAX]: prints SYSPROF / BASELINE and the goal for that ratio as two table cells.
 ratio_cells() {
     calc '%.2fx | ' "$1 / $2"
     [[ -z ${3:-} ]] || printf '%sx' "$3"

@@ -48,7 +48,7 @@ const opening = await medians(async () => {
   await browser.open(process.argv[2]);
   return [await drawn(), (await cpuTime()) - before];
 });
-print(2000, opening, "first draw");
+print(2000, opening, "first paint");
 
 const ranges = [];
 const selections = [];

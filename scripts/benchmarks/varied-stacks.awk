@@ -1,4 +1,4 @@
-# Generates the "maze" workload: a C program whose stacks are as varied as a large application's.
+# Generates the varied-stacks workload: a C program whose stacks are as varied as a large application's.
 #
 # It has `layers` layers of 50 functions. Each usually calls one fixed function in the next layer, and 2% of the time
 # one of three others; low-numbered functions are called more often. A walk descends to a depth of 20 to 40 and spins

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Runs `sysprof-rs abi-check` in a QEMU guest, for the scripts that test other kernel builds. Needs foreign.sh.
 
+# Makes scripts/vm give the guest a debug build of sysprof-rs, whose path is SYSPROF_READER.
 use_debug_build() {
     use_guest_target
     build_debug

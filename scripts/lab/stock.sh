@@ -4,7 +4,8 @@
 
 STOCK_ROOT=$CACHE/debian-${KERNEL_SUITE%%-*}
 
-# in_chroot DIR USER:GROUP COMMAND..: runs COMMAND in the chroot DIR, from the checkout, bind-mounted at the same path.
+# in_chroot DIR USER:GROUP COMMAND..: runs COMMAND in the chroot DIR. The checkout ($ROOT) is bind-mounted at the same
+# path, and is the working directory.
 in_chroot() {
     # shellcheck disable=SC2016,SC2153 # the inner shell expands these, and common.sh sets ROOT
     as_root unshare --mount sh -ec '

@@ -112,6 +112,7 @@ impl<'a> Trace<'a> {
     /// Returns the valid addresses.
     #[inline]
     pub fn addresses(self) -> &'a [AtomicU64] {
+        // `room` is the whole address array, not only its free space.
         &self.room()[..(self.0[1].load(Relaxed) as usize).min(MAX_ADDRESSES)]
     }
 

@@ -37,7 +37,7 @@ pub const CONFIG_ON_EXEC: u32 = 1 << 1;
 pub const CONFIG_KERNEL: u32 = 1 << 2;
 /// Sample only tasks in or below the cgroup `cgroup_fd`.
 pub const CONFIG_CGROUP: u32 = 1 << 3;
-/// Use per-CPU clock events filtered to the targets, so that short threads are sampled fairly.
+/// Use per-CPU `cpu-clock` events filtered to the targets, to sample short threads fairly.
 pub const CONFIG_CPU_CLOCKS: u32 = 1 << 4;
 /// Record IRQ work on idle CPUs, as PID 0. The module clears this outside the initial PID
 /// namespace.

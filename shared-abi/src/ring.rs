@@ -43,7 +43,7 @@ pub const SAMPLE_IN_FAULT: u8 = 1 << 2;
 pub const SAMPLE_REGISTERS: u8 = 1 << 3;
 /// The trace has Python frames, which [`Ring::python`] locates.
 pub const SAMPLE_PYTHON: u8 = 1 << 4;
-/// A clock event interrupted a KVM guest. The frames are those of the host's vCPU thread.
+/// The sampling timer interrupted a KVM guest. The frames are those of the host's vCPU thread.
 pub const SAMPLE_IN_GUEST: u8 = 1 << 5;
 
 /// Number of registers in a payload, in perf's order. x86: `ax`, `bx`, `cx`, `dx`, `si`, `di`,

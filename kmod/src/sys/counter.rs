@@ -48,7 +48,7 @@ pub(crate) struct Attr {
     pub(crate) is_frequency: bool,
     pub(crate) inherit: bool,
     pub(crate) enable_on_exec: bool,
-    /// Sample the idle task too (clock events only).
+    /// Sample the idle task too (`cpu-clock` and `task-clock` only).
     pub(crate) samples_idle: bool,
 }
 
@@ -79,7 +79,7 @@ pub(crate) struct Overflow {
 assert_layout!(Overflow = overflow: event regs period data_address in_kernel throttled is_idle in_entry_code in_guest);
 
 impl Overflow {
-    /// Sets the time until a clock event's next overflow.
+    /// Sets the time until a `cpu-clock` or `task-clock` event's next overflow.
     pub(crate) fn set_interval(&self, nanoseconds: u64) {
         // SAFETY: The event is alive by the invariant, and only this CPU is using the field.
         unsafe { sysprof_counter_set_period(self.event, nanoseconds) };

@@ -82,6 +82,7 @@ pub fn uninitialised(_: &Run) -> String {
         }
         assert!(session.produced_on(cpu) <= 256, "a slot was used twice");
         for trace in (0..256).map(|number| ring.area.trace(number)) {
+            // `room` is the trace's whole address array.
             assert_zero(&trace.room()[trace.addresses().len()..], "a trace");
         }
     }

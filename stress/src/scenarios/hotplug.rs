@@ -48,6 +48,7 @@ impl Sessions {
         let before = self.timer.produced_on(cpu);
         eventually("both timers", || {
             forge::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);
+            // `room` is the trace's whole address array.
             let is_marked = |slot| ring.trace(slot).room()[1].load(Relaxed) == mark;
             (0..abi::N_TRACES as u64).any(is_marked) && self.timer.produced_on(cpu) > before
         });

@@ -71,8 +71,8 @@ pub fn configure(file: &File, config: &mut SysprofConfig) -> io::Result<()> {
     check(unsafe { libc::ioctl(file.as_raw_fd(), number as _, &raw mut *config) }).map(drop)
 }
 
-/// Uploads a table page (the unwind rules for 64 kB of `file`) with the file's current ctime, and
-/// returns the table's number.
+/// Uploads the unwind rules for 64 kB of `file` (a "table page" in the ABI) with the file's current
+/// ctime, and returns the unwind table's number.
 pub fn add_table(device: &File, file: &File, offset: u64, rows: &[Row]) -> io::Result<u64> {
     let metadata = file.metadata()?;
     let mut page = SysprofTablePage {

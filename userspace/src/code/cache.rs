@@ -148,7 +148,7 @@ impl CodeCache {
         &self.files[&id].source
     }
 
-    /// Returns the profile entry of a file that has at least one site.
+    /// Returns the record for a profile's file table. The file must have at least one site.
     pub fn entry(&self, id: CodeFileId) -> &File {
         let entry = self.files[&id].entry.as_ref();
         entry.expect("a file with a site has an entry")

@@ -1,4 +1,4 @@
-//! Runs each fuzz target on valid seed inputs, on seeded mutations of them, and on past failures.
+//! Runs each fuzz target on valid seeds, on deterministic mutations of them, and on past failures.
 
 use std::fs;
 use std::path::Path;
@@ -27,6 +27,7 @@ fn seeds(target: &str) -> Vec<Vec<u8>> {
             .map(|it| it[8..].into())
             .into(),
         "syscap" => vec![export(Format::Syscap), syscap::tests::recording()],
+        // The classic format is sysprof 1.x's XML.
         "xml" => vec![export(Format::Classic)],
         "folded" => vec![FOLDED.into()],
         "pprof" => vec![
@@ -86,7 +87,7 @@ fn perf_sample() -> Vec<u8> {
     words(&[&layout[..], &fixed, &chain, &registers, &stack].concat())
 }
 
-/// Returns a copy with up to three small changes, chosen by `seed`.
+/// Returns a copy with up to three small changes, chosen by `rng_seed`.
 fn mutated(valid: &[u8], seed: u64) -> Vec<u8> {
     let mut random = crate::testing::random(seed);
     let mut bytes = valid.to_vec();

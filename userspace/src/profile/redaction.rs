@@ -38,7 +38,8 @@ fn redact(line: &str, comm: Option<&str>) -> Name {
     // The arguments were joined with spaces, so a word may be only part of an argument.
     let words: Vec<&str> = line.split(' ').collect();
     let first_word = base_name(words[0]);
-    // Prefer the comm if the first word differs: it may be part of a path, or a process title.
+    // If the first word differs from the comm, prefer the comm: that word may be a fragment of a
+    // path with spaces, or a title set by `setproctitle`.
     let program = comm.filter(|comm| !line.is_empty() && !first_word.starts_with(comm));
     let mut kept = vec![program.unwrap_or(first_word)];
     let mut follows_secret_option = false;
@@ -62,6 +63,7 @@ fn redact_name(name: &str, command_line: Option<&str>) -> Option<Name> {
         return (name.len() > COMM_BYTES || name.contains(" -")).then(|| redact(name, None));
     };
     let is_argument = command_line.is_empty() || command_line.contains(&format!(" {second}"));
+    // A process without a comm has the placeholder name `pid 123`, which is kept whole.
     (is_argument && first != "pid").then(|| Name::new(first))
 }
 

@@ -60,7 +60,7 @@ fn a_stripped_function_does_not_get_an_adjacent_symbol() {
     stacks.assert_count(r";call_plugin;entry;a\.so\+0x[0-9a-f]+00;$", 2 * FAULTS);
     let report = scratch.run(&["report", CAPTURE]);
     assert!(
-        report.contains("end in a.so, which is stripped: install"),
+        report.contains("taken in a.so, which is stripped: install"),
         "{report}"
     );
 }

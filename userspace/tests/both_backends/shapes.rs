@@ -1,4 +1,4 @@
-//! Tests that the known call graphs of `known_stacks.c` yield complete stacks and exact weights. The
+//! Tests that the call graphs of `known_stacks.c` yield complete stacks and exact weights. The
 //! workloads take a fixed number of page faults, each of which is sampled.
 
 use crate::support::recording::Stacks;
@@ -75,7 +75,8 @@ fn a_too_deep_stack_keeps_its_inner_frames_and_is_marked_truncated() {
 #[test]
 fn a_large_frame_is_unwound_by_stack_copy_or_frame_pointer_or_marked_truncated() {
     let small = ["--unwind", "copy", "--stack-size", "4k"];
-    record("known_stacks-nofp", &[], &["large"]).assert_fault_samples(&format!("{START}large;spin;"));
+    record("known_stacks-nofp", &[], &["large"])
+        .assert_fault_samples(&format!("{START}large;spin;"));
     record("known_stacks", &small, &["large"]).assert_fault_samples(";main;large;spin;");
     // On arm64, GCC saves the return address below the large array.
     let last = if cfg!(target_arch = "aarch64") {

@@ -1,5 +1,5 @@
 //! Tests the system-wide agent: cgroups, its systemd unit's capabilities, and failures that a
-//! long-running service must survive.
+//! long-running service must survive. Metric names call each interval's capture a "cut".
 
 use std::fs;
 

@@ -331,7 +331,7 @@ fn the_agent_sends_an_idle_cpu_no_ipis() {
         let mut agent = Running::start(agent.args(["-b", backend]).stderr(Stdio::null()));
         scratch.wait_for_captures(1);
         trace_ipis_from(scratch, &agent);
-        // The agent's least frequent periodic task, CPU time accounting, runs once a second.
+        // The agent's least frequent periodic task, CPU time accounting, runs once per second.
         std::thread::sleep(Duration::from_secs(1));
         scratch.wait_for_captures(2);
         assert_eq!(traced_ipis(scratch), [""; 0], "{backend}");

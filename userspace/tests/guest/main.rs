@@ -9,14 +9,14 @@ mod both_backends;
 
 mod abi_check;
 mod agent;
-mod classic;
-// QEMU emulates a PMU only on arm64.
+mod classic; // The sysprof 1.x ABI.
+// Hardware counters. QEMU emulates a PMU only on arm64.
 #[cfg(target_arch = "aarch64")]
 mod counters;
 mod doctor;
 mod dump;
 mod isolation;
-mod kernel;
+mod kernel; // Loads the module, and finds the test programs.
 mod machines;
 mod python;
 mod record;

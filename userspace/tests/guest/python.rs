@@ -1,4 +1,5 @@
-//! Tests the kernel module's unwinding of Python interpreter frames.
+//! Tests the kernel module's unwinding of Python interpreter frames. The workload `shapes.py`
+//! exercises each kind of Python frame.
 
 use std::fs;
 

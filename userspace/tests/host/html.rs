@@ -48,6 +48,7 @@ fn every_view_matches_report() {
 
     let mut node = scratch.command("node");
     node.arg(format!("{DIR}/checks.mjs"));
+    // The script runs this binary to get the expected numbers.
     node.env("SYSPROF_READER", BINARY);
     node.env("SYSPROF_TOOLS", tools_dir());
     let output = node.output().expect("`make setup` installs Node");

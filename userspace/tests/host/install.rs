@@ -1,4 +1,5 @@
 //! Tests `make install`, and the diagnostics of the kernel module's build for unsupported kernels.
+//! In make targets and variables, "reader" means the `sysprof-rs` binary.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -1,4 +1,4 @@
-//! Checks the imports of the reader (this crate) and of the kernel module: each layer imports only
+//! Checks the imports of this crate and of the kernel module: each layer imports only
 //! lower ones, and no sibling Rust modules import one another in a cycle.
 
 use std::collections::{BTreeMap, BTreeSet};

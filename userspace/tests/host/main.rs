@@ -9,7 +9,7 @@ mod both_backends;
 
 mod abi_check;
 mod agent;
-mod collector;
+mod collector; // The library API.
 mod compare;
 mod coverage;
 mod debuginfod;
@@ -31,7 +31,7 @@ mod programs;
 mod push;
 mod record;
 mod report;
-mod runtimes;
+mod runtimes; // Python, Node and the JVM.
 mod secrets;
 mod stacks;
 mod stalls;

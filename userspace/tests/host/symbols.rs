@@ -151,7 +151,7 @@ fn truncated_section_headers_still_unwind_and_are_reported() {
     assert!(
         scratch
             .run(&["report", CAPTURE])
-            .contains("end in app, which is damaged")
+            .contains("taken in app, which is damaged")
     );
 }
 

@@ -1,4 +1,4 @@
-/* Prints each received signal's number until SIGRTMAX. Mode "own-pgrp" first leaves the process group. */
+/* Prints each received signal's number until SIGRTMAX. Mode "own-pgrp" first moves to its own process group. */
 #include "work.h"
 #include <signal.h>
 

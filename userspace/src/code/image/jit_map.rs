@@ -84,7 +84,7 @@ impl JitMap {
         }
     }
 
-    /// The inverse of [`Self::file_entry`].
+    /// The inverse of [`Self::profile_file`].
     pub fn from_entry(file: &profile::File) -> Option<Self> {
         let pid = file.path.file_stem()?.to_str()?.strip_prefix("perf-")?;
         let started = match file.identity {

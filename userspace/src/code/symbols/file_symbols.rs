@@ -19,6 +19,7 @@ pub(super) struct Request {
     pub file: File,
     /// If `None`, the file is opened by path.
     pub source: Option<CodeSource>,
+    /// File offsets; addresses for kernel and JIT code; line numbers for Python.
     pub offsets: Vec<u64>,
     /// Whether to keep the resolver, and thus the file, open for further requests.
     pub keep_resolver: bool,
@@ -167,6 +168,7 @@ impl Request {
                 return (file.symbol_status, vec![vec![found]; self.offsets.len()]);
             }
             (FileKind::Python, _) => {
+                // Each Python function is a `File`, whose `build_id` holds the qualified name.
                 let name = python::function_name(&file.build_id, file);
                 let at_line = |&line: &u64| {
                     let line = u32::try_from(line).ok().filter(|&line| line != 0);

@@ -112,6 +112,7 @@ fn a_signal_frame_restores_a_leafs_link_register() {
     assert_eq!(found, (vec![1, 2, 3], UnwindStatus::Complete));
 }
 
+/// A table page holds the kernel module's unwind rules for 64 kB of a file.
 #[test]
 fn table_pages_match_the_cfi_of_libc() {
     let kinds = assert_lookups_agree(LIBC.as_ref());

@@ -1,5 +1,8 @@
-//! Interns frames as the locations and stacks of one profile. User frames arrive as sites, the
-//! [`CodeCache`]'s IDs for instructions. All of this state is discarded when the profile ends.
+//! Interns frames in the profile that the assembler is building from samples.
+//!
+//! An instruction has two IDs: a *site* in the [`CodeCache`], which outlives the profile, and a
+//! *location* in the profile. User frames, including the leaf, arrive as sites. All of this state
+//! is discarded when the profile ends.
 
 use std::path::Path;
 
@@ -151,7 +154,7 @@ impl Stacks {
         })
     }
 
-    /// Appends a pseudo-frame for the file offset that was read.
+    /// Appends a pseudo-frame for the file and offset that a disk read or major fault accessed.
     pub fn with_data(&mut self, stack: StackId, path: &Path, offset: u64) -> StackId {
         let file = File::new(FileKind::Data, path.as_os_str().as_encoded_bytes());
         let file = self.builder.file(file);

@@ -1,4 +1,5 @@
-//! Tests how samples of VM guests and waits (off-CPU intervals) are added to a profile.
+//! Tests how the assembler, which builds a profile from samples, adds those of VM guests and of
+//! waits (off-CPU intervals).
 
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME};
@@ -69,7 +70,7 @@ impl Thread {
 #[test]
 fn context_switch_time_is_not_counted_twice() {
     let mut thread = Thread::new();
-    // The CPU clock counts 25 µs per iteration, of which 5 overlap the waits.
+    // One sample per 40 iterations is 25 µs each: 20 running, plus 5 also counted as off-CPU.
     for turn in 1..=4000 {
         thread.run(20, u64::from(turn % 40 == 0));
         thread.wait(30);

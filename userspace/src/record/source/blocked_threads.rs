@@ -40,6 +40,7 @@ impl BlockedThreads {
     /// Does the slow kallsyms read before the rings start. Returns `None` if no sample is needed.
     pub fn prepare(settings: &Settings) -> Option<Self> {
         let event = settings.event_index(EventType::OffCpu)?;
+        // A command that the recorder launches has no threads from before the recording.
         if settings.paused_command.is_some() {
             return None;
         }

@@ -20,13 +20,14 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
         stats.push(format!("{share} complete stacks"));
     }
     let unwinding = &profile.info.unwinding;
-    if profile.info.unwound_in_kernel().is_some() && &*profile.info.unwind == "auto" {
+    let unwind_mode = &*profile.info.unwind;
+    if profile.info.unwound_in_kernel().is_some() && unwind_mode == "auto" {
         let share = percent(unwinding.in_kernel, unwinding.user_stacks);
         stats.push(format!("{share} unwound in the kernel"));
     }
     if quality.samples > 0 {
         let share = percent(quality.symbolized, quality.samples);
-        stats.push(format!("{share} named leaves"));
+        stats.push(format!("{share} symbolized leaves"));
     }
     stats.push(losses(&profile.info.losses));
     if let Some(coverage) = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty()) {
@@ -43,7 +44,7 @@ fn losses(losses: &Losses) -> String {
     let causes: Vec<_> = [
         (losses.overrun, "to a full ring"),
         (losses.dropped, "dropped by the kernel"),
-        (losses.nested, "nested in another sample"),
+        (losses.nested, "because the CPU was already taking a sample"),
         (losses.backlog, "because unwinding fell behind"),
     ]
     .iter()
@@ -108,39 +109,45 @@ fn why_unsymbolized(file: &File) -> String {
     const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
     let name = file.short_name();
     match (file.kind, file.symbol_status) {
-        (FileKind::Jit, _) => "end in JIT code that is in no perf map or jitdump".into(),
+        (FileKind::Jit, _) => "were taken in JIT code that is in no perf map or jitdump".into(),
         (_, SymbolStatus::Hidden) => {
-            "end in the kernel, which hides its addresses: record as root, or \
+            "were taken in the kernel, which hides its addresses: record as root, or \
             lower kernel.kptr_restrict"
                 .into()
         }
-        (FileKind::Pseudo, _) => "end at an address outside all known mappings".into(),
+        (FileKind::Pseudo, _) => "were taken at an address outside all known mappings".into(),
         (FileKind::Kernel, SymbolStatus::Pending) => {
-            "end in kernel code that the profile has no symbol for".into()
+            "were taken in kernel code that the profile has no symbol for".into()
         }
         (FileKind::Kernel, _) => {
-            "end in kernel code with no symbol: pass the recorded kernel with --vmlinux".into()
+            "were taken in kernel code with no symbol: pass the recorded kernel with --vmlinux"
+                .into()
         }
-        _ if name.is_empty() => "end in code that the profile has no symbol for".into(),
-        (_, SymbolStatus::Stripped) => format!("end in {name}, which is stripped: {DEBUG_FILES}"),
+        _ if name.is_empty() => "were taken in code that the profile has no symbol for".into(),
+        (_, SymbolStatus::Stripped) => {
+            format!("were taken in {name}, which is stripped: {DEBUG_FILES}")
+        }
         (_, SymbolStatus::Missing) => {
             format!(
-                "end in {name}, which was not found at {}: {DEBUG_FILES}",
+                "were taken in {name}, which was not found at {}: {DEBUG_FILES}",
                 file.name()
             )
         }
         (_, SymbolStatus::Changed) => {
-            format!("end in {name}, which has changed since it ran: {DEBUG_FILES}")
+            format!("were taken in {name}, which has changed since it ran: {DEBUG_FILES}")
         }
-        (_, SymbolStatus::Damaged) => format!("end in {name}, which is damaged: {DEBUG_FILES}"),
+        (_, SymbolStatus::Damaged) => {
+            format!("were taken in {name}, which is damaged: {DEBUG_FILES}")
+        }
         (_, SymbolStatus::Found | SymbolStatus::Pending) => {
-            format!("end in code of {name} that has no symbol: {DEBUG_FILES}")
+            format!("were taken in code of {name} that has no symbol: {DEBUG_FILES}")
         }
     }
 }
 
 fn why_past_copy(info: &Info) -> String {
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
+        // The stack copy size was reduced to fit the ring buffers.
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
         ("perf", _) => {
             "--stack-size goes up to 64k (the default) with perf, and to 256k with -b module"
@@ -165,12 +172,12 @@ fn why_past_copy(info: &Info) -> String {
 
 fn why_broken(file: Option<&File>) -> String {
     let Some(file) = file.filter(|file| file.kind != FileKind::Pseudo) else {
-        return "have a stack that stops at an address outside all known mappings".into();
+        return "could not be unwound past an address outside all known mappings".into();
     };
     let name = file.short_name();
     let cause = match (file.kind, file.symbol_status) {
         (FileKind::Jit, _) => {
-            return "have a stack that stops in JIT code with no frame pointer: have \
+            return "could not be unwound past JIT code with no frame pointer: have \
                 the runtime keep one (java -XX:+PreserveFramePointer)"
                 .into();
         }
@@ -182,17 +189,17 @@ fn why_broken(file: Option<&File>) -> String {
              assembly, build it with -fasynchronous-unwind-tables or -fno-omit-frame-pointer"
         }
     };
-    format!("have a stack that stops in {name}, {cause}")
+    format!("could not be unwound past {name}, {cause}")
 }
 
 fn why_truncated(info: &Info, end: UnwindStatus, file: Option<&File>) -> Option<String> {
     Some(match end {
         UnwindStatus::PastCopy => why_past_copy(info),
         UnwindStatus::TooDeep => {
-            "have more frames than the limit, and are under [truncated]".into()
+            "have more frames than the limit, and are shown under a [truncated] root frame".into()
         }
         UnwindStatus::Broken => why_broken(file),
-        // `file` is set only if the stack stops in JIT code. In an imported profile (empty
+        // `file` is set only if unwinding stopped in JIT code. In an imported profile (empty
         // `unwind`), JIT code may be a legitimate stack root.
         UnwindStatus::Unknown if file.is_some() && !info.unwind.is_empty() => why_broken(file),
         _ => match (&*info.unwind, &*info.backend) {

@@ -190,7 +190,7 @@ fn unsampled_cpu_time_is_reported_with_its_cause() {
 #[test]
 fn good_coverage_is_json_only_and_needs_accounting() {
     let quality =
-        ["Quality: 100.0% complete stacks, 100.0% named leaves, 0 samples lost.".to_owned()];
+        ["Quality: 100.0% complete stacks, 100.0% symbolized leaves, 0 samples lost.".to_owned()];
     let good = coverage(|info| info.usage.sampled_ns = 950 * MS);
     assert_eq!(good, (Some(0.95), quality.to_vec()));
     let unknown = coverage(|info| info.usage = Default::default());

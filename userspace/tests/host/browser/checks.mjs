@@ -1,5 +1,5 @@
 // Drives each view of the HTML report and compares its numbers with those of `report`. ../html.rs
-// creates the files in the current directory and sets SYSPROF_READER to the binary.
+// creates the files in the current directory and sets SYSPROF_READER to the sysprof-rs binary.
 
 import assert from "node:assert/strict";
 import { execFileSync } from "node:child_process";

@@ -21,7 +21,7 @@ pub const CHECKS: &[Check] = &[
         "sampling starts at open, and the first trace is in slot 0"
     ),
     check!(every_cpu, "every CPU is sampled into the one ring"),
-    check!(rate, "a CPU is sampled `rate` times a second on average"),
+    check!(rate, "a CPU is sampled `rate` times per second on average"),
     check!(pid, "`pid` is the process id, whichever thread ran"),
     check!(
         addresses,
@@ -141,7 +141,7 @@ fn rate(cx: &Context) -> Result<()> {
     let found = found as f64 / began.elapsed().as_secs_f64();
     ensure!(
         found < 1.15 * rate as f64,
-        "{found:.0} samples a second; expected {rate}"
+        "{found:.0} samples per second; expected {rate}"
     );
     Ok(())
 }

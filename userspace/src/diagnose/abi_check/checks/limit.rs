@@ -8,7 +8,7 @@ pub const CHECKS: &[Check] = &[
     check!(open_files, "the 33rd open file is EBUSY"),
     check!(
         total_rate,
-        "more than 50,000 samples a second are EDQUOT, from open or START"
+        "more than 50,000 samples per second are EDQUOT, from open or START"
     ),
     check!(
         memory,
@@ -42,7 +42,7 @@ fn total_rate(cx: &Context) -> Result<()> {
     first.start()?;
     second.start()?;
     fails_with(
-        "START of one more sample a second",
+        "START of one more sample per second",
         third.device.start(),
         Errno::EDQUOT,
     )?;

@@ -1,5 +1,6 @@
 //! ABI checks of the kernel module's unwind rules for arm64 (the `Rule::Link*` variants, named
 //! after the link register, LR). They work on every architecture, with `bx` standing in for LR.
+//! A table page holds the unwind rules for 64 kB of a file.
 
 use sysprof_abi::table::Rule;
 

@@ -1,4 +1,4 @@
-//! Reads the target's CPU time from the kernel about once a second, to compare it with the samples.
+//! Reads the target's CPU time from the kernel about once per second, to compare with the samples.
 //!
 //! | Target | Source of CPU time |
 //! |---|---|

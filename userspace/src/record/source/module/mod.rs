@@ -118,7 +118,7 @@ impl ModuleSampler {
             );
             ensure!(
                 counter.rate() <= abi::MAX_RATE,
-                "the module takes at most {} samples a second: lower -F, or use `-b perf`",
+                "the module takes at most {} samples per second: lower -F, or use `-b perf`",
                 abi::MAX_RATE
             );
             info.events.push(event.describe(&counter));

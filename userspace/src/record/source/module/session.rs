@@ -204,7 +204,7 @@ pub fn explain(error: io::Error, config: Option<&SysprofConfig>) -> anyhow::Erro
             abi::MAX_SESSIONS
         ),
         libc::EDQUOT => anyhow!(
-            "the module is at its limit of {} samples a second for all sessions: lower -F, or end another recording",
+            "the module is at its limit of {} samples per second for all sessions: lower -F, or end another recording",
             abi::MAX_TOTAL_RATE
         ),
         libc::ENOMEM => anyhow!(

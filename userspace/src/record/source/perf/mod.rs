@@ -237,7 +237,7 @@ fn counters(settings: &Settings, perf_caps: &PerfCapabilities) -> Result<Vec<Cou
         let counter = settings.counter(event, settings.period_scale);
         ensure!(
             settings.counter(event, 1.0).rate() <= MAX_RATE.into(),
-            "perf takes at most {MAX_RATE} samples a second: {}",
+            "perf takes at most {MAX_RATE} samples per second: {}",
             if event.takes_period() && settings.period.is_some() {
                 "raise -c"
             } else {
