@@ -159,7 +159,7 @@ impl CodeCache {
         files.filter_map(|file| Some((file.entry.as_ref()?, &file.source)))
     }
 
-    pub fn position(&self, site: SiteId) -> CodeOffset {
+    pub fn offset_of(&self, site: SiteId) -> CodeOffset {
         self.positions[site.index()]
     }
 

@@ -93,7 +93,7 @@ impl Stacks {
 
     #[cold]
     fn new_location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
-        let pos = cache.position(site);
+        let pos = cache.offset_of(site);
         let file = self.files.entry(pos.file);
         let file = *file.or_insert_with(|| self.builder.file(cache.entry(pos.file).clone()));
         let location = self.builder.location(file, pos.offset);

@@ -46,7 +46,7 @@ impl<'a> ProcessCode<'a> {
     }
 
     pub fn offset_of(&self, site: SiteId) -> CodeOffset {
-        self.cache.position(site)
+        self.cache.offset_of(site)
     }
 
     /// Resolves a return address or, if [`FRAME_INTERRUPTED`] is set, an instruction's own address.
