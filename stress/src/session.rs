@@ -10,7 +10,7 @@ use sysprof_abi::protocol::{Cursor, Shared, Word};
 use sysprof_abi::{self as abi, Ring, SysprofConfig, SysprofEvent, SysprofSample, SysprofUnwind};
 
 use crate::kernel;
-use crate::sys::forge::{self, Registers};
+use crate::sys::forged_regs::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::{self, UserPtr};
 
@@ -240,7 +240,7 @@ impl Session {
         for cpu in 0..self.rings.len() {
             self.rings[cpu].1.current = self.produced_on(cpu);
         }
-        forge::run_with(registers, &page.words()[0], 0);
+        forged_regs::run_with(registers, &page.words()[0], 0);
         let (tid, mut traces) = (sys::process::tid(), Vec::new());
         self.drain(|trace| {
             if (trace.sample.tid, trace.sample.data_address) == (tid, page.address()) {

@@ -13,7 +13,7 @@ use crate::session::{self, AREA_BYTES, DEVICE, FAULTS, PROC_FILE, SWITCHES, TRAC
 use crate::session::{Session, Settings, clock, errno};
 use crate::sys::memory::{PAGE, Region};
 use crate::sys::process::{self, Child};
-use crate::sys::{self, forge::Registers};
+use crate::sys::{self, forged_regs::Registers};
 use crate::{Run, eventually, kernel};
 
 const NOBODY: u32 = 65534;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use sysprof_abi::{self as abi, Area};
 
 use crate::session::{self, AREA_BYTES, DEVICE, FAULTS, Session, Settings, clock};
-use crate::sys::forge::{self, Registers};
+use crate::sys::forged_regs::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::process::{self, Child};
 use crate::{Run, eventually, kernel, random_sleep};
@@ -47,7 +47,7 @@ impl Sessions {
         let ring = Area::new(self.classic_ring.words()).unwrap();
         let before = self.timer.produced_on(cpu);
         eventually("both timers", || {
-            forge::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);
+            forged_regs::run_with(Registers { sp, bp, bx: 0 }, &stack.words()[9], 3_000_000);
             // `room` is the trace's whole address array.
             let is_marked = |slot| ring.trace(slot).room()[1].load(Relaxed) == mark;
             (0..abi::N_TRACES as u64).any(is_marked) && self.timer.produced_on(cpu) > before

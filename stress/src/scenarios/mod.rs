@@ -1,18 +1,18 @@
 //! The stress scenarios. Each returns a summary line, and leaves the module loaded and unused.
 
 mod access;
+mod alloc_failures;
 mod arguments;
 mod device_memory;
-mod entry;
-mod failures;
+mod heavy_load;
 mod hotplug;
 mod lifecycle;
-mod load;
 mod nmi;
 mod python;
-mod readers;
 mod recorder;
+mod slow_consumers;
 mod stacks;
+mod syscall_entry;
 mod tables;
 mod uretprobes;
 
@@ -44,22 +44,22 @@ pub const ALL: &[(&str, &str, Scenario)] = &[
     ("remapped", RACES, tables::remapped),
     ("python-garbage", MODULE, python::garbage),
     ("python-exits", RACES, python::exits),
-    ("storms", RACES, load::storms),
-    ("file-reads", MODULE, load::file_reads),
-    ("overload", MODULE, load::overload),
-    ("idle", MODULE, load::idle),
-    ("short-task", MODULE, load::short_task),
-    ("readers", RACES, readers::slow_and_stopped),
+    ("storms", RACES, heavy_load::storms),
+    ("file-reads", MODULE, heavy_load::file_reads),
+    ("overload", MODULE, heavy_load::overload),
+    ("idle", MODULE, heavy_load::idle),
+    ("short-task", MODULE, heavy_load::short_task),
+    ("readers", RACES, slow_consumers::slow_and_stopped),
     ("arguments", MODULE, arguments::random),
-    ("allocations", MODULE, failures::allocations),
-    ("low-memory", MODULE, failures::low_memory),
+    ("allocations", MODULE, alloc_failures::allocations),
+    ("low-memory", MODULE, alloc_failures::low_memory),
     ("side-band", RECORDER, recorder::side_band),
     ("hostile-files", RECORDER, recorder::hostile_files),
     ("impostor", RECORDER, recorder::impostor),
     ("processes", RECORDER, recorder::processes),
     ("marathon", "marathon", recorder::marathon),
     ("nmi", PMU, nmi::nested),
-    ("syscall-entry", PMU, entry::two_calls),
+    ("syscall-entry", PMU, syscall_entry::two_calls),
     ("device-memory", PMU, device_memory::never_read),
     ("multiplexing", PMU, recorder::multiplexing),
     ("vcpu", PMU, recorder::vcpu),

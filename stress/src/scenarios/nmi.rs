@@ -8,7 +8,7 @@ use sysprof_abi as abi;
 
 use super::tables::{RETURN_ADDRESS_AT_SP, add_rule, assert_invariants, own_program};
 use crate::session::{self, FAULTS, SWITCHES, Session, Settings, clock, cycles};
-use crate::sys::forge::{self, Registers};
+use crate::sys::forged_regs::{self, Registers};
 use crate::sys::memory::Region;
 use crate::sys::{self, process::Child};
 use crate::{Run, kernel, random_sleep};
@@ -34,7 +34,7 @@ pub fn nested(run: &Run) -> String {
             stack.fill((0..).map(|index| code[usize::from(index > 30)] + 4 * index));
             let registers = Registers::with_sp(stack.address());
             loop {
-                forge::run_with(registers, &Region::new(1).words()[0], 2000);
+                forged_regs::run_with(registers, &Region::new(1).words()[0], 2000);
             }
         })
     });

@@ -12,7 +12,7 @@ use sysprof_abi::{self as abi, Ring};
 
 use super::stacks::KERNEL_TEXT;
 use crate::session::{FAULTS, SWITCHES, Session, Settings, UNWIND_FLAGS, clock, errno};
-use crate::sys::forge::Registers;
+use crate::sys::forged_regs::Registers;
 use crate::sys::memory::{self, PAGE_WORDS, Region};
 use crate::sys::process::Child;
 use crate::sys::{self, UserPtr};

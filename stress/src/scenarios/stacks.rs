@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use sysprof_abi::{self as abi, END_FULL, END_NO_PROGRESS, END_OF_CHAIN, END_UNREADABLE};
 
 use crate::session::{self, DEVICE, FAULTS, Session, Settings, clock};
-use crate::sys::forge::{self, Registers};
+use crate::sys::forged_regs::{self, Registers};
 use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::{Run, eventually};
 
@@ -166,7 +166,7 @@ pub fn garbage(run: &Run) -> String {
         for _ in 0..20 {
             let (a, b) = (random_word(), random_word());
             let (sp, bp) = (a.min(b), a.max(b));
-            forge::run_with(Registers { sp, bp, bx: 0 }, &word, 300_000);
+            forged_regs::run_with(Registers { sp, bp, bx: 0 }, &word, 300_000);
         }
         delivered += session.drain(|trace| {
             assert!(trace.addresses.len() > trace.sample.n_kernel.into());

@@ -14,7 +14,7 @@ use sysprof_abi::table::{Base, Row, Rule, TABLE_PAGE_BYTES};
 use sysprof_abi::{self as abi, SysprofUnwind};
 
 use crate::session::{self, FAULTS, FILE_READS, SWITCHES, Session, Settings, Trace, clock, errno};
-use crate::sys::forge::{self, Registers};
+use crate::sys::forged_regs::{self, Registers};
 use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::{self, process::Child};
 use crate::{Run, eventually, random_sleep};
@@ -201,7 +201,7 @@ pub fn dropped(run: &Run) -> String {
     let busy = [(); 2].map(|()| {
         Child::repeat(|| {
             let page = Region::new(1);
-            forge::run_with(Registers::default(), &page.words()[0], 200_000);
+            forged_regs::run_with(Registers::default(), &page.words()[0], 200_000);
         })
     });
     let churn = |stream| {
@@ -303,7 +303,7 @@ pub fn remapped(run: &Run) -> String {
             // This does not write-lock `mmap_lock`, so the previous sample's rows stay cached.
             memory::discard(page);
             let before = epoch.load(SeqCst);
-            forge::run_with(registers, &page[0], 0);
+            forged_regs::run_with(registers, &page[0], 0);
             let is_stable = before.is_multiple_of(2) && epoch.load(SeqCst) == before;
             let file = before as usize / 2 % 2;
             this_thread.drain(|trace| {

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-pub mod forge;
+pub mod forged_regs;
 pub mod memory;
 pub mod process;
 

@@ -47,7 +47,7 @@ fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) ->
         duration: MINUTE.as_micros() as u64,
         ..Info::default()
     });
-    let file = builder.file(File::new(FileKind::Program, "/bin/app"));
+    let file = builder.file(File::new(FileKind::Elf, "/bin/app"));
     let location = |index| {
         let name = Name::new(format!("app::handler_{index}"));
         let has_symbol = true;

@@ -96,8 +96,8 @@ mod tests {
         for &name in stack {
             let file = match name {
                 _ if name.contains('(') => python::source_file("a.py"),
-                "PyArray_Dot" => File::new(FileKind::Program, "numpy.so"),
-                _ => File::new(FileKind::Program, interpreter),
+                "PyArray_Dot" => File::new(FileKind::Elf, "numpy.so"),
+                _ => File::new(FileKind::Elf, interpreter),
             };
             let function = Function {
                 name: Name::new(name),

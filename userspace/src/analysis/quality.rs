@@ -151,7 +151,7 @@ fn truncation(
     let outermost = || [Some(root), root_callee].into_iter().flatten();
     let is_trampoline = |function: &Function| SIGNAL_TRAMPOLINES.contains(&&*function.name);
     // The stack copy held the signal frame and the interrupted PC, but not the interrupted stack.
-    if matches!(status, UnwindStatus::Broken | UnwindStatus::PastCopy)
+    if matches!(status, UnwindStatus::Broken | UnwindStatus::PastStackCopy)
         && outermost().any(is_trampoline)
     {
         return Defect::SignalStack;

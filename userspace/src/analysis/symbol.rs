@@ -59,7 +59,7 @@ pub enum Kind {
 impl Kind {
     pub fn of(profile: &Profile, function: &Function) -> Self {
         match profile.files[function.file].kind {
-            FileKind::Program => Self::User,
+            FileKind::Elf => Self::User,
             FileKind::Kernel => Self::Kernel,
             FileKind::Jit => Self::Jit,
             FileKind::Python => Self::Python,

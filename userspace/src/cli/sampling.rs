@@ -145,7 +145,7 @@ pub fn set_command(settings: &mut Settings, pid: u32, command: &[OsString]) {
         .unwrap_or_default()
         .as_encoded_bytes();
     settings.target = Target::Processes(vec![pid]);
-    settings.paused_command = Some(Name::new(&name[..name.len().min(procfs::MAX_COMM_BYTES)]));
+    settings.launched_command = Some(Name::new(&name[..name.len().min(procfs::MAX_COMM_BYTES)]));
     let shown = if settings.with_command_lines {
         command
     } else {

@@ -35,7 +35,7 @@ pub struct IdleLimit {
 
 pub struct ClosedFile {
     pub id: CodeFileId,
-    pub entry: File,
+    pub profile_file: File,
     pub source: CodeSource,
     /// The file's site IDs, which will be reused for other instructions.
     pub sites: Vec<SiteId>,
@@ -44,7 +44,7 @@ pub struct ClosedFile {
 struct OpenFile {
     source: CodeSource,
     /// The entry for a profile's file table. It needs the ELF headers, so the first sample sets it.
-    entry: Option<File>,
+    profile_file: Option<File>,
     mappings: usize,
     /// Keyed by [`CodeOffset::offset`].
     sites: FxHashMap<u64, CachedSite>,
@@ -113,7 +113,7 @@ impl CodeCache {
                 let id = CodeFileId(self.last_id);
                 let file = OpenFile {
                     source,
-                    entry: None,
+                    profile_file: None,
                     mappings: 0,
                     sites: FxHashMap::default(),
                     trampolines: Trampolines::default(),
@@ -149,14 +149,14 @@ impl CodeCache {
     }
 
     /// Returns the record for a profile's file table. The file must have at least one site.
-    pub fn entry(&self, id: CodeFileId) -> &File {
-        let entry = self.files[&id].entry.as_ref();
-        entry.expect("a file with a site has an entry")
+    pub fn profile_file(&self, id: CodeFileId) -> &File {
+        let profile_file = self.files[&id].profile_file.as_ref();
+        profile_file.expect("a file with a site has an entry")
     }
 
     pub fn sampled_files(&self) -> impl Iterator<Item = (&File, &CodeSource)> {
         let files = self.files.values();
-        files.filter_map(|file| Some((file.entry.as_ref()?, &file.source)))
+        files.filter_map(|file| Some((file.profile_file.as_ref()?, &file.source)))
     }
 
     pub fn offset_of(&self, site: SiteId) -> CodeOffset {
@@ -170,7 +170,8 @@ impl CodeCache {
     /// Returns the site ID of an instruction. Reads only the file's headers.
     pub fn site_id(&mut self, position: CodeOffset) -> SiteId {
         let file = file_mut(&mut self.files, position.file);
-        file.entry.get_or_insert_with(|| file.source.file_entry());
+        file.profile_file
+            .get_or_insert_with(|| file.source.profile_file());
         let site = file.sites.entry(position.offset).or_insert_with(|| {
             let id = match self.free_sites.pop() {
                 Some(id) => {
@@ -203,10 +204,11 @@ impl CodeCache {
                     .rule_at(position.offset, || map.open_and_keep());
                 return rule.unwrap_or(Rule::FramePointer);
             }
-            let (CodeSource::Image(image), Some(entry)) = (&file.source, &file.entry) else {
+            let (CodeSource::Image(image), Some(profile_file)) = (&file.source, &file.profile_file)
+            else {
                 return Rule::FramePointer;
             };
-            let Some(address) = FileOffset(position.offset).to_elf(&entry.segments) else {
+            let Some(address) = FileOffset(position.offset).to_elf(&profile_file.segments) else {
                 return Rule::FramePointer;
             };
             Rule::find(image, address, &mut self.scratch, |row| {
@@ -225,7 +227,7 @@ impl CodeCache {
         for (&id, since) in &mut self.idle {
             let since = *since.get_or_insert(now);
             // An unsampled file has not been parsed, so keeping it open would save nothing.
-            let is_unused = self.files[&id].entry.is_none();
+            let is_unused = self.files[&id].profile_file.is_none();
             if is_unused || now.saturating_sub(since) >= limit.nanoseconds {
                 expired.push(id);
             } else {
@@ -259,7 +261,7 @@ impl CodeCache {
         self.free_sites.extend(&sites);
         Some(ClosedFile {
             id,
-            entry: file.entry?,
+            profile_file: file.profile_file?,
             source: file.source,
             sites,
         })

@@ -268,7 +268,7 @@ fn bad_weight(word: &[u8]) -> Error {
 }
 
 fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {
-    let (mut kind, mut inlined) = (FileKind::Program, false);
+    let (mut kind, mut inlined) = (FileKind::Elf, false);
     while let Some((name, suffix)) = frame
         .split_last_chunk()
         .filter(|(name, _)| !name.is_empty())

@@ -50,7 +50,7 @@ pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool)
     } else {
         text
     });
-    if kind == FileKind::Program && is_pseudo_frame(&name) {
+    if kind == FileKind::Elf && is_pseudo_frame(&name) {
         return builder.pseudo_frame(&name);
     }
     let file = match kind {

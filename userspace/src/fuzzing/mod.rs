@@ -13,8 +13,8 @@ use crate::analysis::{CallTree, Filter, GroupBy, Grouping, Quality, Selection};
 use crate::arch::Machine;
 use crate::code::address::FileOffset;
 use crate::code::image::{Contents, Image};
+use crate::code::symbols::elf_resolver::ElfResolver;
 use crate::code::symbols::kernel::Kallsyms;
-use crate::code::symbols::program::ElfResolver;
 use crate::code::symbols::{SearchOptions, jit};
 use crate::code::unwind::Rule;
 use crate::formats::{self, ImportOptions, classic, folded, perf_data, perf_script, pprof, syscap};
@@ -242,7 +242,7 @@ fn elf(bytes: &[u8]) -> bool {
     let contents = Contents::Bytes(bytes.into());
     let image = std::sync::Arc::new(Image::opened(crate::code::image::VDSO.into(), Ok(contents)));
     let (file, mut scratch) = (
-        image.file_entry(),
+        image.profile_file(),
         crate::code::image::RowScratch::default(),
     );
     let mut resolver = ElfResolver::new(

@@ -88,8 +88,8 @@ fn perf_sample() -> Vec<u8> {
 }
 
 /// Returns a copy with up to three small changes, chosen by `rng_seed`.
-fn mutated(valid: &[u8], seed: u64) -> Vec<u8> {
-    let mut random = crate::testing::random(seed);
+fn mutated(valid: &[u8], rng_seed: u64) -> Vec<u8> {
+    let mut random = crate::testing::random(rng_seed);
     let mut bytes = valid.to_vec();
     for _ in 0..random.usize(1..4) {
         let at = random.usize(..bytes.len());

@@ -169,10 +169,10 @@ pub struct RawSample {
     pub n_kernel_frames: u16,
     /// The module's partial unwind, if any. The fields below describe the rest of the user stack.
     pub unwound: InKernelUnwind,
-    pub n_chain_frames: u16,
+    pub n_user_fp_frames: u16,
     pub n_stack_words: u32,
     /// The frame-pointer chain reached the backend's frame limit.
-    pub chain_truncated: bool,
+    pub fp_chain_truncated: bool,
     /// The stack copy is smaller than requested, because it ended at the stack's top or a
     /// non-present page.
     pub stack_copy_ended_early: bool,
@@ -188,7 +188,7 @@ impl RawSample {
     pub fn parts<'a>(&self, words: &'a [u64]) -> (&'a [u64], &'a [u64], &'a [u64]) {
         let (kernel, rest) = words[self.first_word..].split_at(self.n_kernel_frames.into());
         let rest = &rest[self.unwound.n_frames.into()..];
-        let (user, rest) = rest.split_at(self.n_chain_frames.into());
+        let (user, rest) = rest.split_at(self.n_user_fp_frames.into());
         (kernel, user, &rest[..self.n_stack_words as usize])
     }
 
@@ -219,7 +219,8 @@ impl RawSample {
     #[inline]
     pub fn user_chain<'a>(&self, words: &'a [u64]) -> &'a [u64] {
         let first = self.first_word + usize::from(self.n_kernel_frames);
-        &words[first..first + usize::from(self.unwound.n_frames) + usize::from(self.n_chain_frames)]
+        &words
+            [first..first + usize::from(self.unwound.n_frames) + usize::from(self.n_user_fp_frames)]
     }
 
     /// Returns a slice that starts with the values of [`Registers::others`].
@@ -227,7 +228,7 @@ impl RawSample {
     pub fn other_registers<'a>(&self, words: &'a [u64]) -> &'a [u64] {
         let frames = usize::from(self.n_kernel_frames)
             + usize::from(self.unwound.n_frames)
-            + usize::from(self.n_chain_frames);
+            + usize::from(self.n_user_fp_frames);
         &words[self.first_word + frames + self.n_stack_words as usize..]
     }
 }

@@ -51,7 +51,7 @@ impl Files {
         for closed in closed {
             match assembler.close(&closed) {
                 Some(id) => drop(in_profile.insert(id, (closed, Vec::new()))),
-                None => drop(self.symbols.remove(&closed.entry)),
+                None => drop(self.symbols.remove(&closed.profile_file)),
             }
         }
         if in_profile.is_empty() {
@@ -65,16 +65,16 @@ impl Files {
         for (closed, offsets) in in_profile.into_values() {
             if symbolizer.backlog() >= BACKLOG_FACTOR * limit.files {
                 // The final symbolization will reopen it by path.
-                if !closed.entry.path.exists() {
+                if !closed.profile_file.path.exists() {
                     assembler.profile().info.note(BACKLOG_NOTE);
                 }
                 continue;
             }
             let symbol_source = SymbolSource {
-                symbols: self.symbols_of(&closed.entry),
+                symbols: self.symbols_of(&closed.profile_file),
                 source: Some(closed.source),
             };
-            symbolizer.symbolize_later(closed.entry, symbol_source, offsets);
+            symbolizer.symbolize_later(closed.profile_file, symbol_source, offsets);
         }
         ids
     }

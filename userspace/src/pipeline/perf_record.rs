@@ -339,7 +339,7 @@ impl PerfSample<'_> {
             &[]
         };
         let mut user = context(abi::PERF_CONTEXT_USER);
-        let chain_truncated = !user.is_empty() && kernel.len() + user.len() >= self.max_frames;
+        let fp_chain_truncated = !user.is_empty() && kernel.len() + user.len() >= self.max_frames;
         let interrupted = if self.in_kernel {
             &mut kernel
         } else {
@@ -362,9 +362,9 @@ impl PerfSample<'_> {
             // The counts fit, since a record is at most 64 kB.
             n_kernel_frames: kernel.len() as u16,
             unwound: Default::default(),
-            n_chain_frames: user.len() as u16,
+            n_user_fp_frames: user.len() as u16,
             n_stack_words: self.stack.len() as u32,
-            chain_truncated,
+            fp_chain_truncated,
             stack_copy_ended_early: self.stack_copy_ended_early,
             registers: self.registers,
             stack_base: self.registers.map_or(0, |registers| registers.sp),
@@ -406,7 +406,7 @@ mod tests {
             unreachable!();
         };
         let (kernel, user, _) = sample.parts(&batch.words);
-        (kernel.into(), user.into(), sample.chain_truncated)
+        (kernel.into(), user.into(), sample.fp_chain_truncated)
     }
 
     #[test]

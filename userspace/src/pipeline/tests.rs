@@ -281,7 +281,7 @@ proptest! {
         map_code(&mut batch, 0, 1);
         for (chain, is_truncated) in &chains {
             let chain = [&[50], &chain[..]].concat();
-            sample(&mut batch, 1, 1, Cause::Count(1), &chain).chain_truncated = *is_truncated;
+            sample(&mut batch, 1, 1, Cause::Count(1), &chain).fp_chain_truncated = *is_truncated;
         }
         pipeline.feed(&mut batch);
         let profile = &*pipeline.profile();

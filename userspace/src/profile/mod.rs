@@ -160,7 +160,7 @@ impl File {
 pub enum FileKind {
     /// An executable, a shared library or the vDSO. Offsets are file offsets.
     #[default]
-    Program,
+    Elf,
     /// The kernel and its modules. Offsets are addresses.
     Kernel,
     /// The JIT code of one process. Offsets are addresses.
@@ -282,7 +282,7 @@ pub enum UnwindStatus {
     /// The frame limit was reached.
     TooDeep,
     /// The stack extends beyond the stack copy.
-    PastCopy,
+    PastStackCopy,
     /// Neither CFI nor a frame pointer led to a caller.
     Broken,
     /// A kernel thread, or a process in the middle of `exec` or exit.

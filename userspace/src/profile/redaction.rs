@@ -150,7 +150,7 @@ mod tests {
     }
 
     #[test]
-    fn a_title_or_a_process_name_is_redacted_if_it_may_be_a_command_line() {
+    fn the_target_or_a_process_name_is_redacted_if_it_may_be_a_command_line() {
         for (name, expected) in [
             ("all processes", "all processes"),
             ("pid 1,2", "pid 1,2"),

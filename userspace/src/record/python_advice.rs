@@ -2,7 +2,7 @@
 
 use super::settings::Runtimes;
 use crate::code::python::{Interpreter, Unsupported};
-use crate::code::symbols::program;
+use crate::code::symbols::elf_resolver;
 use crate::profile::python::{self, NO_FRAMES_NOTE, SeenInterpreter};
 use crate::profile::{File, Profile};
 
@@ -27,7 +27,7 @@ pub fn advise(profile: &mut Profile, runtimes: Runtimes) {
 
 /// Detects the interpreter in `file`. Returns `None` if the file can no longer be read.
 fn inspect_interpreter(file: &File) -> Option<Result<Interpreter, Unsupported>> {
-    let image = program::image_of(file);
+    let image = elf_resolver::image_of(file);
     image.elf().ok()?;
     Some(Interpreter::of(&image))
 }

@@ -16,7 +16,7 @@ use super::drain::BatchSender;
 use super::host::clock::now;
 use super::settings::Backend;
 use super::source::SourceInfo;
-use crate::code::symbols::program;
+use crate::code::symbols::elf_resolver;
 use crate::pipeline::event::{
     Backing, Batch, Cause, EventData, InKernelUnwind, Mapping, RawSample, UnwindEnd,
 };
@@ -43,17 +43,16 @@ impl Replay {
         let base = |index: usize| (index as u64 + 1) * FILE_SPAN;
         let files = profile.files.iter().enumerate();
         let mappings = files
-            .filter(|(_, file)| file.kind == FileKind::Program)
+            .filter(|(_, file)| file.kind == FileKind::Elf)
             .map(|(index, file)| Mapping {
                 range: base(index)..base(index + 1),
                 offset: 0,
-                backing: Backing::Image(Arc::new(program::image_of(file))),
+                backing: Backing::Image(Arc::new(elf_resolver::image_of(file))),
             });
         let mut words = Vec::new();
         let mut add = |stack| {
             let locations = profile.walk(stack).map(|id| &profile.locations[id]);
-            let in_programs =
-                locations.filter(|it| profile.files[it.file].kind == FileKind::Program);
+            let in_programs = locations.filter(|it| profile.files[it.file].kind == FileKind::Elf);
             let before = words.len() as u32;
             // A profile stores a caller's return address minus 1.
             words.extend(in_programs.enumerate().map(|(depth, location)| {
@@ -139,9 +138,9 @@ fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
             end: UnwindEnd::Outermost,
             ..InKernelUnwind::default()
         },
-        n_chain_frames: 0,
+        n_user_fp_frames: 0,
         n_stack_words: 0,
-        chain_truncated: false,
+        fp_chain_truncated: false,
         stack_copy_ended_early: false,
         registers: None,
         stack_base: 0,

@@ -2,9 +2,9 @@
 //! the guest (the QEMU test VM).
 
 mod agent;
-mod callers;
 mod jit;
-mod lifetimes;
+mod known_stacks;
+mod off_cpu;
+mod process_lifetimes;
 mod processes;
-mod shapes;
-mod waits;
+mod unusual_cfi;

@@ -13,16 +13,16 @@ mod classic; // The sysprof 1.x ABI.
 // Hardware counters. QEMU emulates a PMU only on arm64.
 #[cfg(target_arch = "aarch64")]
 mod counters;
+mod cpu_isolation;
+mod disk_and_off_cpu;
 mod doctor;
 mod dump;
-mod isolation;
 mod kernel; // Loads the module, and finds the test programs.
-mod machines;
+mod memory_limits_and_hotplug;
 mod python;
 mod record;
 mod sessions;
-mod tables;
-mod waits;
+mod unwind_tables;
 
 use kernel::program;
 

@@ -6,14 +6,14 @@ use std::time::Instant;
 
 use serde_json::Value;
 
+use crate::fixtures::{self, COSTS, STACKS};
 use crate::report::json;
-use crate::stacks::{self, COSTS, STACKS};
 use crate::support::{self, Scratch, words};
 
 const HELPERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/readers");
 
 fn exported(name: &str) -> Scratch {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     scratch.run(&["export", "in.folded", "-o", name]);
     scratch
 }
@@ -34,7 +34,7 @@ pub fn pprof_top(scratch: &Scratch, file: &str, unit: &str) -> Vec<(String, u64,
 
 #[test]
 fn pprof_sees_the_same_totals() {
-    stacks::assert_costs(pprof_top(&exported("out.pprof"), "out.pprof", "minimum"));
+    fixtures::assert_costs(pprof_top(&exported("out.pprof"), "out.pprof", "minimum"));
 }
 
 /// Returns the directory where `scripts/setup` installs tools that Debian does not package.
@@ -137,13 +137,13 @@ fn firefox_functions(scratch: &Scratch, file: &str) -> Value {
 fn the_firefox_profiler_sees_the_same_totals() {
     let listed = firefox_functions(&exported("out.json.gz"), "out.json.gz");
     let keys = ["selfSamples", "totalSamples"];
-    stacks::assert_costs(stacks::parse_costs(&listed["functions"], keys));
+    fixtures::assert_costs(fixtures::parse_costs(&listed["functions"], keys));
 }
 
 #[test]
 #[ignore = "it needs root"]
 fn waits_are_exported_as_time() {
-    let scratch = stacks::with_app();
+    let scratch = fixtures::with_app();
     scratch.run(&words("record -b perf -e cpu,off-cpu -o in -- ./app 0.1"));
     let nap_report = json(&scratch, &["in", "--function", "nap"]);
     assert_eq!(
@@ -199,7 +199,7 @@ fn a_failed_export_changes_no_file() {
 
 #[test]
 fn the_extension_is_case_insensitive() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     scratch.run(&["export", "in.folded", "-o", "OUT.JSON.GZ"]);
     let bytes = fs::read(scratch.path("OUT.JSON.GZ")).unwrap();
     assert_eq!(bytes[..2], [0x1f, 0x8b]);

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use crate::export::tools_dir;
-use crate::stacks::{self, STACKS};
+use crate::fixtures::{self, STACKS};
 use crate::support::{self, BINARY, stderr, words};
 
 const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/browser");
@@ -25,7 +25,7 @@ fn recursive_stacks() -> String {
 #[test]
 #[ignore = "it needs root"]
 fn every_view_matches_report() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     let source = format!("{DIR}/indexer.cc");
     let flags = ["-O1", "-g", "-pthread", "-o", "indexer", &source];
     support::succeed(scratch.command("c++").args(flags));
@@ -62,7 +62,7 @@ fn every_view_matches_report() {
 
 #[test]
 fn view_opens_a_private_html_file_in_the_browser() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     let mut view = scratch.sysprof(&["view", "--browser", "in.folded"]);
     view.env("PATH", scratch.path(""))
         .env("TMPDIR", scratch.path(""));

@@ -5,8 +5,8 @@ use std::fs;
 
 use serde_json::Value;
 
+use crate::fixtures::with_app;
 use crate::report::json;
-use crate::stacks::with_app;
 use crate::support::{self, BINARY, Scratch, words};
 
 fn record(options: &str) -> Scratch {
@@ -202,7 +202,7 @@ fn annotation_of_an_inlined_loop_matches_perf_annotate() {
 
 #[test]
 fn any_input_may_be_compressed_and_several_are_merged() {
-    let scratch = crate::stacks::scratch();
+    let scratch = crate::fixtures::scratch();
     scratch.run(&["export", "in.folded", "-o", "in.syscap"]);
     scratch.run(&["export", "in.folded", "-o", "in.pprof"]);
     let plain = |file| scratch.run(&["report", file, "--format", "folded"]);

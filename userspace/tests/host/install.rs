@@ -189,7 +189,7 @@ fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
     scratch.shell("mkdir -p usr/src/sysprof-rs-@VERSION@/dkms.conf lib/modules/7.4/build");
     let hook = fs::read_to_string(format!("{ROOT}/packaging/kernel-hook")).unwrap();
     let hook = hook.replace("/usr/", "usr/").replace("/lib/", "lib/");
-    for (kernel, status, build, expected) in [
+    for (kernel, status_output, exit_code, expected) in [
         (
             "7.4",
             "",
@@ -200,8 +200,9 @@ fn a_module_that_does_not_build_never_fails_a_kernels_installation() {
         ("7.4", "sysprof-rs, 7.4, x86_64: installed", 0, ""),
         ("without-headers", "", 10, ""),
     ] {
-        let dkms =
-            format!("[ $1 = status ] && echo '{status}' && return; echo $1 $7; return {build}");
+        let dkms = format!(
+            "[ $1 = status ] && echo '{status_output}' && return; echo $1 $7; return {exit_code}"
+        );
         let script = format!("dkms() {{ {dkms}; }}\n{hook}");
         let output = succeed(scratch.command("sh").args(["-c", &script, "hook", kernel]));
         let message = String::from_utf8(output.stderr).unwrap();

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::stacks::{self, STACKS};
+use crate::fixtures::{self, STACKS};
 use crate::support::{self, Scratch, words};
 
 pub fn json(scratch: &Scratch, arguments: &[&str]) -> Value {
@@ -14,7 +14,7 @@ pub fn json(scratch: &Scratch, arguments: &[&str]) -> Value {
 
 #[test]
 fn each_text_format_is_as_expected() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     for format in ["tree", "flat", "callers"] {
         let text = scratch.run(&["report", "in.folded", "--format", format]);
         insta::assert_snapshot!(format, text);
@@ -23,23 +23,26 @@ fn each_text_format_is_as_expected() {
 
 #[test]
 fn folded_output_is_the_escaped_input() {
-    let folded = stacks::scratch().run(&["report", "in.folded", "--format", "folded"]);
+    let folded = fixtures::scratch().run(&["report", "in.folded", "--format", "folded"]);
     assert_eq!(folded, STACKS);
 }
 
 #[test]
 fn json_has_every_function() {
-    let report = json(&stacks::scratch(), &["in.folded"]);
+    let report = json(&fixtures::scratch(), &["in.folded"]);
     assert_eq!(
         (&report["samples"], &report["lost"]),
         (&1000.into(), &0.into())
     );
-    stacks::assert_costs(stacks::parse_costs(&report["functions"], ["self", "total"]));
+    fixtures::assert_costs(fixtures::parse_costs(
+        &report["functions"],
+        ["self", "total"],
+    ));
 }
 
 #[test]
 fn filters_pick_their_samples() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     for (filter, samples, hottest) in [
         (&["--focus", "^parse$"][..], 300, "lex"),
         (&["--ignore", "render"], 400, "lex"),
@@ -58,7 +61,7 @@ fn filters_pick_their_samples() {
 
 #[test]
 fn lines_come_with_their_source() {
-    let scratch = stacks::with_app();
+    let scratch = fixtures::with_app();
     scratch.run(&["record", "-b", "perf", "-o", "in", "--", "./app", "0.1"]);
     let text = scratch.run(&["report", "in", "--format", "lines", "--function", "hot"]);
     let is_hot_line =
@@ -143,7 +146,7 @@ fn long_names_are_shortened_to_fit_and_stay_distinct() {
 #[test]
 fn callers_go_to_any_depth() {
     let arguments = words("report in.folded -f callers --function alloc --depth all");
-    insta::assert_snapshot!(stacks::scratch().run(&arguments));
+    insta::assert_snapshot!(fixtures::scratch().run(&arguments));
 }
 
 #[test]
@@ -161,7 +164,7 @@ fn a_wide_and_deep_profile_fits_two_screens() {
 
 #[test]
 fn standard_input_is_read() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     let mut command = scratch.sysprof(&["report", "-", "--format", "folded"]);
     command.stdin(fs::File::open(scratch.path("in.folded")).unwrap());
     assert_eq!(support::stdout(&mut command), STACKS);
@@ -169,7 +172,7 @@ fn standard_input_is_read() {
 
 #[test]
 fn a_closed_pipe_is_quiet() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     for format in ["tree", "folded", "json"] {
         let (read_end, write_end) = std::io::pipe().unwrap();
         drop(read_end);
@@ -216,7 +219,7 @@ fn endless_input_is_rejected_in_bounded_memory_and_time() {
 
 #[test]
 fn invalid_input_is_rejected_with_the_reason() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     scratch.write("empty", "");
     scratch.write("prose", "Dear reader,\n");
     for (arguments, reason) in [

@@ -4,13 +4,13 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use regex_lite::Regex;
 
+use crate::fixtures;
 use crate::report::json;
-use crate::stacks;
 use crate::support::tmux::Terminal;
 
 #[test]
 fn a_profile_is_searched_zoomed_and_saved() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     let terminal = Terminal::run(&scratch, "cat in.folded | $S view - --focus load");
     terminal.wait_for("Descendants");
     terminal.press(&["/alloc", "Enter", "Tab", "Tab", "Enter"]);
@@ -32,7 +32,7 @@ fn the_terminal_is_restored_however_it_ends() {
         ("", Some(Signal::SIGTERM)),
         ("", Some(Signal::SIGHUP)),
     ] {
-        let scratch = stacks::scratch();
+        let scratch = fixtures::scratch();
         let terminal = Terminal::run(&scratch, &command);
         terminal.wait_for("Descendants");
         assert!(!terminal.is_restored());
@@ -46,7 +46,7 @@ fn the_terminal_is_restored_however_it_ends() {
 
 #[test]
 fn it_can_be_suspended_and_resumed() {
-    let scratch = stacks::scratch();
+    let scratch = fixtures::scratch();
     let terminal = Terminal::run(&scratch, "$S view in.folded");
     terminal.wait_for("Descendants");
     terminal.press(&["C-z"]);
@@ -58,7 +58,7 @@ fn it_can_be_suspended_and_resumed() {
 
 #[test]
 fn with_no_file_it_starts_stops_resets_and_saves() {
-    let scratch = stacks::with_app();
+    let scratch = fixtures::with_app();
     let terminal = Terminal::run(&scratch, "./app 60 & $S view -b perf -p $!; kill $!");
     let record_some = || {
         let hundreds = Regex::new(r"\d{3} samples").unwrap();
@@ -87,7 +87,7 @@ fn with_no_file_it_starts_stops_resets_and_saves() {
 #[test]
 fn without_a_terminal_it_points_to_report() {
     assert!(
-        stacks::scratch()
+        fixtures::scratch()
             .fail(&["view", "in.folded"])
             .contains("sysprof-rs report")
     );
@@ -96,7 +96,7 @@ fn without_a_terminal_it_points_to_report() {
 #[test]
 fn a_report_has_colour_on_a_terminal_unless_no_color_is_set() {
     for (setting, coloured) in [("", true), ("NO_COLOR=1", false)] {
-        let scratch = stacks::scratch();
+        let scratch = fixtures::scratch();
         let terminal = Terminal::run(&scratch, &format!("{setting} $S report in.folded -f flat"));
         terminal.wait_for("Quality");
         assert_eq!(terminal.coloured().contains('\x1b'), coloured);

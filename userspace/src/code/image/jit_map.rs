@@ -85,7 +85,7 @@ impl JitMap {
     }
 
     /// The inverse of [`Self::profile_file`].
-    pub fn from_entry(file: &profile::File) -> Option<Self> {
+    pub fn from_profile_file(file: &profile::File) -> Option<Self> {
         let pid = file.path.file_stem()?.to_str()?.strip_prefix("perf-")?;
         let started = match file.identity {
             FileIdentity::Process { started, .. } => started,
@@ -94,7 +94,7 @@ impl JitMap {
         Some(Self::recorded(pid.parse().ok()?, started))
     }
 
-    pub fn file_entry(&self) -> profile::File {
+    pub fn profile_file(&self) -> profile::File {
         profile::File {
             identity: FileIdentity::from_numbers(FileKind::Jit, [self.serial, self.started]),
             ..profile::File::new(FileKind::Jit, format!("/tmp/perf-{}.map", self.pid))

@@ -181,10 +181,10 @@ impl Image {
         Some(self.got.get_or_init(|| Got::read(elf)))
     }
 
-    pub fn file_entry(&self) -> File {
+    pub fn profile_file(&self) -> File {
         let elf = self.elf();
         File {
-            kind: FileKind::Program,
+            kind: FileKind::Elf,
             path: self.path.clone(),
             build_id: elf.map_or(&self.build_id, |elf| &elf.build_id).clone(),
             identity: self.identity,

@@ -117,8 +117,8 @@ pub fn supplementary_file(
 
 /// Decompresses `.gnu_debugdata`, the symbol table that some distributions keep in stripped files.
 pub fn mini_debug_info(program: &Elf) -> Option<Elf> {
-    let packed = program.read_named(".gnu_debugdata")?;
-    let mut input = XzReader::new_mem_limit(&packed[..], false, (MAX_MINI_BYTES >> 10) as u32)
+    let compressed = program.read_named(".gnu_debugdata")?;
+    let mut input = XzReader::new_mem_limit(&compressed[..], false, (MAX_MINI_BYTES >> 10) as u32)
         .take(MAX_MINI_BYTES);
     let mut unpacked = Vec::new();
     input.read_to_end(&mut unpacked).ok()?;

@@ -138,8 +138,10 @@ impl DebugInfo {
         let found = frames.map(|(depth, frame)| ResolvedFrame {
             source: self.names.source(frame),
             inlined: depth > 0,
-            ..(self.names.function(frame, unit))
-                .map_or_else(|| ResolvedFrame::placeholder(UNKNOWN), ResolvedFrame::named)
+            ..(self.names.function(frame, unit)).map_or_else(
+                || ResolvedFrame::placeholder(UNKNOWN),
+                ResolvedFrame::with_name,
+            )
         });
         found.collect()
     }

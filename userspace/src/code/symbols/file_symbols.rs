@@ -7,9 +7,9 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustc_hash::FxHashMap;
 
+use super::elf_resolver::{self, ElfResolver};
 use super::jit::{self, History};
 use super::kernel::KernelResolver;
-use super::program::{self, ElfResolver};
 use super::{CodeSource, ResolvedFrame, SearchOptions, lock};
 use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
@@ -38,7 +38,7 @@ pub(super) struct Results {
 }
 
 enum Resolver {
-    Program(Box<ElfResolver>),
+    Elf(Box<ElfResolver>),
     Kernel(Box<KernelResolver>),
 }
 
@@ -78,13 +78,13 @@ impl FileSymbols {
             inner.is_stale = true;
         }
         let frames = &mut self.results().frames;
-        frames.retain(|_, frames| frames[0].named && frames[0].module.is_none());
+        frames.retain(|_, frames| frames[0].has_symbol && frames[0].module.is_none());
     }
 
     /// Frees cached lookup results, but keeps the parsed file.
     pub(super) fn clear_lookups(&self) {
         let mut resolver = lock(&self.resolver);
-        if let Some(Resolver::Program(inner)) = &mut *resolver {
+        if let Some(Resolver::Elf(inner)) = &mut *resolver {
             inner.clear_lookups();
         }
         self.results().frames = FxHashMap::default();
@@ -131,7 +131,8 @@ impl FileSymbols {
                 request
                     .offsets
                     .retain(|it| !cached.histories.contains_key(it));
-                recorded = JitMap::from_entry(&request.file).filter(|_| request.is_this_boot);
+                recorded =
+                    JitMap::from_profile_file(&request.file).filter(|_| request.is_this_boot);
                 recorded.as_ref()
             }
         };
@@ -162,8 +163,8 @@ impl Request {
             (FileKind::Pseudo | FileKind::Data, _) => {
                 let name = file.name();
                 let found = ResolvedFrame {
-                    named: ![UNKNOWN, KERNEL].contains(&&*name),
-                    ..ResolvedFrame::named(name)
+                    has_symbol: ![UNKNOWN, KERNEL].contains(&&*name),
+                    ..ResolvedFrame::with_name(name)
                 };
                 return (file.symbol_status, vec![vec![found]; self.offsets.len()]);
             }
@@ -174,7 +175,7 @@ impl Request {
                     let line = u32::try_from(line).ok().filter(|&line| line != 0);
                     vec![ResolvedFrame {
                         source: line.map(|line| (file.name(), line)),
-                        ..ResolvedFrame::named(name.clone())
+                        ..ResolvedFrame::with_name(name.clone())
                     }]
                 };
                 let frames = self.offsets.iter().map(at_line).collect();
@@ -186,14 +187,14 @@ impl Request {
             (_, source) => resolver.get_or_insert_with(|| {
                 let image = match source {
                     Some(CodeSource::Image(image)) => image.clone(),
-                    _ => program::image_of(file).into(),
+                    _ => elf_resolver::image_of(file).into(),
                 };
-                Resolver::Program(ElfResolver::new(file, image, search, notes).into())
+                Resolver::Elf(ElfResolver::new(file, image, search, notes).into())
             }),
         };
         match resolver {
             Resolver::Kernel(inner) => inner.find(&self.offsets),
-            Resolver::Program(inner) => {
+            Resolver::Elf(inner) => {
                 let offsets = self.offsets.iter();
                 let frames = offsets.map(|&at| inner.find(FileOffset(at))).collect();
                 (inner.symbol_status, frames)

@@ -20,7 +20,7 @@ impl FunctionIndex {
         let mut function = Function {
             file,
             name: found.name.clone(),
-            has_symbol: found.named,
+            has_symbol: found.has_symbol,
         };
         if let Some(module) = &found.module {
             let is_match =

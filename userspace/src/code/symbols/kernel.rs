@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, Range};
 use std::path::Path;
 
 use super::demangle::demangle;
-use super::program::ElfResolver;
+use super::elf_resolver::ElfResolver;
 use super::{ResolvedFrame, SearchOptions};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image};
@@ -244,13 +244,16 @@ impl KernelResolver {
         if let Some((resolver, kaslr_offset)) = &mut self.vmlinux {
             for (address, found) in addresses.iter().zip(&mut found) {
                 let frames = resolver.find_address(ElfAddress(address.wrapping_sub(*kaslr_offset)));
-                if frames.first().is_some_and(|frame| frame.named) {
+                if frames.first().is_some_and(|frame| frame.has_symbol) {
                     *found = frames;
                 }
             }
         }
         if let Some(kallsyms) = &mut self.kallsyms {
-            let unnamed = addresses.iter().zip(&mut found).filter(|it| !it.1[0].named);
+            let unnamed = addresses
+                .iter()
+                .zip(&mut found)
+                .filter(|it| !it.1[0].has_symbol);
             let (rest, unnamed): (Vec<u64>, Vec<_>) = unnamed.unzip();
             if self.is_stale
                 && !rest.iter().all(|&address| kallsyms.covers(address))
@@ -265,13 +268,13 @@ impl KernelResolver {
                     frames[0] = ResolvedFrame {
                         module,
                         symbol_start: kallsyms.symbol_before(address).map(|it| it.address),
-                        ..ResolvedFrame::named(name)
+                        ..ResolvedFrame::with_name(name)
                     };
                 }
             }
         }
         let symbol_status = match &self.kallsyms {
-            _ if self.vmlinux.is_some() || found.iter().any(|frames| frames[0].named) => {
+            _ if self.vmlinux.is_some() || found.iter().any(|frames| frames[0].has_symbol) => {
                 SymbolStatus::Found
             }
             Some(kallsyms) if kallsyms.symbols.is_empty() => SymbolStatus::Hidden,
@@ -305,7 +308,7 @@ pub(super) fn open_vmlinux(
     });
     let symbol_address = symbol_address.ok_or("has no kernel symbols")?;
     let kaslr_offset = running_at.map_or(0, |address| address.wrapping_sub(symbol_address));
-    let resolver = ElfResolver::new(&image.file_entry(), image.into(), search, notes);
+    let resolver = ElfResolver::new(&image.profile_file(), image.into(), search, notes);
     Ok((resolver, kaslr_offset))
 }
 

@@ -5,7 +5,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::program::{ElfResolver, image_of};
+use super::elf_resolver::{ElfResolver, image_of};
 use super::{SearchOptions, debug_files, demangle, kernel};
 use crate::arch::Disassembled;
 use crate::code::address::{ElfAddress, FileOffset};
@@ -62,7 +62,7 @@ impl Disassembler {
                 let (resolver, kaslr_offset) = vmlinux.map_err(ListingError::BadVmlinux)?;
                 (resolver.image.clone(), resolver, Some(kaslr_offset))
             }
-            FileKind::Program => {
+            FileKind::Elf => {
                 let image = Arc::new(verified_image(file)?);
                 let resolver = ElfResolver::new(file, image.clone(), search, notes);
                 (image, resolver, None)

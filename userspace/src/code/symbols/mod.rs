@@ -9,12 +9,12 @@ mod debuginfod;
 mod demangle;
 mod dwarf;
 mod dwarf_reader;
+pub mod elf_resolver;
 mod file_symbols;
 mod intern;
 pub mod jit;
 pub mod kernel;
 pub mod listing;
-pub mod program;
 mod scopes;
 mod symbolizer;
 mod table;
@@ -56,10 +56,10 @@ pub enum CodeSource {
 }
 
 impl CodeSource {
-    pub fn file_entry(&self) -> File {
+    pub fn profile_file(&self) -> File {
         match self {
-            Self::Image(image) => image.file_entry(),
-            Self::Jit(map) => map.file_entry(),
+            Self::Image(image) => image.profile_file(),
+            Self::Jit(map) => map.profile_file(),
         }
     }
 
@@ -77,7 +77,7 @@ impl CodeSource {
 pub struct ResolvedFrame {
     name: Name,
     /// Whether `name` comes from a symbol, as opposed to being a placeholder.
-    named: bool,
+    has_symbol: bool,
     inlined: bool,
     source: Option<(Name, u32)>,
     /// For a kernel frame, the loadable module that contains it.
@@ -87,22 +87,22 @@ pub struct ResolvedFrame {
 }
 
 impl ResolvedFrame {
-    fn named(name: Name) -> Self {
+    fn with_name(name: Name) -> Self {
         Self {
             name,
-            named: true,
+            has_symbol: true,
             ..Self::default()
         }
     }
 
     fn jit(name: Option<Name>) -> Self {
-        name.map_or_else(|| Self::placeholder(UNKNOWN), Self::named)
+        name.map_or_else(|| Self::placeholder(UNKNOWN), Self::with_name)
     }
 
     fn placeholder(text: impl AsRef<[u8]>) -> Self {
         Self {
-            named: false,
-            ..Self::named(Name::new(text))
+            has_symbol: false,
+            ..Self::with_name(Name::new(text))
         }
     }
 }

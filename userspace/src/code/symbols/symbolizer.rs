@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::file_symbols::{FileSymbols, Request};
 use super::intern::FunctionIndex;
 use super::jit::ReusedAddresses;
-use super::{CodeSource, ResolvedFrame, SearchOptions, boot_id, lock, program};
+use super::{CodeSource, ResolvedFrame, SearchOptions, boot_id, elf_resolver, lock};
 use crate::code::address_cache::max_cached_instructions;
 use crate::profile::{File, FileId, FileKind, LocationId, Profile, SymbolStatus};
 
@@ -155,10 +155,10 @@ impl Symbolizer {
         let may_improve = |file: &File| match (file.kind, file.symbol_status) {
             // Imported from a format without addresses, so there is nothing to look up.
             (_, SymbolStatus::Pending) => false,
-            (FileKind::Program, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
-            (FileKind::Program, _) => {
+            (FileKind::Elf, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
+            (FileKind::Elf, _) => {
                 let mut file_notes = Vec::new();
-                let may_improve = program::may_improve(file, search, &mut file_notes);
+                let may_improve = elf_resolver::may_improve(file, search, &mut file_notes);
                 lock(&notes).extend(file_notes);
                 may_improve
             }
@@ -301,7 +301,7 @@ impl Job {
             };
             // Keep better existing frames: the original file may have been removed since.
             let old = &location.frames;
-            if !old.is_empty() && (found.len() < old.len() || !found[0].named) {
+            if !old.is_empty() && (found.len() < old.len() || !found[0].has_symbol) {
                 continue;
             }
             has_new_frames = true;

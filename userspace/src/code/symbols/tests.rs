@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::aliases::strip_suffixes;
 use super::demangle::demangle;
-use super::program::ElfResolver;
+use super::elf_resolver::ElfResolver;
 use super::*;
 use crate::code::address::ElfAddress;
 use crate::profile::name::CANDIDATE_SEPARATOR;
@@ -37,7 +37,12 @@ fn libc() -> PathBuf {
 
 fn open(path: &Path) -> (Arc<Image>, ElfResolver) {
     let (image, search) = (Arc::new(Image::trusted(path.into())), Default::default());
-    let resolver = ElfResolver::new(&image.file_entry(), image.clone(), &search, &mut Vec::new());
+    let resolver = ElfResolver::new(
+        &image.profile_file(),
+        image.clone(),
+        &search,
+        &mut Vec::new(),
+    );
     (image, resolver)
 }
 
@@ -77,7 +82,7 @@ fn compare(path: &Path) {
         let found = resolver.find_address(ElfAddress(address));
         let function = image.eh_frame().unwrap().function(ElfAddress(address));
         // Neither symbolizer resolves the padding between functions.
-        if !found[0].named && (llvm[0].0.is_empty() || function.is_none()) {
+        if !found[0].has_symbol && (llvm[0].0.is_empty() || function.is_none()) {
             continue;
         }
         let sysprof = found.into_iter().map(|frame| {

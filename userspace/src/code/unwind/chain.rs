@@ -61,18 +61,18 @@ impl UserStack<'_> {
             matches!(error, UnwindError::Unreadable(at) if self.copy.ends_before(at));
         if callers.len() == before {
             if is_past_copy {
-                UnwindStatus::PastCopy
+                UnwindStatus::PastStackCopy
             } else {
                 UnwindStatus::Broken
             }
         } else if self.is_outermost(code, rule, &frame) {
             UnwindStatus::Complete
-        } else if !self.chain_truncated {
+        } else if !self.fp_chain_truncated {
             UnwindStatus::Unknown
         } else if callers.len() + 1 == MAX_FRAMES {
             UnwindStatus::TooDeep
         } else {
-            UnwindStatus::PastCopy
+            UnwindStatus::PastStackCopy
         }
     }
 }

@@ -87,7 +87,7 @@ pub struct UserStack<'a> {
     pub copy: StackCopy<'a>,
     /// The frame-pointer chain: the instruction pointer, then return addresses.
     pub chain: &'a [u64],
-    pub chain_truncated: bool,
+    pub fp_chain_truncated: bool,
 }
 
 impl UserStack<'_> {
@@ -130,8 +130,8 @@ impl UserStack<'_> {
             all_registers: Some(self.registers.by_dwarf_number(self.other_registers)),
             ..self.first_frame()
         };
-        let end = self.walk(code, first_rule, &mut frame, callers);
-        end.unwrap_or(UnwindStatus::Broken)
+        let status = self.walk(code, first_rule, &mut frame, callers);
+        status.unwrap_or(UnwindStatus::Broken)
     }
 
     /// Returns `None` if a CFI row needs a register that `frame` doesn't track.

@@ -72,7 +72,7 @@ pub fn user_stack<'a>(regs: Registers, copy: StackCopy<'a>, chain: &'a [u64]) ->
         starts_at_caller: false,
         copy,
         chain,
-        chain_truncated: false,
+        fp_chain_truncated: false,
     }
 }
 
@@ -107,7 +107,7 @@ fn a_large_frame_unwinds_only_if_its_return_address_is_past_the_gap() {
     };
     assert_eq!(across(1024), (vec![1, 2], UnwindStatus::Complete));
     assert_eq!(across(1008), (vec![1], UnwindStatus::Unknown));
-    assert_eq!(across(1000), (vec![], UnwindStatus::PastCopy));
+    assert_eq!(across(1000), (vec![], UnwindStatus::PastStackCopy));
 }
 
 #[test]
@@ -116,7 +116,7 @@ fn heuristics_do_not_skip_the_frames_in_the_gap() {
     let copy = [0, 0, 0, 0, 0, 0x210];
     let copy = StackCopy::new(BASE, &copy, 8, 1000 - 24);
     let found = unwind_copy(&[Rule::NoCfi, Rule::Outermost], BASE + 1008, copy, &[]);
-    assert_eq!(found, (vec![], UnwindStatus::PastCopy));
+    assert_eq!(found, (vec![], UnwindStatus::PastStackCopy));
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn the_chain_takes_over_past_the_copy_until_a_function_keeps_no_frame_pointer() 
     let found = unwind([framed, framed, leaf(), framed]);
     assert_eq!(found, (vec![1, 2], UnwindStatus::Unknown));
     let found = unwind([framed, leaf(), framed, framed]);
-    assert_eq!(found, (vec![1], UnwindStatus::PastCopy));
+    assert_eq!(found, (vec![1], UnwindStatus::PastStackCopy));
 }
 
 #[test]
@@ -168,11 +168,11 @@ fn a_rule_and_a_site_stay_small() {
 
 #[test]
 fn a_stack_is_too_deep_only_when_a_frame_does_not_fit() {
-    for (depth, end) in [(512, UnwindStatus::Complete), (513, UnwindStatus::TooDeep)] {
+    for (depth, status) in [(512, UnwindStatus::Complete), (513, UnwindStatus::TooDeep)] {
         let mut words = vec![0x110; depth - 2];
         words.push(0x210);
         let found = unwind(&[leaf(), Rule::Outermost], 0, &words, &[]);
-        assert_eq!((found.0.len() + 1, found.1), (MAX_FRAMES, end));
+        assert_eq!((found.0.len() + 1, found.1), (MAX_FRAMES, status));
     }
 }
 

@@ -134,11 +134,10 @@ mod tests {
             (true, None)
         );
 
-        let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-        packed
-            .write_all(b"CONFIG_PERF_EVENTS=y\nCONFIG_RUST_IS_AVAILABLE=y\n")
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        gzip.write_all(b"CONFIG_PERF_EVENTS=y\nCONFIG_RUST_IS_AVAILABLE=y\n")
             .unwrap();
-        let without = examine("7.3.1", &[("proc/config.gz", &packed.finish().unwrap())]);
+        let without = examine("7.3.1", &[("proc/config.gz", &gzip.finish().unwrap())]);
         assert_eq!(without.missing_option, Some("Rust"));
     }
 }

@@ -220,7 +220,7 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
         if process.is_none() && !is_everything {
             let kind = match &name[..] {
                 b"in kernel" | b"In kernel" | b"kernel" => FileKind::Kernel,
-                _ => FileKind::Program,
+                _ => FileKind::Elf,
             };
             let location = *(locations.entry(node.object))
                 .or_insert_with(|| symbolic::locate(&mut builder, name, kind, false));

@@ -110,7 +110,7 @@ impl<'a> Tables<'a> {
         };
         // The values are OpenTelemetry's. JIT frames get none: their runtime is unknown.
         let frame_type = match profile.files[profile.functions[outermost.function].file].kind {
-            FileKind::Program => Some("native"),
+            FileKind::Elf => Some("native"),
             FileKind::Kernel => Some("kernel"),
             FileKind::Python => Some("cpython"),
             FileKind::Jit | FileKind::Pseudo | FileKind::Data => None,

@@ -110,12 +110,12 @@ impl<'a> Frame<'a> {
                 File::new(FileKind::Kernel, KERNEL)
             }
             "" | "inlined" | UNKNOWN if in_kernel => File::new(FileKind::Kernel, KERNEL),
-            "" | "inlined" | UNKNOWN => File::new(FileKind::Program, ""),
+            "" | "inlined" | UNKNOWN => File::new(FileKind::Elf, ""),
             _ if in_kernel => File::new(FileKind::Kernel, path),
             _ if path.contains("/perf-") && path.ends_with(".map") => {
                 File::new(FileKind::Jit, path)
             }
-            _ => File::new(FileKind::Program, path),
+            _ => File::new(FileKind::Elf, path),
         };
         let has_symbol = !matches!(symbol, "" | UNKNOWN);
         let name = match file.kind {

@@ -199,7 +199,7 @@ impl Converter<'_> {
             }
             path => File {
                 build_id: hex::decode(&*build_id).unwrap_or_default(),
-                ..File::new(FileKind::Program, path)
+                ..File::new(FileKind::Elf, path)
             },
         };
         let id = self.builder.file(file);
@@ -270,7 +270,7 @@ impl Converter<'_> {
     fn unresolved_location(&mut self, id: FileId, offset: u64) -> LocationId {
         let file = &self.builder.profile.files[id];
         match file.kind {
-            FileKind::Program if file.path.is_absolute() => self.builder.location(id, offset),
+            FileKind::Elf if file.path.is_absolute() => self.builder.location(id, offset),
             FileKind::Kernel => symbolic::locate(
                 &mut self.builder,
                 KERNEL.as_bytes(),

@@ -222,8 +222,8 @@ fn the_first_mapping_is_the_main_program() {
     let thread = builder.thread(Thread::default());
     let mut stack = EMPTY_STACK;
     for file in [
-        File::new(FileKind::Program, "/lib/libc.so.6"),
-        File::new(FileKind::Program, "/bin/app"),
+        File::new(FileKind::Elf, "/lib/libc.so.6"),
+        File::new(FileKind::Elf, "/bin/app"),
         File::new(FileKind::Kernel, "[kernel]"),
     ] {
         let location = symbolic::locate_in(&mut builder, Name::new("f"), file, false);

@@ -135,7 +135,7 @@ fn main_program(selection: &Selection) -> Option<FileId> {
         }
     }
     let is_candidate =
-        |&id: &FileId| profile.files[id].kind == FileKind::Program && weights[id.index()].0 > 0;
+        |&id: &FileId| profile.files[id].kind == FileKind::Elf && weights[id.index()].0 > 0;
     let files = (0..profile.files.len()).map(FileId::new);
     files.filter(is_candidate).max_by_key(|&id| {
         let name = profile.files[id].short_name();

@@ -165,7 +165,7 @@ impl Parser {
         let path = c_string(&mut body);
         let mut backing = Backing::Anonymous;
         if path == b"[vdso]" || path.starts_with(b"/") && path != b"//anon" {
-            let path: Arc<Path> = File::new(FileKind::Program, path).path.into();
+            let path: Arc<Path> = File::new(FileKind::Elf, path).path.into();
             if let Some(id) = c_string(&mut body)
                 .strip_prefix(b"@")
                 .and_then(|it| hex::decode(it).ok())
@@ -250,7 +250,7 @@ impl Parser {
             .find_map(|process| process.address_space.find(instruction));
         let Some((RegionContent::Data(path), offset)) = mapped else {
             let text = name.as_deref().unwrap_or(UNKNOWN);
-            return symbolic::locate(&mut self.builder, text.as_bytes(), FileKind::Program, false);
+            return symbolic::locate(&mut self.builder, text.as_bytes(), FileKind::Elf, false);
         };
         let file = File {
             path: path.to_path_buf(),
@@ -274,7 +274,7 @@ fn process_name(mut body: &[u8]) -> Name {
         return Name::new(line);
     }
     let program = line.split(|&byte| byte == b' ').next().unwrap_or(line);
-    File::new(FileKind::Program, program).short_name()
+    File::new(FileKind::Elf, program).short_name()
 }
 
 fn lost_samples(body: &[u8]) -> Option<u64> {

@@ -111,8 +111,8 @@ fn a_truncated_file_loads_with_a_warning() {
 
 #[test]
 fn an_embedded_decompression_bomb_is_rejected() {
-    let packed = gzip(&vec![0; 13 << 20]);
-    let chunks: Vec<_> = packed
+    let compressed = gzip(&vec![0; 13 << 20]);
+    let chunks: Vec<_> = compressed
         .chunks(60_000)
         .map(|part| chunk("/proc/kallsyms.gz", part))
         .collect();

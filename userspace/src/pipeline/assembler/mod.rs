@@ -158,7 +158,7 @@ impl Assembler {
 
     /// Updates a process's entry in the profile. Only sampled processes have one.
     pub fn update_process(&mut self, pid: u32, lifetime: &ProcessLifetime) {
-        let entry = lifetime.entry(pid, self.start);
+        let entry = lifetime.to_process(pid, self.start);
         if self.stacks.builder.has_process(&entry) {
             self.stacks.builder.process(entry);
         }
@@ -173,7 +173,7 @@ impl Assembler {
                 name.clone()
             }
         };
-        let entry = thread.process.lifetime.entry(event.pid, self.start);
+        let entry = thread.process.lifetime.to_process(event.pid, self.start);
         let process_id = Some(self.stacks.builder.process(entry));
         let id = self.stacks.builder.thread(Thread {
             pid: event.pid,
@@ -215,7 +215,9 @@ impl Assembler {
                         (RegionContent::Anonymous, _) => None,
                     });
                 sample.stack = match file {
-                    Some((path, offset)) => self.stacks.with_data(sample.stack, path, offset.0),
+                    Some((path, offset)) => {
+                        self.stacks.with_file_offset(sample.stack, path, offset.0)
+                    }
                     // Unknown addresses count as swap too: perf does not report growth by `mremap`.
                     None => self.stacks.with_pseudo(sample.stack, SWAP),
                 };
@@ -230,7 +232,9 @@ impl Assembler {
                     sample.weight = 1;
                 }
                 sample.bytes = read.bytes;
-                sample.stack = self.stacks.with_data(sample.stack, &read.path, read.offset);
+                sample.stack = self
+                    .stacks
+                    .with_file_offset(sample.stack, &read.path, read.offset);
             }
         }
         sample
@@ -275,7 +279,7 @@ impl Assembler {
     /// Handles the cache closing a file. Returns the file's ID in the profile, if it has one.
     pub fn close(&mut self, closed: &ClosedFile) -> Option<FileId> {
         self.stacks.invalidate(closed);
-        self.stacks.builder.find_file(&closed.entry)
+        self.stacks.builder.find_file(&closed.profile_file)
     }
 
     /// Ends the profile at `now` and starts the next, splitting any wait in progress between the

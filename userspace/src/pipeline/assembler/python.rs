@@ -116,7 +116,7 @@ impl Splicer {
         python: PythonFrames<'_>,
     ) -> (StackId, UnwindStatus) {
         let callers = &mut thread.callers;
-        callers.truncate(native.shared);
+        callers.truncate(native.shared_depth);
         let changed = native.callers.iter().rev();
         callers.extend(changed.map(|&site| stacks.location(cache, site)));
         callers.push(match native.leaf {

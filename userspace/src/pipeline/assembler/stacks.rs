@@ -49,7 +49,7 @@ impl Stacks {
         cursor: &mut StackCursor,
         frames: &UserFrames<'_>,
     ) -> StackId {
-        if frames.shared == 0 {
+        if frames.shared_depth == 0 {
             let root = if frames.is_truncated() {
                 self.with_pseudo(EMPTY_STACK, TRUNCATED)
             } else {
@@ -57,7 +57,7 @@ impl Stacks {
             };
             cursor.restart(root);
         } else {
-            cursor.rewind(frames.shared);
+            cursor.rewind(frames.shared_depth);
         }
         if !frames.callers.is_empty() {
             self.descend(cache, cursor, frames.callers);
@@ -95,7 +95,7 @@ impl Stacks {
     fn new_location(&mut self, cache: &CodeCache, site: SiteId) -> LocationId {
         let pos = cache.offset_of(site);
         let file = self.files.entry(pos.file);
-        let file = *file.or_insert_with(|| self.builder.file(cache.entry(pos.file).clone()));
+        let file = *file.or_insert_with(|| self.builder.file(cache.profile_file(pos.file).clone()));
         let location = self.builder.location(file, pos.offset);
         if site.index() >= self.locations.len() {
             self.locations.resize(2 * site.index() + 1, NO_LOCATION);
@@ -155,7 +155,7 @@ impl Stacks {
     }
 
     /// Appends a pseudo-frame for the file and offset that a disk read or major fault accessed.
-    pub fn with_data(&mut self, stack: StackId, path: &Path, offset: u64) -> StackId {
+    pub fn with_file_offset(&mut self, stack: StackId, path: &Path, offset: u64) -> StackId {
         let file = File::new(FileKind::Data, path.as_os_str().as_encoded_bytes());
         let file = self.builder.file(file);
         let location = self.builder.location(file, offset);

@@ -10,14 +10,14 @@ const MICROSECOND: u64 = 1000;
 const PERIOD: u64 = 1000;
 
 #[test]
-fn a_guest_is_one_frame_below_its_vcpu_thread() {
+fn guest_code_is_a_single_leaf_frame_on_the_vcpu_stack() {
     let mut pipeline = pipeline();
     let mut batch = Batch::default();
     map_code(&mut batch, 0, 1);
     let raw = sample(&mut batch, 1, 1, Cause::Count(1), &[GUEST_FRAME, 0x10]);
     raw.in_kernel = true;
     raw.n_kernel_frames = 1;
-    raw.n_chain_frames = 1;
+    raw.n_user_fp_frames = 1;
     pipeline.feed(&mut batch);
     let (_, _, _, frames) = weights([&*pipeline.profile()]).into_keys().next().unwrap();
     assert_eq!(frames[0].0.as_os_str(), GUEST);

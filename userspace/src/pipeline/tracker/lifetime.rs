@@ -14,7 +14,7 @@ pub struct ProcessLifetime {
 
 impl ProcessLifetime {
     /// Converts to a profile's process entry. `origin` is the profile's start, in microseconds.
-    pub fn entry(&self, pid: u32, origin: u64) -> profile::Process {
+    pub fn to_process(&self, pid: u32, origin: u64) -> profile::Process {
         // Synthetic start-up events have timestamp 0.
         let start = self.start.filter(|&time| time != 0);
         profile::Process {

@@ -33,7 +33,7 @@ pub struct UserFrames<'a> {
     /// The callers that are not shared, innermost first.
     pub callers: &'a [SiteId],
     /// Number of outermost callers shared with the thread's previous stack.
-    pub shared: usize,
+    pub shared_depth: usize,
     pub status: UnwindStatus,
 }
 
@@ -41,7 +41,10 @@ impl UserFrames<'_> {
     /// Returns whether the frame limit or the end of the stack copy dropped outer frames.
     #[inline]
     pub fn is_truncated(&self) -> bool {
-        matches!(self.status, UnwindStatus::TooDeep | UnwindStatus::PastCopy)
+        matches!(
+            self.status,
+            UnwindStatus::TooDeep | UnwindStatus::PastStackCopy
+        )
     }
 }
 
@@ -115,7 +118,7 @@ impl Unwinder {
             UnwindEnd::Outermost => UnwindStatus::Complete,
             UnwindEnd::TooDeep => UnwindStatus::TooDeep,
             UnwindEnd::NoTable | UnwindEnd::Stopped => UnwindStatus::Broken,
-            UnwindEnd::NotTried if sample.chain_truncated => UnwindStatus::TooDeep,
+            UnwindEnd::NotTried if sample.fp_chain_truncated => UnwindStatus::TooDeep,
             UnwindEnd::NotTried => UnwindStatus::Unknown,
         };
         let (&ip, return_addresses) = sample.user_chain(words).split_first()?;
@@ -131,11 +134,11 @@ impl Unwinder {
         ) {
             self.stats.in_kernel += 1;
         }
-        let (shared, status) = self.resolve_chain(&mut code, last, return_addresses, status);
+        let (shared_depth, status) = self.resolve_chain(&mut code, last, return_addresses, status);
         Some(UserFrames {
             leaf,
             callers: &self.callers,
-            shared,
+            shared_depth,
             status,
         })
     }
@@ -206,7 +209,7 @@ impl Unwinder {
             starts_at_caller: !inner_frames.is_empty() && sample.unwound.address != registers.ip,
             copy,
             chain,
-            chain_truncated: sample.chain_truncated,
+            fp_chain_truncated: sample.fp_chain_truncated,
         };
         self.callers.clear();
         let rule = copy_start.map_or(Rule::FramePointer, |site| site.rule);
@@ -220,7 +223,7 @@ impl Unwinder {
             );
         }
         self.stats.user_stacks += 1;
-        if status == UnwindStatus::PastCopy {
+        if status == UnwindStatus::PastStackCopy {
             self.stats.past_copy += 1;
             self.stats.at_absent_page += u64::from(sample.stack_copy_ended_early);
         }
@@ -232,14 +235,14 @@ impl Unwinder {
         }
         last.set_truncated(matches!(
             status,
-            UnwindStatus::TooDeep | UnwindStatus::PastCopy
+            UnwindStatus::TooDeep | UnwindStatus::PastStackCopy
         ));
         last.addresses.clear();
-        let shared = replace_counting_shared(&mut last.sites, &self.callers);
+        let shared_depth = replace_counting_shared(&mut last.sites, &self.callers);
         Some(UserFrames {
             leaf,
-            callers: &self.callers[..self.callers.len() - shared],
-            shared,
+            callers: &self.callers[..self.callers.len() - shared_depth],
+            shared_depth,
             status,
         })
     }
@@ -284,7 +287,7 @@ impl Unwinder {
         let (in_module, in_user_space) = (&self.scratch, &self.callers);
         let callers_agree = match (module_end, status) {
             // The stack copy ran out, so only the common prefix can be compared.
-            (_, UnwindStatus::PastCopy) => {
+            (_, UnwindStatus::PastStackCopy) => {
                 in_module.starts_with(in_user_space) || in_user_space.starts_with(in_module)
             }
             (UnwindEnd::Outermost, _) => {

@@ -40,7 +40,7 @@ const WAKEUPS: u8 = 6;
 
 // Enum values are encoded as their index in these lists.
 const FILE_KINDS: [FileKind; 5] = [
-    FileKind::Program,
+    FileKind::Elf,
     FileKind::Kernel,
     FileKind::Jit,
     FileKind::Pseudo,
@@ -59,7 +59,7 @@ const UNWIND_STATUSES: [UnwindStatus; 6] = [
     UnwindStatus::Unknown,
     UnwindStatus::Complete,
     UnwindStatus::TooDeep,
-    UnwindStatus::PastCopy,
+    UnwindStatus::PastStackCopy,
     UnwindStatus::Broken,
     UnwindStatus::NoUserStack,
 ];

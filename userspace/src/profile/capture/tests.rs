@@ -23,7 +23,7 @@ fn profile(n: u32) -> Profile {
             address: 3,
         }],
         symbol_status: SymbolStatus::Stripped,
-        ..File::new(FileKind::Program, b"/a \xff")
+        ..File::new(FileKind::Elf, b"/a \xff")
     });
     let mut stack = EMPTY_STACK;
     for i in 0..n {

@@ -105,7 +105,7 @@ pub struct Settings {
     /// Size of the stack copy. `None` selects the backend's default.
     pub(crate) stack_bytes: Option<u32>,
     /// The name of the target command, if it is a child that is paused before its `exec`.
-    pub(crate) paused_command: Option<Name>,
+    pub(crate) launched_command: Option<Name>,
     /// The target's name in the profile. Defaults to the `Display` form of [`Target`].
     pub(crate) title: Option<Name>,
     pub(crate) with_command_lines: bool,
@@ -132,7 +132,7 @@ impl Settings {
             cpus: Vec::new(),
             unwind: Unwind::Auto.or_fallback(),
             stack_bytes: None,
-            paused_command: None,
+            launched_command: None,
             title: None,
             with_command_lines: true,
             runtimes: Runtimes::Auto,

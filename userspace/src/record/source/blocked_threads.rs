@@ -41,7 +41,7 @@ impl BlockedThreads {
     pub fn prepare(settings: &Settings) -> Option<Self> {
         let event = settings.event_index(EventType::OffCpu)?;
         // A command that the recorder launches has no threads from before the recording.
-        if settings.paused_command.is_some() {
+        if settings.launched_command.is_some() {
             return None;
         }
         let kernel_functions = fs::read("/proc/thread-self/stack").map(|_| KernelFunctions::read());
@@ -88,7 +88,7 @@ impl BlockedThreads {
             let mut sample = self.kernel_sample(tid, cpu, &mut batch.words);
             if let Some(user_regs) = user_regs {
                 batch.words.push(user_regs.ip);
-                sample.n_chain_frames = 1;
+                sample.n_user_fp_frames = 1;
             }
             if let Some(user_regs) = user_regs.filter(|_| settings.unwind != Unwind::Fp) {
                 let maps = maps.entry(pid).or_insert_with(|| procfs::maps(tid));
@@ -136,9 +136,9 @@ impl BlockedThreads {
             first_word,
             n_kernel_frames,
             unwound: InKernelUnwind::default(),
-            n_chain_frames: 0,
+            n_user_fp_frames: 0,
             n_stack_words: 0,
-            chain_truncated: false,
+            fp_chain_truncated: false,
             stack_copy_ended_early: false,
             registers: None,
             stack_base: 0,

@@ -56,7 +56,7 @@ impl TargetScope {
         let is_wanted = |cpu: &u16| settings.cpus.is_empty() || settings.cpus.contains(cpu);
         let mut scope = Self {
             inherits: matches!(settings.target, Target::Processes(_)),
-            awaits_exec: settings.paused_command.is_some(),
+            awaits_exec: settings.launched_command.is_some(),
             cpus: all_cpus.iter().copied().filter(is_wanted).collect(),
             all_cpus,
             ..Self::default()

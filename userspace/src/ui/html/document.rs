@@ -54,12 +54,12 @@ const MODULES: [&str; 29] = [
 ];
 
 pub fn write(data: &impl serde::Serialize, columns: &Columns, out: &mut dyn Write) -> Result<()> {
-    let mut packed = GzEncoder::new(Vec::new(), Compression::default());
+    let mut compressed = GzEncoder::new(Vec::new(), Compression::default());
     // Compact JSON contains no newline, so a newline can terminate it.
-    packed.write_all(&serde_json::to_vec(data)?)?;
-    packed.write_all(b"\n")?;
-    packed.write_all(columns.bytes())?;
-    let packed = BASE64_STANDARD.encode(packed.finish()?);
+    compressed.write_all(&serde_json::to_vec(data)?)?;
+    compressed.write_all(b"\n")?;
+    compressed.write_all(columns.bytes())?;
+    let compressed = BASE64_STANDARD.encode(compressed.finish()?);
 
     let style = STYLES.concat();
     let script = MODULES.map(without_imports).concat();
@@ -69,7 +69,7 @@ pub fn write(data: &impl serde::Serialize, columns: &Columns, out: &mut dyn Writ
         .replace("@SCRIPT_HASH@", &hash(&script))
         .replace("@STYLE@", &style)
         .replace("@SCRIPT@", &script)
-        .replace("@DATA@", &packed);
+        .replace("@DATA@", &compressed);
     Ok(out.write_all(html.as_bytes())?)
 }
 

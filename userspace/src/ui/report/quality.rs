@@ -19,10 +19,10 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
         let share = percent(quality.complete, quality.with_user_stack);
         stats.push(format!("{share} complete stacks"));
     }
-    let unwinding = &profile.info.unwinding;
+    let unwind_stats = &profile.info.unwinding;
     let unwind_mode = &*profile.info.unwind;
     if profile.info.unwound_in_kernel().is_some() && unwind_mode == "auto" {
-        let share = percent(unwinding.in_kernel, unwinding.user_stacks);
+        let share = percent(unwind_stats.in_kernel, unwind_stats.user_stacks);
         stats.push(format!("{share} unwound in the kernel"));
     }
     if quality.samples > 0 {
@@ -83,9 +83,10 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     };
     let defects = quality.defects.iter().filter(notable).filter_map(explain);
     let notes = profile.info.notes.iter().map(|note| note.to_string());
-    let (of_python, notes): (Vec<_>, Vec<_>) = notes.partition(|it| it.starts_with(NO_FRAMES_NOTE));
+    let (python_notes, notes): (Vec<_>, Vec<_>) =
+        notes.partition(|it| it.starts_with(NO_FRAMES_NOTE));
     // Report entirely missing symbols and Python frames first.
-    let mut lines = [missing_symbols.clone(), of_python].concat();
+    let mut lines = [missing_symbols.clone(), python_notes].concat();
     lines.extend(runtime_advice::stale_symbols(profile, quality, min_samples));
     lines.extend(loss_advice::idle_target(profile));
     if let Some(coverage) = Coverage::of(&profile.info) {
@@ -93,11 +94,11 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     }
     lines.extend(defects.take(MAX_DEFECTS));
     lines.extend(loss_advice::losses(&profile.info));
-    let unwinding = &profile.info.unwinding;
-    if unwinding.compared > 0 {
+    let unwind_stats = &profile.info.unwinding;
+    if unwind_stats.compared > 0 {
         lines.push(format!(
             "The kernel module and sysprof-rs both unwound {} samples, and disagree on {}.",
-            unwinding.compared, unwinding.differing
+            unwind_stats.compared, unwind_stats.differing
         ));
     }
     lines.extend(Some(profile.info.incomplete.to_string()).filter(|text| !text.is_empty()));
@@ -145,7 +146,7 @@ fn why_unsymbolized(file: &File) -> String {
     }
 }
 
-fn why_past_copy(info: &Info) -> String {
+fn why_past_stack_copy(info: &Info) -> String {
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
         // The stack copy size was reduced to fit the ring buffers.
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
@@ -192,9 +193,9 @@ fn why_broken(file: Option<&File>) -> String {
     format!("could not be unwound past {name}, {cause}")
 }
 
-fn why_truncated(info: &Info, end: UnwindStatus, file: Option<&File>) -> Option<String> {
-    Some(match end {
-        UnwindStatus::PastCopy => why_past_copy(info),
+fn why_truncated(info: &Info, status: UnwindStatus, file: Option<&File>) -> Option<String> {
+    Some(match status {
+        UnwindStatus::PastStackCopy => why_past_stack_copy(info),
         UnwindStatus::TooDeep => {
             "have more frames than the limit, and are shown under a [truncated] root frame".into()
         }
@@ -223,7 +224,7 @@ mod tests {
 
     #[test]
     fn rebuilding_is_advised_only_for_readable_binaries() {
-        let library = File::new(FileKind::Program, "libz.so");
+        let library = File::new(FileKind::Elf, "libz.so");
         assert!(why_broken(Some(&library)).contains("-fasynchronous-unwind-tables"));
         let missing = File {
             symbol_status: SymbolStatus::Missing,

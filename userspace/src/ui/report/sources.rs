@@ -55,7 +55,7 @@ impl Sources {
         let modified = |path| Some(FileIdentity::modified(&std::fs::metadata(path).ok()?));
         let built = match (file.kind, file.identity) {
             // perf.data has no mtimes. The binary on disk is at least as new as the one that ran.
-            (FileKind::Program, FileIdentity::Unknown) => modified(&file.path),
+            (FileKind::Elf, FileIdentity::Unknown) => modified(&file.path),
             (_, FileIdentity::File { modified, .. }) => Some(modified),
             (FileKind::Kernel, _) => report.options.search.vmlinux.as_ref().and_then(modified),
             _ => None,

@@ -18,11 +18,11 @@ pub fn add_stack(builder: &mut Builder, program: &str, frames: &str) -> StackId 
     frames.split(';').fold(EMPTY_STACK, |parent, frame| {
         let (name, mut file) = match frame.split_once(':') {
             Some(("k", name)) => (name, File::new(FileKind::Kernel, "[kernel]")),
-            Some(("c", name)) => (name, File::new(FileKind::Program, "/lib/libc.so.6")),
-            Some(("?", name)) => (name, File::new(FileKind::Program, "libz.so")),
+            Some(("c", name)) => (name, File::new(FileKind::Elf, "/lib/libc.so.6")),
+            Some(("?", name)) => (name, File::new(FileKind::Elf, "libz.so")),
             _ if frame.starts_with('[') => (frame, File::new(FileKind::Pseudo, frame)),
             _ if frame.starts_with('/') => (frame, File::new(FileKind::Data, frame)),
-            _ => (frame, File::new(FileKind::Program, program)),
+            _ => (frame, File::new(FileKind::Elf, program)),
         };
         let has_symbol = !frame.starts_with("?:");
         if !has_symbol {
@@ -51,7 +51,7 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
         let status = if frames.starts_with("main") {
             UnwindStatus::Complete
         } else {
-            UnwindStatus::PastCopy
+            UnwindStatus::PastStackCopy
         };
         builder.profile.samples.push(Sample {
             event,

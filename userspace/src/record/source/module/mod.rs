@@ -304,10 +304,10 @@ impl ModuleSampler {
                 let n_kernel_frames = sample.n_kernel.min(addresses.len() as u16);
                 let unwound = unwound(&unwind, addresses.len() as u16 - n_kernel_frames, python);
                 let n_before = n_kernel_frames + unwound.n_frames;
-                let n_chain_frames = addresses.len() as u16 - n_before;
+                let n_user_fp_frames = addresses.len() as u16 - n_before;
                 let registers = if self.unwinds {
                     let rest = &batch.words[first_word + usize::from(n_before)..];
-                    registers(&sample, n_chain_frames, rest)
+                    registers(&sample, n_user_fp_frames, rest)
                 } else {
                     None
                 };
@@ -322,9 +322,9 @@ impl ModuleSampler {
                     first_word,
                     n_kernel_frames,
                     unwound,
-                    n_chain_frames,
+                    n_user_fp_frames,
                     n_stack_words,
-                    chain_truncated: sample.end == abi::END_FULL,
+                    fp_chain_truncated: sample.end == abi::END_FULL,
                     stack_copy_ended_early: 8 * n_stack_words < self.config.stack_bytes & !15,
                     registers,
                     stack_base: sample.sp & !7,
@@ -384,7 +384,7 @@ impl FastPath<'_> {
             let addresses = trace.addresses();
             let n_kernel_frames = sample.n_kernel.min(addresses.len() as u16);
             let n_rest = addresses.len() as u16 - n_kernel_frames;
-            let (end, n_frames, n_chain_frames) = if !self.unwinds {
+            let (end, n_frames, n_user_fp_frames) = if !self.unwinds {
                 (UnwindEnd::NotTried, 0, n_rest)
             } else if ring.unwind(number).end == abi::UNWIND_OUTERMOST {
                 (UnwindEnd::Outermost, n_rest, 0)
@@ -409,9 +409,9 @@ impl FastPath<'_> {
                     end,
                     ..InKernelUnwind::default()
                 },
-                n_chain_frames,
+                n_user_fp_frames,
                 n_stack_words: 0,
-                chain_truncated: sample.end == abi::END_FULL,
+                fp_chain_truncated: sample.end == abi::END_FULL,
                 stack_copy_ended_early: false,
                 registers: None,
                 stack_base: 0,

@@ -38,7 +38,7 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
     let max_paranoid = if is_system_wide { 0 } else { 2 };
     if let Some(reason) = privileges.denial_reason(errno, max_paranoid) {
         // Without `CAP_PERFMON`, attaching also requires ptrace read access to the process.
-        let is_attach = !is_system_wide && settings.paused_command.is_none();
+        let is_attach = !is_system_wide && settings.launched_command.is_none();
         if reason == DenialReason::SecurityModule && is_attach && !privileges.has_perfmon {
             return anyhow!(
                 "no permission to profile {target}, which this user may not ptrace: run as \

@@ -145,7 +145,11 @@ impl SideBand {
             return Ok(());
         }
         self.notifier = self.rings.as_ref().and_then(|_| MmapNotifier::open(scope));
-        if let Some((name, &pid)) = settings.paused_command.clone().zip(scope.processes.first()) {
+        if let Some((name, &pid)) = settings
+            .launched_command
+            .clone()
+            .zip(scope.processes.first())
+        {
             // The counters start slightly before the kernel reports the `exec`.
             self.emit(0, pid, pid, EventData::Exec(name), batch);
             return Ok(());

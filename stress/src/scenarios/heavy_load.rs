@@ -15,7 +15,7 @@ use crate::session::{self, DEVICE, FAULTS, FILE_READS, MIGRATIONS, SWITCHES};
 use crate::session::{Session, Settings, Trace, clock};
 use crate::sys::memory::{PAGE, Region};
 use crate::sys::process::{self, Child};
-use crate::sys::{self, forge};
+use crate::sys::{self, forged_regs};
 use crate::{Run, eventually, kernel};
 
 /// Forks, spawns threads, execs and exits under every kind of session, while an inheriting session
@@ -132,7 +132,7 @@ fn time_under_load(sessions: &mut [Session], stride: usize) -> Duration {
             process::set_affinity([cpu]);
             let registers = chain(&stack.words()[..500 * stride], stride, 1, 0);
             loop {
-                forge::run_with(registers, &AtomicU64::new(0), u64::MAX);
+                forged_regs::run_with(registers, &AtomicU64::new(0), u64::MAX);
             }
         })
     };

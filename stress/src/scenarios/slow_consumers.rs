@@ -7,7 +7,7 @@ use sysprof_abi as abi;
 
 use super::stacks::chain;
 use crate::session::{self, FAULTS, Session, Settings, Trace};
-use crate::sys::forge::{self, Registers};
+use crate::sys::forged_regs::{self, Registers};
 use crate::sys::memory::{self, PAGE, PAGE_WORDS, Region};
 use crate::sys::process::{self, Child};
 use crate::{Run, eventually, kernel, random_sleep};
@@ -37,7 +37,7 @@ impl Workload {
             ..chain(frames, 2, (n + 1) << 8, 0)
         };
         let page = (n % PAGES) as usize;
-        forge::run_with(registers, &self.pages.words()[page * PAGE_WORDS], 0);
+        forged_regs::run_with(registers, &self.pages.words()[page * PAGE_WORDS], 0);
     }
 
     /// Panics on a torn trace. Returns false for the writer's few unrelated page faults.

@@ -149,18 +149,18 @@ impl ElfResolver {
             .as_ref()
             .filter(|it| it.contains(CANDIDATE_SEPARATOR))
         {
-            return vec![ResolvedFrame::named(name.clone())];
+            return vec![ResolvedFrame::with_name(name.clone())];
         }
         let mut frames = (self.debug_info.as_mut()).map_or_else(Vec::new, |it| it.find(address));
         let outermost = match symbol {
-            Some(name) => ResolvedFrame::named(name),
-            None if frames.first().is_some_and(|frame| frame.named) => return frames,
+            Some(name) => ResolvedFrame::with_name(name),
+            None if frames.first().is_some_and(|frame| frame.has_symbol) => return frames,
             None => placeholder(fde_range().map_or(address.0, |range| range.start)),
         };
         match frames.first_mut() {
             Some(first) => {
                 first.name = outermost.name;
-                first.named = outermost.named;
+                first.has_symbol = outermost.has_symbol;
             }
             None => frames.push(outermost),
         }
@@ -173,7 +173,7 @@ fn go_frames(elf: &Elf, function: &GoFunction<'_>, address: ElfAddress) -> Vec<R
     let frames = frames.map(|(depth, frame)| ResolvedFrame {
         inlined: depth > 0,
         source: frame.source.map(|(path, line)| (Name::new(path), line)),
-        ..ResolvedFrame::named(Name::new(frame.name))
+        ..ResolvedFrame::with_name(Name::new(frame.name))
     });
     frames.collect()
 }

@@ -11,7 +11,7 @@ use crate::support::{Scratch, stdout, succeed, words};
 const PROFILERS: [&str; 2] = ["record -q -b perf --", "agent -q -b perf --dir captures --"];
 
 /// Commands that print their arguments, environment and signal masks, then exit with status 7.
-const PROBES: [&[&str]; 4] = [
+const STATE_PRINTERS: [&[&str]; 4] = [
     &[
         "sh",
         "-c",
@@ -38,11 +38,11 @@ fn profiling_preserves_arguments_environment_signals_and_status() {
     let scratch = Scratch::new();
     scratch.install_script("PrintState.java");
     succeed(scratch.command("javac").arg("PrintState.java"));
-    for probe in PROBES {
+    for argv in STATE_PRINTERS {
         for traps in ["", "trap '' PIPE HUP USR1 INT;"] {
             let run = |profiler: &str| {
                 let line = format!("{traps} exec {profiler} \"$@\"");
-                let output = scratch.sh(&line).args(probe).arg("a b").output().unwrap();
+                let output = scratch.sh(&line).args(argv).arg("a b").output().unwrap();
                 let text = [output.stdout, output.stderr].concat();
                 (output.status.code(), String::from_utf8(text).unwrap())
             };
@@ -61,11 +61,11 @@ fn profiling_preserves_arguments_environment_signals_and_status() {
 #[test]
 fn the_command_gets_the_callers_limits_and_descriptors() {
     let scratch = Scratch::new();
-    let probe =
+    let script =
         "ulimit -n; nice; ls -A; for n in 0 1 2 3 4 5; do test -e /proc/$$/fd/$n; echo $?; done";
     let run = |profiler: &str| {
         let line = format!("ulimit -Sn 200; exec {profiler} sh -c \"$1\" <&-");
-        stdout(scratch.sh(&line).arg(probe))
+        stdout(scratch.sh(&line).arg(script))
     };
     assert_eq!(run(""), run("\"$0\" record -b perf -o out.html --"));
 }
@@ -126,7 +126,7 @@ fn sigusr1_does_not_end_a_recording() {
 }
 
 #[test]
-fn the_agents_command_does_not_get_its_credentials() {
+fn push_credentials_are_not_inherited_by_the_command() {
     let scratch = Scratch::new();
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let environment = |protocol: &str| {

@@ -113,7 +113,9 @@ fn html_embeds_source_only_for_a_local_capture_or_local_program() {
         .unwrap();
     forged[at + path.len() - 1] = b'x';
     scratch.write("forged.pprof", forged);
-    let private = format!("yes {SECRET} | head -n 999 >known_stacks.x; touch -r known_stacks.c known_stacks.x");
+    let private = format!(
+        "yes {SECRET} | head -n 999 >known_stacks.x; touch -r known_stacks.c known_stacks.x"
+    );
     scratch.shell(&private);
     scratch.run(&["export", "forged.pprof", "-o", "out.html"]);
     assert!(!contents(&scratch, "out.html").contains(SECRET));

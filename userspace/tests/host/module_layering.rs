@@ -8,7 +8,7 @@ use std::path::Path;
 use regex_lite::Regex;
 
 /// Each top-level module may import only earlier ones.
-const READER_LAYERS: &str =
+const USERSPACE_LAYERS: &str =
     "sys http arch profile code pipeline record analysis formats agent ui diagnose cli lib";
 const KMOD_LAYERS: &str = "abi arch uretprobe sys fp_walk uncached readiness limits timer user_stack \
     config unwind python rings trace handler file_read per_cpu sampler classic proc_file session sysprof_main";
@@ -57,7 +57,7 @@ fn imports(path: &Path, module: Module) -> Vec<(Module, Module)> {
 
 #[test]
 fn imports_point_to_lower_layers_and_form_no_cycle() {
-    for (dir, layers) in [("src", READER_LAYERS), ("../kmod/src", KMOD_LAYERS)] {
+    for (dir, layers) in [("src", USERSPACE_LAYERS), ("../kmod/src", KMOD_LAYERS)] {
         let rank = |name: &str| layers.split(' ').position(|it| it == name).expect(name);
         let mut siblings: BTreeMap<Module, BTreeSet<Module>> = BTreeMap::new();
         for (from, to) in imports(&Path::new(env!("CARGO_MANIFEST_DIR")).join(dir), Vec::new()) {
