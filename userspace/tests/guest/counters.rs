@@ -45,7 +45,7 @@ fn a_sample_that_interrupts_another_is_counted_as_nested() {
         .env("WORK", "5");
     succeed(&mut command);
     let report = scratch.run(&["report", CAPTURE]);
-    let nested = Regex::new(r"[1-9][0-9,]*\s+inside\s+another\s+sample").unwrap();
+    let nested = Regex::new(r"[1-9][0-9,]*\s+because\s+the\s+CPU\s+was\s+already").unwrap();
     let found = nested.find(&report).unwrap_or_else(|| panic!("{report}"));
     println!("{}", found.as_str());
 }

@@ -61,8 +61,9 @@ fn only_uncached_pages_yield_one_event_each_with_function_and_file() {
 
 #[test]
 fn only_the_module_reports_the_file_and_bytes_of_an_uncached_read() {
-    // Since glibc 2.41, `pread` tail-calls the generic wrappers for cancellable system calls.
-    const PREAD: &str = "([^;]*pread[^;]*|__syscall_cancel;[^;]*syscall_cancel)";
+    // Since glibc 2.41, `pread` tail-calls the generic wrappers for cancellable system calls,
+    // which have no symbols without its debug file.
+    const PREAD: &str = r"([^;]*pread[^;]*|libc\.so\.6\+0x\w+;libc\.so\.6\+0x\w+)";
     let scratch = with_disk(8192);
     let file = file_frame(&scratch);
     drop_page_cache(&scratch);

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 
 use nix::sys::signal::Signal;
+use regex_lite::Regex;
 
 use crate::kernel::load_module;
 use crate::support::recording::{CAPTURE, Running, wait_until};
@@ -29,6 +30,14 @@ impl Drop for Sysctl {
     }
 }
 
+/// A kernel function of `mincore`. On arm64 it faults in a leaf that has no frame record, so the
+/// kernel's unwinder skips that leaf's caller.
+const IN_MINCORE: &str = if cfg!(target_arch = "aarch64") {
+    "(sys_mincore|__arch_copy_to_user)"
+} else {
+    "sys_mincore"
+};
+
 #[test]
 fn system_wide_kernel_frames_have_their_user_callers() {
     let scratch = Scratch::with_app("known_stacks");
@@ -37,7 +46,7 @@ fn system_wide_kernel_frames_have_their_user_callers() {
     } else {
         r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
     };
-    let expected = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*sys_mincore_.*");
+    let expected = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*{IN_MINCORE}.*");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-a", "./app", "kernel"]));
         (scratch.stacks(&[])).assert_all_match(r"sys_mincore_\[k\]", &expected("call_kernel;"));
@@ -162,7 +171,7 @@ fn vmlinux_is_used_only_if_it_matches_the_recorded_kernel() {
     let report = |file: &str| scratch.run(&["report", CAPTURE, "-fflat", "--vmlinux", file]);
     let right = report(&vmlinux);
     assert!(
-        right.contains("sys_mincore") && !right.contains("is not used"),
+        Regex::new(IN_MINCORE).unwrap().is_match(&right) && !right.contains("is not used"),
         "{right}"
     );
     assert!(report("app").contains("app is not the kernel that ran, and is not used"));
