@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Runs `sysprof-rs abi-check` in a QEMU guest, for the scripts that test other kernel builds. Needs foreign.sh.
+# Runs `sysprof-rs abi-check` in a QEMU guest, for the scripts that test other kernel builds.
+# Needs foreign.sh (cross-compilation for an arm64 guest).
 
 # Makes scripts/vm give the guest a debug build of sysprof-rs, whose path is SYSPROF_READER.
 use_debug_build() {

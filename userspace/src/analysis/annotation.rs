@@ -131,6 +131,7 @@ impl<'a> Annotator<'a> {
         listing.map_or(Vec::new(), |it| it.source_paths(location.offset))
     }
 
+    /// Returns the file's disassembler, opening it on first use.
     fn listing(
         &mut self,
         profile: &Profile,
@@ -169,7 +170,7 @@ impl<'a> Annotator<'a> {
         let mut costs: Vec<_> = instructions.map(unweighted).collect();
         for (&location, sums) in sampled {
             // A caller's address is the last byte of its call instruction, so find the enclosing
-            // instruction.
+            // instruction. If there is none, the function's bounds are unknown (`NoExtent`).
             let address = listing.address(profile.locations[location].offset);
             let after = costs.partition_point(|cost| Some(cost.instruction.address) <= address);
             let cost = &mut costs[after.checked_sub(1).ok_or(ListingError::NoExtent)?];

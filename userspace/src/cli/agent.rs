@@ -171,6 +171,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     )?;
     let mut supervisor = Supervisor::new(child, /* snapshots */ false, /* quiet */ true)?;
     let (target, rate) = (settings.target.clone(), settings.rate);
+    // `cuts` is an iterator that yields the profile of each interval.
     let (mut collector, cuts) = Collector::continuous(settings, args.every);
     // Start sampling first, so that a permission error leaves no directory behind.
     match replay {
@@ -187,6 +188,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(why) = &collector.source_info().fallback {
         log_fallback(log, why);
     }
+    // Let the forked command `exec`. If that fails, `failure` is the exit code: 126 or 127.
     let failure = release_command(&mut supervisor, &args.command);
     let deadline = args.duration.map(|duration| Instant::now() + duration);
     let mut is_time_up = false;

@@ -1,5 +1,5 @@
 //! Decodes `PERF_RECORD_*` records from a perf ring or a `perf.data` file. A record is passed as
-//! 64-bit words, including its header.
+//! 64-bit words, including its header. The results go into a `Batch`, as `EventData` records.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -27,9 +27,9 @@ pub struct RecordLayout {
     /// The kernel's limit on callchain length.
     pub max_frames: usize,
     pub is_precise: bool,
-    /// Whether the event is known not to have `build_id` set, so that its `MMAP2` records hold
-    /// inodes whatever their header says. Since Linux 5.12, many kernels leave the header's build
-    /// ID flag set for all events after one that requested it, even in another perf instance.
+    /// True if `attr.build_id` is known to be 0, so `MMAP2` records hold inodes. Then
+    /// `PERF_RECORD_MISC_MMAP_BUILD_ID` is ignored: many kernels since 5.12 leak that flag from one
+    /// perf event to the following ones, even those of another perf instance.
     pub no_build_ids: bool,
 }
 
@@ -54,6 +54,8 @@ pub struct PerfSample<'a> {
     registers: Option<Registers>,
     other_registers: &'a [u64],
     stack: &'a [u64],
+    /// `dyn_size < size`: the copy reached either the stack's top or a non-present page, so this
+    /// alone does not show whether frames are missing.
     stack_copy_ended_early: bool,
 }
 
@@ -85,6 +87,7 @@ impl MapEntry {
 
 pub enum SideBandRecord {
     Map(MapEntry),
+    /// A task's comm change, exec, fork, exit or context switch.
     Change(EventData),
     /// Number of records dropped because the ring was full.
     Lost(u64),
@@ -321,6 +324,8 @@ impl PerfSample<'_> {
         self.chain
     }
 
+    /// Appends the sample to `batch`. `event` is the perf event's index. `cause` is what triggered
+    /// the sample; `Cause::Count(n)` is a timer or counter overflow with weight `n`.
     #[inline]
     pub fn add_to(&self, batch: &mut Batch, event: u8, cause: Cause) {
         let is_marker = |address: &u64| *address >= abi::PERF_CONTEXT_MAX;

@@ -1,5 +1,6 @@
-//! Tests the pipeline on synthetic batches. A cut ends one profile and starts the next. A site is a
-//! sampled instruction in the code cache.
+//! Tests the pipeline on synthetic batches. `Pipeline::cut` rotates the profile; the finished
+//! profile of that interval is called a cut. A site is a PC in the unwinder's address cache.
+//! `Cause::Count(n)` marks a timer or counter sample of weight `n`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -46,6 +47,7 @@ fn a_page_fault_is_attributed_to_its_file_or_swap_and_counted_once() {
     pipeline.feed(&mut batch);
     let profile = &*pipeline.profile();
     let found = profile.samples.iter().map(|sample| {
+        // The leaf frame.
         let last = &profile.locations[profile.walk(sample.stack).next().unwrap()];
         let file = profile.files[last.file].path.to_str().unwrap();
         (file, last.offset / page, sample.weight, sample.bytes / page)
@@ -91,6 +93,7 @@ fn a_late_sample_survives_a_cut_but_not_a_reset() {
 #[test]
 fn python_code_counts_towards_a_batchs_size() {
     let mut batch = Batch::default();
+    // Four 64-bit words of encoded Python code objects.
     batch.python_code.extend([0; 4]);
     assert_eq!(batch.bytes(), 32);
 }
@@ -164,8 +167,8 @@ fn a_file_is_closed_after_its_last_process_and_still_symbolized() {
     assert_eq!(leaves.collect::<Vec<_>>(), expected);
 }
 
-/// Symbolizes one profile per entry of `offsets`, with samples at this program's entry point and at
-/// the 99 addresses after that offset from it. Returns the peak numbers of cached sites and
+/// Symbolizes one profile per entry of `offsets`, with samples at this program's `entry` point and
+/// at `entry + offset + 1 ..= entry + offset + 99`. Returns the peak numbers of cached sites and
 /// symbols, and how often the symbol cache was cleared.
 fn cache_peaks(offsets: impl Iterator<Item = u64>) -> (usize, usize, usize) {
     let (mut pipeline, symbolizer) = (pipeline(), Symbolizer::default());
@@ -288,6 +291,7 @@ proptest! {
         prop_assert_eq!(profile.samples.len(), chains.len());
         let mut ids = std::collections::HashMap::new();
         for (sample, (chain, is_truncated)) in profile.samples.iter().zip(&chains) {
+            // `to` is a return address, so `to - 1` is inside the call instruction.
             let calls = chain.iter().take_while(|&&to| to < CODE_END).map(|to| Some(to - 1));
             let mut expected: Vec<_> = [Some(50)].into_iter().chain(calls).collect();
             expected.extend((*is_truncated && expected.len() > chain.len()).then_some(None));

@@ -135,9 +135,10 @@ impl Builder {
         self.symbolic_location(function, false)
     }
 
-    /// Extends `stack` by `frames`, outermost (last) first, and returns how many it consumed. This
-    /// fast path needs no hashing: it only handles nodes that directly follow their parent in the
-    /// table, or can be appended there. It stops at any other frame, or one without a location.
+    /// Extends `stack` by a run of nodes that are contiguous in the table, which needs no hashing.
+    /// Returns the number of frames consumed. `frames` is innermost first, and is consumed from the
+    /// end. The run ends at a frame that has no location, or whose node neither directly follows
+    /// its parent nor can be appended there. `stack.after(n)` is the id `stack + n`.
     #[inline(always)]
     pub fn extend_run<T: Copy>(
         &mut self,

@@ -8,7 +8,7 @@ use crate::support::recording::Running;
 #[test]
 fn the_captures_contain_every_sample_once() {
     let scratch = Scratch::with_app("known_stacks");
-    // Each fault waits for the agent to be idle, which spreads the faults over several captures.
+    // `run_synced` delays each fault until the agent is idle, spreading them over several captures.
     let mut agent = scratch.agent("--every 0.05 -e page-faults -c 1 --unwind fp -- ./app spin");
     scratch.run_synced(agent.env("FAULTS", "100"));
     assert!(scratch.agent_captures().len() >= 2, "{}", scratch.log());
@@ -20,6 +20,7 @@ fn the_captures_contain_every_sample_once() {
 #[test]
 fn jit_code_at_a_reused_address_gets_its_new_symbol() {
     let scratch = Scratch::with_app("churn");
+    // "reuse" runs JIT code at one address, and renames it once the file `again` exists.
     let app = Running::ready(scratch.command("./app").arg("reuse"));
     let mut agent = Running::start(&mut scratch.agent(&format!("-p {}", app.pid())));
     scratch.wait_for_captures(1);

@@ -17,6 +17,7 @@ fn record(mode: &str, flags: &[&str]) -> Stacks {
         }
         _ => scratch.fault_recorder(&[flags, &["--", "./app", mode]].concat()),
     };
+    // The program blocks before each page fault until the recorder is idle, so no sample is lost.
     scratch.run_synced(&mut command);
     if let ["-o", name] = flags {
         fs::rename(scratch.path(name), scratch.path(CAPTURE)).unwrap();
@@ -29,7 +30,7 @@ fn record(mode: &str, flags: &[&str]) -> Stacks {
 
 #[test]
 fn jitdump_gives_the_symbol_valid_at_the_sample_timestamp() {
-    // `jit.c` writes the jitdump at exit in the mode "buffered", and at once in the mode "dump".
+    // Both modes of `jit.c` write a jitdump: "buffered" flushes it at exit, "dump" is unbuffered.
     let flag_sets: [&[&str]; 4] = [&[], &["--last", "1h"], &["-o", "out.folded"], &["agent"]];
     let runs = flag_sets
         .map(|flags| ("buffered", flags))

@@ -27,6 +27,7 @@ fn weights_are_exact_with_cfi_and_with_frame_pointers() {
 #[test]
 fn every_timer_sample_has_correct_callers() {
     let scratch = Scratch::with_app("known_stacks-nofp");
+    // "shares" divides its work 6:3:1 among the functions `six`, `three` and `one`.
     succeed(&mut scratch.recorder(&["./app", "shares"]));
     let expected = format!("{START}(most;six|rest;three|rest;one);");
     scratch

@@ -49,6 +49,7 @@ fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
 #[ignore = "it needs root"]
 fn wall_time_of_alternating_threads_is_bounded_by_elapsed_time() {
     let scratch = Scratch::with_app("hard_to_sample");
+    // In "ping-pong", two threads on one CPU wake each other through pipes.
     succeed(&mut scratch.recorder(&["-e", "wall", "--unwind", "fp", "./app", "ping-pong"]));
     let report = scratch.json();
     let [wall, duration] = ["weight", "duration_us"].map(|key| report[key].as_u64().unwrap());

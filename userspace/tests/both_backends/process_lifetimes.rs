@@ -1,5 +1,6 @@
 //! Tests that samples get the comm and symbols valid at their timestamp, across fork, exec,
 //! dlclose, file replacement and exit.
+//! A synced program (`SyncedApp`, `run_synced`) blocks before each page fault until resumed.
 
 use std::ffi::OsStr;
 use std::fs;

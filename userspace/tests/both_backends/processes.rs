@@ -1,4 +1,5 @@
 //! Tests process command lines and lifetimes, and selecting a process by name.
+//! A `SyncedApp` blocks before each page fault until the test resumes it (`support/sync.rs`).
 
 use serde_json::Value;
 

@@ -1,5 +1,6 @@
 //! Tests that unwinding finds the real callers, and no false ones, with unusual or missing CFI. The
 //! programs cause a known number of page faults, and each one is sampled.
+//! A `SyncedApp` blocks before each page fault until the test resumes it (`support/sync.rs`).
 
 use crate::support::recording::{CAPTURE, Stacks};
 use crate::support::sync::SyncedApp;

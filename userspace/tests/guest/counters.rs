@@ -10,6 +10,7 @@ use crate::support::{Scratch, succeed, words};
 fn every_cycles_sample_has_correct_callers() {
     let scratch = Scratch::with_app("known_stacks-nofp");
     for backend in BACKENDS {
+        // "shares" divides its work 6:3:1 among the functions `six`, `three` and `one`.
         succeed(&mut scratch.recorder(&["-b", backend, "-e", "cycles", "./app", "shares"]));
         let expected = "^app;_start;.*;main;(most;six|rest;three|rest;one);";
         scratch

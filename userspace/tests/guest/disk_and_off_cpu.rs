@@ -1,4 +1,5 @@
 //! Tests `-e disk` and `-e off-cpu` on both backends.
+//! A `SyncedApp` blocks before each page fault until the test resumes it (`support/sync.rs`).
 
 use std::fs;
 
@@ -108,6 +109,7 @@ fn preemption_is_distinguished_from_sleep() {
 fn a_burst_of_faults_is_delivered_or_counted() {
     let scratch = Scratch::with_app("waits");
     for backend in BACKENDS {
+        // "fresh" faults in this many new anonymous pages, in one burst.
         let mut app = SyncedApp::start_blocked(scratch.command("./app").args(["fresh", "10000"]));
         let mut recorder = scratch.start_recording(&["-b", backend, "-p", &app.process.pid()]);
         app.resume(1);

@@ -133,6 +133,7 @@ fn rings_shrink_with_system_memory_but_not_with_the_cgroup_limit() {
 
         let mut on_small_machine = recorder_after(scratch, ":", &options);
         let meminfo = format!("MemAvailable: {} kB\n", LIMIT >> 10);
+        // An `LD_PRELOAD` shim substitutes this file.
         scratch.fake_machine(&mut on_small_machine, &[("proc/meminfo", &meminfo)]);
         let bytes = ring_bytes(&mut on_small_machine);
         assert!((1..=LIMIT / 4).contains(&bytes), "{backend}: {bytes}");

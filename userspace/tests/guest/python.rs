@@ -1,5 +1,6 @@
 //! Tests the kernel module's unwinding of Python interpreter frames. The workload `shapes.py`
 //! exercises each kind of Python frame.
+//! A synced program (`SyncedApp`, `run_synced`) blocks before each page fault until resumed.
 
 use std::fs;
 

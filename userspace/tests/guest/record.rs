@@ -194,6 +194,7 @@ fn a_full_disk_ends_recording_with_a_complete_copy_and_a_readable_original() {
 #[test]
 fn compare_reports_both_backends() {
     let scratch = Scratch::with_app("known_stacks");
+    // "shares" divides its work 6:3:1 among the functions `six`, `three` and `one`.
     let result = scratch.run_json(&["compare", "-r2", "-fjson", "./app", "shares"]);
     let backends = [0, 1].map(|index| &result["backends"][index]["backend"]);
     assert_eq!(backends, BACKENDS);

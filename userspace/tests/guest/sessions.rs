@@ -1,5 +1,6 @@
 //! Tests how `record` configures a session (one open of the kernel module's device), and how it
 //! falls back if the module does not support a feature.
+//! `run_synced` makes the program wait for an idle recorder before each page fault.
 
 use crate::support::recording::Running;
 use crate::support::{Scratch, succeed};

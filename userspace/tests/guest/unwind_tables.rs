@@ -1,4 +1,5 @@
 //! Tests in-kernel unwinding with the unwind tables that `record` uploads.
+//! A `SyncedApp` blocks before each page fault until the test resumes it (`support/sync.rs`).
 
 use regex_lite::Regex;
 
@@ -32,6 +33,7 @@ fn huge_and_sigaltstack_stacks_are_truncated_until_tables_are_uploaded() {
 #[test]
 fn waits_below_a_megabyte_frame_are_complete_from_the_first_sample() {
     let scratch = Scratch::with_app("large_stacks");
+    // "naps" sleeps 200 times for 1 ms, below a 1 MB frame.
     succeed(&mut scratch.recorder(&["-e", "off-cpu", "./app", "naps"]));
     // Until tables are uploaded, a large stack is copied in two halves; the outer one has `main`.
     (scratch.stacks(&[])).assert_all_match(";nap;", "^app;_start;.*;main;huge_frame_naps;nap;");

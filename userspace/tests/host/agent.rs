@@ -1,5 +1,6 @@
 //! Tests the agent's directory of captures (one per interval, called "cuts" in metric names) and
 //! the commands that read it.
+//! `run_synced` makes the program wait for an idle recorder before each page fault.
 
 use std::fs;
 use std::time::SystemTime;

@@ -1,5 +1,6 @@
 //! Tests the CPU time accounting behind coverage (the share of the target's CPU time that samples
 //! represent). The assertions hold at any speed and load; unit tests cover the report's advice.
+//! A `SyncedApp` blocks before each page fault until the test resumes it (`support/sync.rs`).
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -37,6 +38,7 @@ fn usage(scratch: &Scratch, key: &str) -> u64 {
 #[test]
 fn accounting_covers_a_commands_cpu_time_threads_and_samples() {
     let scratch = Scratch::with_app("hard_to_sample");
+    // "halves" runs two loops in one thread; "teardown" forks children that only exit.
     // (mode, threads started, maximum running at once)
     for (mode, started, at_once) in [
         (&["halves"][..], 0, 1),

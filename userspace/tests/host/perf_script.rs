@@ -56,6 +56,7 @@ fn stacks(scratch: &Scratch, options: &str, has_comm: bool) -> BTreeMap<String, 
     stacks
 }
 
+/// The stacks are the same whichever optional fields `perf script -F` prints.
 #[test]
 fn no_field_changes_the_stacks() {
     for options in ["-g", ""] {

@@ -248,6 +248,7 @@ fn unescape(text: &str) -> Vec<u8> {
 fn protoc_and_pprof_read_the_request_to_pyroscope() {
     let scratch = Scratch::with_app("known_stacks");
     let server = Server::start(UPLOAD_HEADER);
+    // "shares" divides its work 6:3:1 among the functions `six`, `three` and `one`.
     let arguments = format!(
         "--every 600 -e cpu,off-cpu --label k8s.zone=b --label service.name=shop --push pyroscope={} -- ./app shares",
         server.url

@@ -1,4 +1,5 @@
 //! Tests the `record` command's exit status, signal handling, output file and messages.
+//! A synced program (`SyncedApp`, `run_synced`) blocks before each page fault until resumed.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -234,6 +235,7 @@ fn several_events_are_recorded_together_and_counted_exactly() {
     // Pin the program, since each CPU's counter counts towards the period separately.
     let cpu = nix::sched::sched_getcpu().unwrap().to_string();
     let mut taskset = scratch.command("taskset");
+    // "fresh" faults in this many new anonymous pages, in one burst.
     let mut app = SyncedApp::start_blocked(taskset.args(["-c", &cpu, "./app", "fresh", "1000"]));
     let flags = words("-qecpu -epage-faults -c10 --stack-size=4k -p");
     let mut recorder = Running::start(scratch.recorder(&flags).arg(app.process.pid()));

@@ -1,5 +1,5 @@
-//! Tests recording under resource limits and on hardware simulated by `programs/machine.c`. Needs
-//! CPUs 0 and 1, and user namespaces.
+//! Tests recording under resource limits and on hardware mocked by `programs/machine.c`, an
+//! `LD_PRELOAD` shim that `FAKE_*` variables configure. Needs CPUs 0 and 1, and user namespaces.
 
 use std::fs;
 use std::io::{BufRead, Write};
@@ -17,7 +17,7 @@ const FAULTER: [&str; 3] = ["./faulter", "once", "1000"];
 /// Matches the stack of `faulter`'s page faults.
 const TOUCH: &str = "^faulter;_start;.*;main;touch_all;touch;$";
 const FAULT_FLAGS: [&str; 2] = ["-epage-faults", "-c100"];
-/// Fakes the CPU clock so that [`FAULTER`] yields ten `cpu` samples.
+/// Makes the CPU clock tick once per 100 page faults, so [`FAULTER`] yields ten `cpu` samples.
 const CLOCK: (&str, &str) = ("FAKE_CLOCK", "100");
 
 fn scratch() -> Scratch {
@@ -26,7 +26,7 @@ fn scratch() -> Scratch {
     scratch
 }
 
-/// Builds a recorder with `machine.c` preloaded, given its variables and fake files.
+/// Builds a real recorder with the shim preloaded, given the shim's variables and fake files.
 fn fake_recorder(
     scratch: &Scratch,
     variables: &[(&str, &str)],
@@ -114,6 +114,7 @@ fn cycles_exclude_guests_only_where_the_pmu_is_mediated() {
     assert!(excludes_guests(&[("FAKE_VM", "running")], "kvm_intel", ""));
 }
 
+/// A spurious `PERF_RECORD_MISC_MMAP_BUILD_ID` must not break symbolization or unwinding.
 #[test]
 fn a_stray_mmap2_build_id_flag_keeps_symbols_and_callers() {
     let variables = [("FAKE_BUILD_IDS", "1")];
@@ -127,6 +128,7 @@ fn a_stray_mmap2_build_id_flag_keeps_symbols_and_callers() {
 fn the_rate_is_clamped_to_the_kernels_limit() {
     let scratch = scratch();
     let limit = ("FAKE_MAX_RATE", "437");
+    // "halves" spends half of its CPU time in a page-faulting loop, and half spinning.
     record_with(&scratch, limit, &["-ecpu,cycles", "./app", "halves"]);
     assert_noted(&scratch, "437 Hz and not 1000");
     assert!(scratch.json()["period_ns"].as_u64().unwrap() >= 1_000_000_000 / 437);
@@ -174,6 +176,7 @@ fn drops_with_free_ring_space_are_not_counted_as_overruns() {
     assert_noted(&scratch, "although the ring had room");
 }
 
+/// Each CPU's count of dropped samples is read every 1,000 samples.
 #[test]
 fn a_cpus_drops_are_read_after_a_thousand_samples() {
     let scratch = scratch();
@@ -181,6 +184,7 @@ fn a_cpus_drops_are_read_after_a_thousand_samples() {
     let faulter = Running::ready(faulter.args(["serve", "1000"]).stdin(Stdio::piped()));
     let mut agent = scratch.agent(&format!("-F 1000 --unwind fp -p {}", faulter.pid()));
     agent.env("LD_PRELOAD", crate::program("machine.so"));
+    // One `cpu` sample per page fault, and 7 drops reported by each counter.
     let mut agent = Running::start(agent.envs([("FAKE_CLOCK", "1"), ("FAKE_DROPS", "7")]));
     scratch.wait_for_captures(1);
     faulter.0.stdin.as_ref().unwrap().write_all(b"t").unwrap();
@@ -242,6 +246,7 @@ fn descriptor_exhaustion_is_reported() {
 
     scratch.install("lifetimes", "threads");
     let mut threads = scratch.command("./threads");
+    // The program starts 20 threads, then stays blocked.
     let threads = SyncedApp::start_blocked(threads.args(["threads", "20"]));
     let line = format!(
         "ulimit -n 40; exec \"$0\" record -b perf -p {}",
@@ -254,6 +259,7 @@ fn descriptor_exhaustion_is_reported() {
 #[test]
 fn a_process_whose_exit_record_was_lost_is_released() {
     let scratch = scratch();
+    // In "vanish", a child with JIT code waits for EOF, overflows the side-band ring, and exits.
     let mut app = Running::ready(scratch.command("./app").arg("vanish").stdin(Stdio::piped()));
     let mut recorder =
         Running::start(&mut scratch.recorder(&["-q", "--children", "-p", &app.pid()]));

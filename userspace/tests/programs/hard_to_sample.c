@@ -110,7 +110,7 @@ int main(int argc, char **argv)
             wait(NULL);
         }
     }
-    MODE("halves") {
+    MODE("halves") { /* half of the CPU time in a page-faulting loop, half spinning */
         faulting();
         spin_steadily(NULL);
     }
@@ -143,14 +143,14 @@ int main(int argc, char **argv)
             CHECK(pipe(ends) == 0 && close(ends[0]) == 0 && close(ends[1]) == 0);
         usleep(20000);
     }
-    MODE("ping-pong") {
+    MODE("ping-pong") { /* two threads on one CPU wake each other through pipes */
         stay_on_one_cpu();
         start(answer);
         char byte = 0;
         WHILE_WORKING for (int i = 0; i < 20; i++)
             CHECK(write(requests[1], &byte, 1) == 1 && read(replies[0], &byte, 1) == 1);
     }
-    MODE("hang") {
+    MODE("hang") { /* three threads block: on a mutex, in sleep and in read */
         pthread_mutex_lock(&lock);
         start(stuck_on_lock);
         start(stuck_in_sleep);

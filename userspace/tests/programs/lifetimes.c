@@ -73,7 +73,7 @@ int main(int argc, char **argv)
     MODE("plugins") CHECK(call_plugin(argv[2]) == call_plugin(argv[3]));
     MODE("memfd") run_from_memory(argv[2], argv + 2);
     MODE("jit") run_jit_code();
-    MODE("orphan") {
+    MODE("orphan") { /* a thread outlives the main thread */
         new_thread(in_thread);
         pthread_exit(NULL);
     }
@@ -85,7 +85,7 @@ int main(int argc, char **argv)
         pthread_mutex_unlock(&lock);
         pthread_exit(NULL);
     }
-    MODE("names") {
+    MODE("names") { /* threads change their comms */
         pthread_join(new_thread(renamed), NULL);
         prctl(PR_SET_NAME, "a;b\n\033[m) \xc3");
         after();

@@ -70,14 +70,14 @@ NOINLINE void hold_lock(void)
 
 int main(int argc, char **argv)
 {
-    MODE("touch") {
+    MODE("touch") { /* faults in every page of a file, without readahead */
         int file = open(argv[2], O_RDONLY);
         long size = lseek(file, 0, SEEK_END);
         char *memory = mmap(NULL, size, PROT_READ, MAP_SHARED, file, 0);
         CHECK(memory != MAP_FAILED && madvise(memory, size, MADV_RANDOM) == 0);
         touch(memory, size / PAGE);
     }
-    MODE("fresh") {
+    MODE("fresh") { /* faults in new anonymous pages, in one burst */
         long pages = atol(argv[2]);
         char *memory = mmap(NULL, pages * PAGE, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         CHECK(memory != MAP_FAILED);

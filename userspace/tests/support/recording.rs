@@ -70,7 +70,7 @@ impl Scratch {
         (scratch, app)
     }
 
-    /// Preloads `programs/machine.c` into `command`, and fakes `files` (path, contents) for it.
+    /// Sets `LD_PRELOAD` to the mock kernel `programs/machine.c`, with fake `files` (path, text).
     pub fn fake_machine(&self, command: &mut Command, files: &[(&str, &str)]) {
         for (name, text) in files {
             self.write(&format!("root/{name}"), text);

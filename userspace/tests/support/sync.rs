@@ -113,7 +113,8 @@ pub fn wait_for_idle(recorder: &str) {
 }
 
 impl Scratch {
-    /// Runs a command that is (or execs) the recorder, and answers its children's requests.
+    /// Runs a command that is (or execs) the recorder. Its children block before each page fault,
+    /// and are resumed once the recorder is idle.
     #[track_caller]
     pub fn run_synced(&self, command: &mut Command) {
         let mut app = SyncedApp::start(command);

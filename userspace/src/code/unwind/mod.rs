@@ -2,7 +2,8 @@
 //!
 //! The stack copy is the top of the user stack, copied when the sample was taken. Each step uses
 //! CFI where the code has it, and validated heuristics where it doesn't. Beyond the end of the
-//! copy, the chain that the kernel walked is used while its functions keep frame pointers.
+//! copy, the kernel's frame-pointer chain is used, up to the first function without a frame
+//! pointer.
 
 mod arm64;
 #[cfg(test)]
@@ -36,7 +37,7 @@ use crate::profile::UnwindStatus;
 /// Maximum number of user frames in a stack.
 pub const MAX_FRAMES: usize = 512;
 
-/// Identifies a site: an instruction that occurs in a sampled stack. Valid while its file is open.
+/// Identifies a site: a cached PC (leaf or caller) from a sample. Valid while its file is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SiteId(pub u32);
 
@@ -82,7 +83,7 @@ pub struct UserStack<'a> {
     pub registers: Registers,
     /// The values of [`Registers::others`].
     pub other_registers: &'a [u64],
-    /// Whether the instruction pointer is a return address, as the module unwound the inner frames.
+    /// True if the kernel module already unwound the inner frames, so `ip` is a return address.
     pub starts_at_caller: bool,
     pub copy: StackCopy<'a>,
     /// The frame-pointer chain: the instruction pointer, then return addresses.
@@ -114,6 +115,7 @@ impl UserStack<'_> {
             registers: self.registers,
             all_registers: None,
             is_interrupted: !self.starts_at_caller,
+            // Becomes true after a function without CFI, which may have clobbered `bp`.
             is_bp_suspect: false,
             is_sp_inexact: false,
         }
@@ -154,6 +156,7 @@ impl UserStack<'_> {
             if self.is_outermost(code, rule, frame) {
                 return Some(UnwindStatus::Complete);
             }
+            // With lookahead, a doubtful heuristic step is confirmed by unwinding further frames.
             match self.caller(code, rule, frame, Lookahead::Enabled) {
                 Ok(caller) => *frame = caller,
                 Err(UnwindError::NeedsAllRegisters) => return None,
@@ -195,6 +198,7 @@ impl UserStack<'_> {
         lookahead: Lookahead,
     ) -> Result<Frame, UnwindError> {
         match rule {
+            // `row` is a packed row of the ABI's unwind table; `rule()` decodes its CFA rule.
             Rule::Compact(rule) => match rule.row.rule() {
                 abi::Rule::Offset { base, .. } if frame.base(base) == Registers::UNKNOWN => {
                     self.guess_caller(code, frame, lookahead)
@@ -202,6 +206,8 @@ impl UserStack<'_> {
                 abi::Rule::Offset { base, bp_slot, .. } => {
                     let mut caller = frame.caller(rule, &self.copy)?;
                     caller.is_bp_suspect = frame.is_bp_suspect && bp_slot == 0;
+                    // The CFA came from a possibly clobbered `bp`. Accept the caller only if its
+                    // call instruction could (`Maybe`) or does lead to this frame's function.
                     if frame.is_bp_suspect && base == Base::Bp {
                         return heuristics::validate_caller(
                             code,

@@ -91,7 +91,8 @@ fn parse_time(word: &str) -> Option<u64> {
 impl<'a> Header<'a> {
     /// Returns `None` unless the line has a timestamp, or a tid followed by an event.
     pub fn parse(line: &'a str) -> Option<Self> {
-        // Unstripped perf output has a space after the event, and another before a frame.
+        // Unless its whitespace was trimmed, a line has a space after the event, and another before
+        // a frame.
         let is_padded = line.ends_with(": ") || line.contains(":  ");
         let line = line.trim_ascii();
         if let Some((before, time, rest)) = find_word(line, |_, word| parse_time(word)) {
@@ -133,8 +134,8 @@ impl<'a> Header<'a> {
             text = before;
         }
         let (before, cpu, width) = last_word(text);
-        // `--Latency` prints the CPU as `%3d`, with no brackets.
         let (_, previous, previous_width) = last_word(before);
+        // `--Latency` prints a bare CPU number: `%3d`, with no brackets.
         let is_bare = width == 4 && previous_width >= TID_WIDTH && parse_ids(previous).is_some();
         if let Some(cpu) = parse_cpu(cpu).or_else(|| cpu.parse().ok().filter(|_| is_bare)) {
             (header.cpu, text) = (cpu, before);

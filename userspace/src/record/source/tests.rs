@@ -89,6 +89,7 @@ fn pipeline() -> Pipeline {
     Pipeline::new(Info::default(), 0, File::default())
 }
 
+/// A cut is the profile of one interval of a continuous recording.
 #[test]
 fn cuts_add_up_and_share_cached_unwind_rules() {
     let worker = Worker::start();

@@ -21,7 +21,7 @@ enum Rank {
     Boilerplate,
 }
 
-/// Name prefixes of the kernel's entry, scheduler and tracing functions.
+/// Name prefixes of kernel [`Rank::Boilerplate`]: syscall and IRQ stubs, scheduler and tracing.
 const KERNEL_INTERNAL: [&str; 12] = [
     "entry_",
     "do_syscall",
@@ -60,6 +60,7 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
     let is_internal =
         |symbol: &Symbol| KERNEL_INTERNAL.iter().any(|it| symbol.name.starts_with(it));
     let is_kernel_work = |symbol: &&Symbol| symbol.kind == Kind::Kernel && !is_internal(symbol);
+    // The first kernel function after the boilerplate, such as `__x64_sys_futex`.
     let kernel_entry = path.iter().position(is_kernel_work);
     let kernel_leaf = path.iter().rposition(is_kernel_work);
     let rank = |(index, symbol): (usize, &&Symbol)| match symbol.kind {

@@ -146,6 +146,7 @@ impl State {
     }
 
     fn draw_table(&self, frame: &mut Frame, area: Rect, ranking: &Ranking) {
+        // Width of the File column, in terminal cells.
         const FILE_COLUMNS: usize = 18;
         let [heading, body] =
             Layout::vertical([Constraint::Length(1), Constraint::Fill(1)]).areas(area);
@@ -184,6 +185,7 @@ impl State {
 
 fn draw_detail(frame: &mut Frame, area: Rect, symbol: &Symbol, detail: &Detail) {
     let (one, half) = (Constraint::Length(1), Constraint::Fill(1));
+    // `positions` lists the function's hot source lines or addresses.
     let [title, callers, positions] = Layout::vertical([one, half, half]).areas(area);
     let name = format!("{}  {}", symbol.full_name(), symbol.file);
     frame.render_widget(Line::from(name).style(Style::new().bold()), title);

@@ -13,7 +13,8 @@ use crate::profile::Name;
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINE_BYTES: u64 = 8 << 10;
 
-/// Returns each address's history. `checkpoints` holds the map's size over time, oldest first.
+/// Returns the symbols that each address has had over time. `checkpoints` holds the map's size over
+/// time, oldest first.
 pub fn look_up(map: impl Read, checkpoints: &[Checkpoint], addresses: &[u64]) -> Vec<History> {
     let mut histories = HistoryBuilder::new(addresses);
     let mut input = BufReader::with_capacity(1 << 16, map.take(MAX_FILE_BYTES));

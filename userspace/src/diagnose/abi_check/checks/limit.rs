@@ -1,4 +1,6 @@
 //! ABI checks of the kernel module's global limits. Nothing else may be using the module.
+//!
+//! In the descriptions, "is EBUSY" means that the system call fails with that errno.
 
 use std::fs::File;
 
@@ -14,6 +16,7 @@ pub const CHECKS: &[Check] = &[
         memory,
         "more than a quarter of the machine's memory is ENOMEM"
     ),
+    // Throttling lengthens ("stretches") sampling intervals, and increments the ring's `throttled`.
     check!(
         stretching,
         "expensive clock events are throttled, and count that in `throttled`"
@@ -79,7 +82,7 @@ fn memory(cx: &Context) -> Result<()> {
     ))
 }
 
-/// The module throttles a clock by stretching its sampling intervals.
+/// Checks throttling. Skipped if the sampling overhead is too low to trigger it.
 fn stretching(cx: &Context) -> Result<()> {
     // The module throttles when a sample's cost times the total rate of all sessions is too high.
     // Raise that total with a session that targets a stopped thread.

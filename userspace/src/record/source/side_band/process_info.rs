@@ -38,10 +38,10 @@ impl ProcessInfoReader {
         };
     }
 
-    /// Reads the processes that are due, and adds the results read up to `until` to `batch`.
+    /// Polls `/proc` for the processes that are due. Appends results with timestamp <= `until`.
     ///
-    /// A result carries the timestamp of its read, and is held back until all earlier events have
-    /// arrived. It then applies to the program that was running at the read, even after an `exec`.
+    /// A result carries the timestamp of its poll, and is held back until all earlier events have
+    /// arrived. So it applies to the program that was running at that time, even after an `exec`.
     pub fn drain(&mut self, until: u64, batch: &mut Batch) {
         self.due.retain(|&pid, &mut due| {
             if due > until {

@@ -20,7 +20,7 @@
  */
 
 /**
- * A selectable metric: one perf event, or `wall`.
+ * A measure is the metric that the user selects: one perf event, or `wall`.
  * @typedef {object} Measure
  * @property {string} name
  * @property {Unit} unit
@@ -43,7 +43,7 @@
  * @property {number} tid
  * @property {string} name
  * @property {number} process Index into `tasks.processes`.
- * @property {number} processSymbol The pseudo-frame that its stacks start with: process or root.
+ * @property {number} processSymbol Root of its stacks: the process's pseudo-frame, or symbol 0.
  */
 
 /**
@@ -71,7 +71,7 @@
 /**
  * @typedef {object} Recording
  * @property {string} target The profiled command or processes.
- * @property {string | null} recorded A sentence that gives the date, host and labels.
+ * @property {string | null} recorded Description of the recording: its date, host and labels.
  * @property {string} backend
  * @property {string} kernel
  * @property {number} cpus
@@ -86,6 +86,7 @@
  * @property {boolean} hasCode
  * @property {{processes: Process[], threads: Thread[]}} tasks
  * @property {Record<"parentDistance" | "location", Column>} stacks A prefix tree; 0 is empty.
+ *   `parentDistance` is a node's index minus its parent's.
  * @property {Record<FrameColumn, Column>} frames
  * @property {Record<RowColumn | WakeColumn, Column>} rows
  * @property {Code[]} code
@@ -95,6 +96,7 @@
 
 /** @typedef {"count" | "frameKey" | "path" | "line"} FrameColumn `count`: frames per location. */
 /**
+ * `multiplicity` is the number of samples or waits that a row represents: 1 unless downsampled.
  * @typedef {"timeDelta" | "thread" | "event" | "stack" | "weight" | "bytes" | "multiplicity"
  * } RowColumn
  */
@@ -105,7 +107,10 @@
  * @typedef {{before: number, after: number, noise: number, isSignificant: boolean}} Delta
  */
 /** @typedef {{symbol: number, self: Delta, total: Delta}} Change */
-/** @typedef {{parent: number, frameKey: number, total: number, delta: Delta}} DiffBox */
+/**
+ * A node (rectangle) of a differential flame graph.
+ * @typedef {{parent: number, frameKey: number, total: number, delta: Delta}} DiffBox
+ */
 
 /**
  * @typedef {object} Comparison

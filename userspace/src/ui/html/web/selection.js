@@ -42,6 +42,7 @@ export class Selection {
       } else if (time < from) {
         continue;
       }
+      // After downsampling, a row represents `multiplicity` samples.
       weight *= rows.multiplicity[row];
       this.threadWeight[rows.thread[row]] += weight;
       if (!isPicked[rows.thread[row]]) continue;

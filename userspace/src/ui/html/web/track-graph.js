@@ -86,6 +86,7 @@ export class TrackGraphs {
       let height = 1;
       if (isWaitEvent[event]) {
         end += rows.weight[row] / binTime;
+        // After downsampling, a row represents `multiplicity` samples.
         height = rows.multiplicity[row];
       } else if (periods[event] > 0) {
         // Spread a sample over the preceding period, so that a busy thread's graph is flat.

@@ -67,6 +67,7 @@ export const waitSitesOf = memo((/** @type {Selection} */ selection) => {
     const isPreempted = callTree.symbolAt(callTree.leaf[row]).kind === "preempted";
     const id = isPreempted ? PREEMPTION : (ids.get(rows.stack[row]) ?? PREEMPTION);
     const start = Math.max(rows.time[row], selection.from);
+    // After downsampling, a row represents `multiplicity` waits.
     const length = selection.rowWeight[row] / rows.multiplicity[row];
     const wake = profile.wakes.get(row);
     const wait = { row, start, length, wake: wake && wake.time >= start ? wake : undefined };
