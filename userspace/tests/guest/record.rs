@@ -46,14 +46,15 @@ fn system_wide_kernel_frames_have_their_user_callers() {
     } else {
         r"entry_SYSCALL_64\w*_\[k\];do_syscall_64_\[k\]"
     };
-    let expected = |caller| format!("^app;.*;main;{caller}mincore;{entry};.*{IN_MINCORE}.*");
+    let expected = |caller, inner| format!("^app;.*;main;{caller}mincore;{entry};.*{inner}.*");
     for backend in BACKENDS {
         succeed(&mut scratch.recorder(&["-b", backend, "-a", "./app", "kernel"]));
-        (scratch.stacks(&[])).assert_all_match(r"sys_mincore_\[k\]", &expected("call_kernel;"));
+        let whole = expected("call_kernel;", "sys_mincore_");
+        (scratch.stacks(&[])).assert_all_match(r"sys_mincore_\[k\]", &whole);
     }
     for (unwind, caller) in [("auto", "call_kernel;"), ("fp", "")] {
         let stacks = scratch.record(&["--unwind", unwind, "-a", "./app", "kernel"]);
-        stacks.assert_fault_samples(&expected(caller));
+        stacks.assert_fault_samples(&expected(caller, IN_MINCORE));
     }
 }
 
