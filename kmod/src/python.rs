@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 
 //! Adds CPython frames to samples. User space registers each Python process and its struct offsets
-//! with `IOCTL_SET_PYTHON`; `abi::python_walk` walks the frames.
+//! with `IOCTL_SET_PYTHON`; `abi::runtimes::python` walks the frames.
 
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
@@ -10,7 +10,7 @@ use kernel::uaccess::UserSlice;
 
 use crate::abi::protocol::{Claim, Word};
 use crate::abi::python::{self, SysprofPython, SysprofPythonPart, PYTHON_WORDS};
-use crate::abi::python_walk::{Walk, WORKSPACE_WORDS};
+use crate::abi::runtimes::python::{Walk, WORKSPACE_WORDS};
 use crate::abi::Ring;
 use crate::limits::Charge;
 use crate::sys::compat::SetOnce;

@@ -11,11 +11,11 @@ mod config;
 pub mod protocol;
 #[path = "python.rs"]
 pub mod python;
-#[doc(hidden)]
-#[path = "python_walk.rs"]
-pub mod python_walk;
 #[path = "ring.rs"]
 mod ring;
+#[doc(hidden)]
+#[path = "runtimes/mod.rs"]
+pub mod runtimes;
 #[path = "table.rs"]
 pub mod table;
 

@@ -89,10 +89,20 @@ pub enum Field {
     AsciiText,
     /// Any other compact string: the character data.
     WideText,
+    /// Thread state: the sentinel below the outermost frame (3.15 on), or 0 if there is none.
+    ThreadBaseFrame,
+    /// Code object: the array of thread-local copies of the bytecode, or 0 if there is none.
+    CodeCopies,
+    /// Frame: the 32-bit index of its bytecode in [`Field::CodeCopies`].
+    FrameCopyIndex,
 }
 
 /// Flag: the thread state points to its frame through a `_PyCFrame`, as in 3.11 and 3.12.
 pub const PYTHON_INDIRECT: u32 = 1 << 0;
+/// Flag: every object's header is 16 bytes longer, as in a free-threaded build.
+pub const PYTHON_LONG_HEADER: u32 = 1 << 1;
+/// Flag: a string's `interned` is a byte and not two bits, as in free-threaded builds from 3.14 on.
+pub const PYTHON_INTERNED_BYTE: u32 = 1 << 2;
 
 /// The argument of [`IOCTL_SET_PYTHON`](super::IOCTL_SET_PYTHON): one process's interpreter layout.
 #[repr(C)]
@@ -102,7 +112,7 @@ pub struct SysprofPython {
     pub pid: u32,
     /// The CPython version's frame layout, such as [`PYTHON_ENTRY_FLAG`].
     pub style: u32,
-    /// [`PYTHON_INDIRECT`], or zero.
+    /// [`PYTHON_INDIRECT`], [`PYTHON_LONG_HEADER`] and [`PYTHON_INTERNED_BYTE`].
     pub flags: u32,
     /// Zero.
     pub padding: u32,
@@ -161,17 +171,20 @@ impl SysprofPython {
             CodeLines,
             AsciiText,
             WideText,
+            ThreadBaseFrame,
+            CodeCopies,
         ];
         let has_32_bit_index = self.style == PYTHON_FRAME_OBJECTS;
-        let unused = &self.offsets[WideText as usize + 1..];
+        let unused = &self.offsets[FrameCopyIndex as usize + 1..];
         (1..=i32::MAX as u32).contains(&self.pid)
             && self.style <= PYTHON_ENTRY_FRAME
-            && self.flags & !PYTHON_INDIRECT == 0
+            && self.flags & !(PYTHON_INDIRECT | PYTHON_LONG_HEADER | PYTHON_INTERNED_BYTE) == 0
             && self.padding == 0
             && pointers.into_iter().all(|field| is_in_object(field, 8))
             && is_in_object(FrameInstruction, if has_32_bit_index { 4 } else { 8 })
             && is_in_object(FrameMark, 1)
             && is_in_object(CodeFirstLine, 4)
+            && is_in_object(FrameCopyIndex, 4)
             && unused.iter().all(|&offset| offset == 0)
     }
 }

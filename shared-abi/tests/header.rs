@@ -87,6 +87,7 @@ fn python_checks() -> Vec<(String, u64)> {
     constants!(checks, IOCTL_SET_PYTHON CONFIG_PYTHON SAMPLE_PYTHON MAX_PYTHON_PROCESSES MAX_PYTHON_FRAMES
         MAX_PYTHON_BYTES MIN_PYTHON_PAYLOAD_BYTES MAX_PYTHON_OBJECT_BYTES PYTHON_DESCRIPTION_NS PYTHON_NONE
         PYTHON_FRAME_OBJECTS PYTHON_ENTRY_FLAG PYTHON_ENTRY_FRAME PYTHON_INDIRECT N_PYTHON_OFFSETS
+        PYTHON_LONG_HEADER PYTHON_INTERNED_BYTE
         PYTHON_END_WHOLE PYTHON_END_FULL PYTHON_END_BROKEN PYTHON_IS_ENTRY PYTHON_NO_CODE);
     let fields = [
         ("FIRST_INTERPRETER", Field::FirstInterpreter),
@@ -107,6 +108,9 @@ fn python_checks() -> Vec<(String, u64)> {
         ("CODE_INSTRUCTIONS", Field::CodeInstructions),
         ("ASCII_TEXT", Field::AsciiText),
         ("WIDE_TEXT", Field::WideText),
+        ("THREAD_BASE_FRAME", Field::ThreadBaseFrame),
+        ("CODE_COPIES", Field::CodeCopies),
+        ("FRAME_COPY_INDEX", Field::FrameCopyIndex),
     ];
     checks.extend(fields.map(|(name, field)| (format!("SYSPROF_FIELD_{name}"), field as u64)));
     checks

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use sysprof_abi::python::*;
-use sysprof_abi::python_walk::{
+use sysprof_abi::runtimes::python::{
     Walk, FAILED_COPY_COST, MAX_COPIES, MAX_SEARCH_STEPS, WORKSPACE_WORDS,
 };
 

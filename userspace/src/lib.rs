@@ -20,6 +20,7 @@ mod http;
 mod pipeline;
 mod profile;
 mod record;
+mod runtimes;
 mod sys;
 #[cfg(test)]
 mod testing;

@@ -33,21 +33,16 @@ fn profile(started: u64, load: Load) -> Profile {
 
 /// Builds a cut in which each service has 32 threads, random stacks and one off-CPU sample.
 fn profile_of_shape(started: u64, load: Load, depth: usize, functions: usize) -> Profile {
-    let event = |name, unit, period_ns| EventKind {
-        name: Name::new(name),
-        unit,
-        period_ns,
-    };
     let mut builder = Builder::new(Info {
         events: vec![
-            event("cpu", Unit::Samples, Some(PERIOD_NS)),
-            event("off-cpu", Unit::Microseconds, None),
+            EventKind::count("cpu", Unit::Samples, Some(PERIOD_NS)),
+            EventKind::interval("off-cpu"),
         ],
         started,
         duration: MINUTE.as_micros() as u64,
         ..Info::default()
     });
-    let file = builder.file(File::new(FileKind::Elf, "/bin/app"));
+    let file = builder.file(File::new(FileKind::ELF, "/bin/app"));
     let location = |index| {
         let name = Name::new(format!("app::handler_{index}"));
         let has_symbol = true;

@@ -12,7 +12,7 @@ use super::Selection;
 use super::lines::WeightSums;
 use crate::code::symbols::SearchOptions;
 use crate::code::symbols::listing::{Disassembler, Instruction, ListingError};
-use crate::profile::{FileId, FunctionId, LocationId, Name, Profile};
+use crate::profile::{FileId, FileKind, FunctionId, LocationId, Name, Profile};
 
 /// A function's disassembly, with the weight of each instruction.
 pub struct Annotation {
@@ -151,6 +151,9 @@ impl<'a> Annotator<'a> {
         let offsets = sampled.keys().map(|&id| profile.locations[id].offset);
         let offsets: Vec<u64> = offsets.collect();
         let file = profile.functions[function].file;
+        if let FileKind::Runtime { language, .. } = profile.files[file].kind {
+            return Err(ListingError::Bytecode(language));
+        }
         // A function in a kernel module has that module as its file, whereas its locations have the
         // kernel as theirs.
         if sampled.keys().any(|&id| profile.locations[id].file != file) {

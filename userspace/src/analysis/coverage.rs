@@ -108,17 +108,14 @@ fn causes(info: &Info, unsampled_ns: u64, period_ns: u64) -> Vec<UnsampledCause>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{EventKind, Name, Unit};
+    use crate::profile::{EventKind, Unit};
 
     const MS: u64 = 1_000_000;
 
     fn info(cpu_ms: u64, sampled_ms: u64) -> Info {
         let mut info = Info::default();
-        info.events.push(EventKind {
-            name: Name::new("cpu"),
-            unit: Unit::Samples,
-            period_ns: Some(MS),
-        });
+        info.events
+            .push(EventKind::count("cpu", Unit::Samples, Some(MS)));
         info.setup.clock_per_thread = true;
         info.usage.cpu_ns = cpu_ms * MS;
         info.usage.sampled_ns = sampled_ms * MS;

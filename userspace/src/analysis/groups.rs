@@ -163,10 +163,10 @@ fn or_unknown(name: Option<Name>) -> Name {
 fn library(profile: &Profile, frame: &Frame) -> Name {
     let function = &profile.functions[frame.function];
     let file = &profile.files[function.file];
-    match file.kind {
-        FileKind::Kernel if file.path.as_os_str().is_empty() => Name::new(KERNEL),
+    match &file.kind {
+        FileKind::Kernel { .. } if file.path.as_os_str().is_empty() => Name::new(KERNEL),
         // Each process has its own perf map. Merge them into one row.
-        FileKind::Jit => Name::new("[generated code]"),
+        FileKind::Jit { .. } => Name::new("[generated code]"),
         _ => file.name(),
     }
 }
@@ -179,7 +179,7 @@ fn source(profile: &Profile, frame: &Frame) -> Name {
     let binary = match Kind::of(profile, function) {
         Kind::Kernel => Name::new("the kernel"),
         Kind::Jit => Name::new("generated code"),
-        Kind::Python => return profile.files[function.file].name(),
+        Kind::Runtime(_) => return profile.files[function.file].name(),
         Kind::User => profile.files[function.file].short_name(),
         _ => Name::default(),
     };

@@ -52,7 +52,7 @@ pub fn hot_lines(selection: &Selection, function: FunctionId) -> Vec<PositionCos
         Some((file, line)) => Position::Line(file.clone(), *line),
         None => {
             let Location { file, offset, .. } = profile.locations[location];
-            let address = FileOffset(offset).to_elf(&profile.files[file].segments);
+            let address = FileOffset(offset).to_elf(profile.files[file].segments());
             Position::Address(address.map_or(offset, |address| address.0))
         }
     };

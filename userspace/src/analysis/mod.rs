@@ -18,7 +18,6 @@ mod label_filter;
 mod lines;
 mod measure;
 mod noise;
-mod python_internals;
 mod quality;
 mod run;
 mod runtimes;

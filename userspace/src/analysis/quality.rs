@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use super::annotation::physical_function_at;
 use super::runtimes::{JitSamples, Runtime, jit_samples};
 use super::{Kind, Selection};
-use crate::profile::{FileId, FileKind, Function, Profile, StackId, ThreadId, UnwindStatus};
+use crate::profile::{FileId, Function, Language, Profile, StackId, ThreadId, UnwindStatus};
+use crate::runtimes::python::internal_functions;
 
 /// Functions found only at the root of a process's or thread's stack.
 const ENTRY_POINTS: [&str; 9] = [
@@ -45,7 +46,7 @@ pub enum Defect {
     SignalStack,
 }
 
-/// All counts are numbers of samples.
+/// Counts are numbers of samples, unless they are called weights.
 #[derive(Clone, Debug, Default)]
 pub struct Quality {
     pub samples: u64,
@@ -55,6 +56,9 @@ pub struct Quality {
     /// Largest first.
     pub defects: Vec<(Defect, u64)>,
     pub jit: BTreeMap<Runtime, JitSamples>,
+    pub weight: u64,
+    /// The weight of the samples in which a language's frames could not be read. Never 0.
+    pub unknown_frames: Vec<(Language, u64)>,
 }
 
 impl Quality {
@@ -63,14 +67,24 @@ impl Quality {
         let prefixes = root_prefixes(profile);
         let mut quality = Self {
             jit: jit_samples(selection),
+            unknown_frames: unknown_frames(selection),
             ..Self::default()
         };
         let mut defects: FxHashMap<Defect, u64> = FxHashMap::default();
         let mut with_unknown_root = 0;
-        for (sample, _) in selection.samples() {
+        let is_internal = internal_functions(profile);
+        for (sample, weight) in selection.samples() {
+            quality.weight += weight;
             let count = selection.count(sample).min(u64::MAX - quality.samples);
             quality.samples += count;
-            match leaf_function(profile, sample.stack) {
+            // An interpreter's internal frames count for their caller, so they need no symbols.
+            let ids = profile
+                .walk(sample.stack)
+                .filter_map(|it| physical_function_at(profile, it));
+            let mut functions = ids
+                .filter(|id| !is_internal[id.index()])
+                .map(|id| &profile.functions[id]);
+            match functions.find(|function| !Kind::of(profile, function).is_wait()) {
                 Some(function) if function.has_symbol => quality.symbolized += count,
                 Some(function) => {
                     let defect = Defect::Unsymbolized(function.file);
@@ -141,6 +155,24 @@ impl Quality {
     }
 }
 
+fn unknown_frames(selection: &Selection) -> Vec<(Language, u64)> {
+    let profile = selection.profile;
+    let weigh = |language: Language| {
+        let is_marker = |function: &Function| &*function.name == language.unknown_frames();
+        profile.functions.iter().any(is_marker).then_some(())?;
+        let mut is_marked: Vec<bool> = Vec::with_capacity(profile.stacks.len());
+        for node in &profile.stacks {
+            let function = physical_function_at(profile, node.location);
+            let is_here = function.is_some_and(|id| is_marker(&profile.functions[id]));
+            is_marked.push(is_here || is_marked.get(node.parent.index()) == Some(&true));
+        }
+        let marked =
+            (selection.samples()).filter(|(it, _)| is_marked.get(it.stack.index()) == Some(&true));
+        Some((language, marked.map(|(_, weight)| weight).sum())).filter(|&(_, weight)| weight > 0)
+    };
+    Language::ALL.into_iter().filter_map(weigh).collect()
+}
+
 /// Classifies a truncated stack by its two outermost functions.
 fn truncation(
     profile: &Profile,
@@ -158,7 +190,7 @@ fn truncation(
     }
     let code = outermost().find(|function| Kind::of(profile, function).is_user_space());
     let file = code.map(|function| function.file);
-    let is_jit = |&file: &FileId| profile.files[file].kind == FileKind::Jit;
+    let is_jit = |&file: &FileId| profile.files[file].kind.is_jit();
     match status {
         UnwindStatus::Broken => Defect::Truncated(status, file),
         UnwindStatus::Unknown => Defect::Truncated(status, file.filter(is_jit)),

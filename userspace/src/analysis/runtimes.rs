@@ -48,9 +48,9 @@ fn runtime_flags(name: &str) -> u8 {
 fn stack_flags(profile: &Profile) -> Vec<u8> {
     let of_file = |file: &File| runtime_flags(&file.short_name());
     let files: Vec<u8> = profile.files.iter().map(of_file).collect();
-    let of_function = |function: &Function| match profile.files[function.file].kind {
-        FileKind::Jit if function.has_symbol => SYMBOLIZED,
-        FileKind::Jit => UNSYMBOLIZED,
+    let of_function = |function: &Function| match &profile.files[function.file].kind {
+        FileKind::Jit { .. } if function.has_symbol => SYMBOLIZED,
+        FileKind::Jit { .. } => UNSYMBOLIZED,
         _ => files[function.file.index()],
     };
     let mut flags: Vec<u8> = Vec::with_capacity(profile.stacks.len());
@@ -65,7 +65,7 @@ fn stack_flags(profile: &Profile) -> Vec<u8> {
 pub fn jit_samples(selection: &Selection) -> BTreeMap<Runtime, JitSamples> {
     let profile = selection.profile;
     let mut runtimes: BTreeMap<Runtime, JitSamples> = BTreeMap::new();
-    if !profile.files.iter().any(|file| file.kind == FileKind::Jit) {
+    if !profile.files.iter().any(|file| file.kind.is_jit()) {
         return runtimes;
     }
     let flags = stack_flags(profile);

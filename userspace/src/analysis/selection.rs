@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
-use super::python_internals::internal_functions;
 use super::{Kind, LabelFilter, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
+use crate::runtimes::python::internal_functions;
 
 /// The default filter selects all samples of the profile's default [`Measure`].
 #[derive(Clone, Debug, Default)]
@@ -30,8 +30,8 @@ pub struct Filter {
     pub cpu_mode: Option<CpuMode>,
     pub no_inline: bool,
     pub full_names: bool,
-    /// Shows CPython's runtime-internal frames, which are hidden by default.
-    pub show_python_internals: bool,
+    /// Shows an interpreter's internal frames, which are hidden by default.
+    pub show_interpreter: bool,
 }
 
 /// The privilege level at which a sample was taken.
@@ -74,7 +74,7 @@ impl<'a> Selection<'a> {
                 *hidden |= Kind::of(profile, function) == Kind::Kernel;
             }
         }
-        if !filter.show_python_internals {
+        if !filter.show_interpreter {
             for (hidden, is_internal) in hidden.iter_mut().zip(internal_functions(profile)) {
                 *hidden |= is_internal;
             }
@@ -111,9 +111,9 @@ impl<'a> Selection<'a> {
         })
     }
 
-    pub fn with_python_internals(&self) -> Result<Self> {
+    pub fn with_interpreter(&self) -> Result<Self> {
         let filter = Filter {
-            show_python_internals: true,
+            show_interpreter: true,
             ..self.filter.clone()
         };
         Self::new(self.profile, &filter)

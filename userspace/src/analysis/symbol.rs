@@ -1,7 +1,9 @@
 //! [`Symbol`]: a function or pseudo-frame, as shown in a table row or a flame graph box.
 
 use super::short_name::{ShortName, elide_scope};
-use crate::profile::{FileKind, Function, KERNEL, Name, PREEMPTED, Profile, SLEEPING, SWAP};
+use crate::profile::{
+    FileKind, Function, KERNEL, Language, Name, PREEMPTED, Profile, SLEEPING, SWAP,
+};
 
 /// An index into [`super::CallTree::symbols`]. For a function it equals the `FunctionId`.
 pub type SymbolId = u32;
@@ -39,7 +41,7 @@ const RUNTIME_PREFIXES: [&str; 9] = [
     "_", "std::", "core::", "alloc::", "<std::", "<core::", "<alloc::", "runtime.", "pthread_",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
     /// The root of every tree.
     Everything,
@@ -47,7 +49,8 @@ pub enum Kind {
     User,
     Kernel,
     Jit,
-    Python,
+    /// A function that a runtime executes.
+    Runtime(Language),
     /// `[truncated]`, `[unknown]` and the like.
     Placeholder,
     Sleeping,
@@ -58,11 +61,11 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(profile: &Profile, function: &Function) -> Self {
-        match profile.files[function.file].kind {
-            FileKind::Elf => Self::User,
-            FileKind::Kernel => Self::Kernel,
-            FileKind::Jit => Self::Jit,
-            FileKind::Python => Self::Python,
+        match &profile.files[function.file].kind {
+            FileKind::Elf { .. } => Self::User,
+            FileKind::Kernel { .. } => Self::Kernel,
+            FileKind::Jit { .. } => Self::Jit,
+            &FileKind::Runtime { language, .. } => Self::Runtime(language),
             FileKind::Data => Self::Disk,
             FileKind::Pseudo => match &*function.name {
                 SLEEPING => Self::Sleeping,
@@ -80,7 +83,7 @@ impl Kind {
     }
 
     pub fn is_user_space(self) -> bool {
-        matches!(self, Self::User | Self::Jit | Self::Python)
+        matches!(self, Self::User | Self::Jit | Self::Runtime(_))
     }
 }
 
@@ -98,7 +101,7 @@ impl Symbol {
     /// Returns one symbol per function, in `FunctionId` order.
     pub(super) fn of_functions(profile: &Profile) -> Vec<Self> {
         let files: Vec<Name> = (profile.files.iter())
-            .map(|file| match file.kind {
+            .map(|file| match &file.kind {
                 FileKind::Pseudo | FileKind::Data => Name::default(),
                 _ => file.short_name(),
             })
@@ -114,10 +117,9 @@ impl Symbol {
 
     /// Returns whether this is application code, as opposed to runtime or kernel code.
     pub fn is_application_code(&self) -> bool {
-        self.kind == Kind::Python
-            || self.kind.is_user_space()
-                && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
-                && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
+        self.kind.is_user_space()
+            && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
+            && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }
 
     /// Returns the display name for a column of `width` cells. Full names are not truncated.

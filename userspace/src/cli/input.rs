@@ -159,7 +159,7 @@ impl InputArgs {
             hide: self.hide.clone(),
             cpu_mode: mode.iter().find(|(set, _)| *set).map(|&(_, mode)| mode),
             no_inline: self.no_inline,
-            show_python_internals: self.interpreter,
+            show_interpreter: self.interpreter,
             full_names: self.full_names,
         }
     }

@@ -98,8 +98,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     );
     let profile = args.input.load_all(&args.files, args.format.detail())?;
     let mut filter = args.input.filter();
-    filter.show_python_internals |=
-        args.json || matches!(args.format, Format::Folded | Format::Json);
+    filter.show_interpreter |= args.json || matches!(args.format, Format::Folded | Format::Json);
     let selection = Selection::new(&profile, &filter)?;
     let options = Options {
         format: args.format,

@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use super::address::FileOffset;
 use super::address_cache::AddressCache;
 use super::image::{CfiRow, RowScratch};
-use super::python::Trampolines;
 use super::symbols::CodeSource;
+use super::unwind::Trampolines;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
 
@@ -208,7 +208,7 @@ impl CodeCache {
             else {
                 return Rule::FramePointer;
             };
-            let Some(address) = FileOffset(position.offset).to_elf(&profile_file.segments) else {
+            let Some(address) = FileOffset(position.offset).to_elf(profile_file.segments()) else {
                 return Rule::FramePointer;
             };
             Rule::find(image, address, &mut self.scratch, |row| {

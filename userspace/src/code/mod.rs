@@ -4,6 +4,5 @@ pub mod address;
 pub mod address_cache;
 pub mod cache;
 pub mod image;
-pub mod python;
 pub mod symbols;
 pub mod unwind;

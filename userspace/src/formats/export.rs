@@ -106,7 +106,7 @@ pub fn write(selection: &Selection, format: Format, out: &mut dyn Write) -> Resu
         Format::Otlp => out.write_all(&otlp::request(selection)?)?,
         Format::Firefox => firefox::write(selection, out)?,
         Format::Folded => {
-            let call_tree = CallTree::new(&selection.with_python_internals()?, Grouping::Name);
+            let call_tree = CallTree::new(&selection.with_interpreter()?, Grouping::Name);
             folded::check_size(&call_tree, 0, &profile.info)?;
             folded::write(&call_tree, 0, out)?;
         }

@@ -183,7 +183,7 @@ impl Writer<'_> {
                     Kind::User => self.categories[0],
                     Kind::Kernel => self.categories[1],
                     Kind::Jit => self.categories[2],
-                    Kind::Python => self.categories[4],
+                    Kind::Runtime(_) => self.categories[4],
                     kind if kind.is_wait() => self.categories[3],
                     _ => CategoryHandle::OTHER,
                 };

@@ -16,8 +16,8 @@ use super::symbolic;
 use super::text::for_each_line;
 use crate::analysis::{CallTree, Kind, NodeId, ROOT};
 use crate::profile::{
-    Builder, EMPTY_STACK, FileKind, Info, LocationId, Name, Profile, StackId, Thread, ThreadId,
-    Totals, UNKNOWN,
+    Builder, EMPTY_STACK, FileKind, Info, Language, LocationId, Name, Profile, StackId, Thread,
+    ThreadId, Totals, UNKNOWN,
 };
 
 /// Fails if the output would exceed the size limit derived from the profile's input file.
@@ -81,7 +81,7 @@ pub fn for_each_stack<E>(
         pending.extend(wanted.map(|child| (child, line.len())));
         pending[first..].sort_unstable_by_key(|&(child, _)| {
             let symbol = call_tree.symbol_at(child);
-            std::cmp::Reverse((&symbol.name, symbol.kind as u8, tree[child].call.inlined()))
+            std::cmp::Reverse((&symbol.name, symbol.kind, tree[child].call.inlined()))
         });
     }
     Ok(())
@@ -99,7 +99,7 @@ pub fn push_frame(name: &str, kind: Kind, inlined: bool, line: &mut String) {
     match kind {
         Kind::Kernel => line.push_str("_[k]"),
         Kind::Jit => line.push_str("_[j]"),
-        Kind::Python => line.push_str("_[p]"),
+        Kind::Runtime(language) => line.push_str(language.folded_suffix()),
         _ => {}
     }
 }
@@ -268,15 +268,15 @@ fn bad_weight(word: &[u8]) -> Error {
 }
 
 fn locate(builder: &mut Builder, mut frame: &[u8]) -> LocationId {
-    let (mut kind, mut inlined) = (FileKind::Elf, false);
+    let (mut kind, mut inlined) = (FileKind::ELF, false);
     while let Some((name, suffix)) = frame
         .split_last_chunk()
         .filter(|(name, _)| !name.is_empty())
     {
         match suffix {
-            b"_[k]" => kind = FileKind::Kernel,
-            b"_[j]" => kind = FileKind::Jit,
-            b"_[p]" => kind = FileKind::Python,
+            b"_[k]" => kind = FileKind::KERNEL,
+            b"_[j]" => kind = FileKind::JIT,
+            b"_[p]" => kind = FileKind::runtime(Language::Python, ""),
             b"_[i]" => inlined = true,
             _ => break,
         }

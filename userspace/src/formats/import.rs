@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::limits::Budget;
 use crate::code::symbols::SearchOptions;
-use crate::profile::{Detail, FileIdentity, Info, Profile};
+use crate::profile::{Detail, FileKind, FileStamp, Info, Profile};
 
 /// Coarsest mtime granularity among filesystems, in seconds.
 const MTIME_RESOLUTION: u64 = 2;
@@ -49,16 +49,18 @@ impl ImportOptions {
         let mut files: Vec<_> = unresolved.map(|location| location.file).collect();
         files.sort_unstable();
         files.dedup();
-        files.retain(|&id| profile.files[id].build_id.is_empty());
+        files.retain(|&id| profile.files[id].build_id().is_empty());
         for id in files {
             note_missing_build_ids(&mut profile.info);
             let file = &mut profile.files[id];
-            if self.was_rebuilt(&file.path, ended) {
+            if self.was_rebuilt(&file.path, ended)
+                && let FileKind::Elf { stamp, .. } = &mut file.kind
+            {
                 // No binary has size 0, so the symbolizer reports this one as changed.
-                file.identity = FileIdentity::File {
+                *stamp = Some(FileStamp {
                     size: 0,
                     modified: 1,
-                };
+                });
             }
         }
     }

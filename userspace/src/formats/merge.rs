@@ -56,7 +56,8 @@ fn is_unnamed(event: &EventKind) -> bool {
 /// Compares events. All clocks (`cpu-clock`, `cpu` and unnamed events) are equal, at any rate.
 fn is_same_event(a: &EventKind, b: &EventKind) -> bool {
     let may_be_clock = |event: &EventKind| event.period_ns.is_some() || is_unnamed(event);
-    a.unit == b.unit && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
+    (a.semantics, a.unit) == (b.semantics, b.unit)
+        && (a.name == b.name || may_be_clock(a) && may_be_clock(b))
 }
 
 /// Returns the index in `all` of each of `events`, appending those that are missing. No two of
@@ -140,6 +141,7 @@ impl Merger {
         info.losses.add(&from.losses);
         info.usage.add(&from.usage);
         info.unwinding.add(&from.unwinding);
+        info.add_failed_reads(&from.failed_reads);
         info.kernel_starts
             .extend(from.kernel_starts.iter().cloned());
         from.notes.iter().for_each(|note| info.note(note));

@@ -230,7 +230,7 @@ mod tests {
     use super::*;
     use crate::formats::folded;
     use crate::formats::testing::as_folded;
-    use crate::profile::{EventKind, Sample, Unit};
+    use crate::profile::{EventKind, Sample};
 
     const SECOND: u64 = 1_000_000;
 
@@ -307,7 +307,7 @@ mod tests {
     #[test]
     fn an_off_cpu_interval_is_clipped_to_the_range() {
         let mut profile = ten_second_profile("wait", 100);
-        profile.info.events[0] = EventKind::new("off-cpu", Unit::Microseconds, None);
+        profile.info.events[0] = EventKind::interval("off-cpu");
         profile.samples.truncate(1);
         profile.samples[0].weight = 9 * SECOND;
         let range = TimeRange {

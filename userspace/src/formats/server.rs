@@ -144,7 +144,7 @@ impl<'a> SizeBound<'a> {
             let file = profile.locations[id].file;
             if self.files.insert(file) {
                 let file = &profile.files[file];
-                self.bytes += Self::MESSAGE + file.name().len() + 2 * file.build_id.len();
+                self.bytes += Self::MESSAGE + file.name().len() + 2 * file.build_id().len();
             }
         }
         Self::HEADER + self.bytes

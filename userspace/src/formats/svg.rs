@@ -10,7 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{folded, iso_date};
 use crate::analysis::{CallTree, Delta, Kind, NodeId, Omitted, ROOT};
-use crate::profile::{Info, Unit};
+use crate::profile::{Info, Language, Unit};
 
 /// Memory limit for rendering. With long names and deep stacks, it is reached before the limit on
 /// the number of boxes (the graph's rectangles).
@@ -26,7 +26,7 @@ const KINDS: [(Kind, &str); 7] = [
     (Kind::User, "user"),
     (Kind::Kernel, "kernel"),
     (Kind::Jit, "JIT"),
-    (Kind::Python, "Python"),
+    (Kind::Runtime(Language::Python), Language::Python.name()),
     (Kind::Sleeping, "waiting"),
     (Kind::Preempted, "waiting"),
     (Kind::Disk, "disk"),
@@ -275,7 +275,7 @@ pub fn colour(kind: Kind, name: &str) -> Color {
         Kind::User => (245, 135 + shade + shade / 2, 70 + shade / 2),
         Kind::Kernel => (110 + shade, 165 + shade, 240),
         Kind::Jit => (110 + shade, 205 + shade / 2, 110 + shade),
-        Kind::Python => (95 + shade, 210 + shade / 3, 195 + shade / 2),
+        Kind::Runtime(_) => (95 + shade, 210 + shade / 3, 195 + shade / 2),
         Kind::Sleeping | Kind::Preempted | Kind::Disk => (190 + shade / 2, 160 + shade, 235),
         Kind::Everything | Kind::Process | Kind::Placeholder => (200, 200, 200),
     };

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use crate::profile::{
     Builder, EventKind, File, FileKind, Function, GUEST, Info, KERNEL, LocationId, Name, PREEMPTED,
-    SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, python,
+    SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, language,
 };
 
 pub const NO_CALL_STACKS: &str =
@@ -14,7 +14,7 @@ pub const NO_CALL_STACKS: &str =
 pub fn info(format: &str) -> Info {
     Info {
         backend: Name::new(format),
-        events: vec![EventKind::new("samples", Unit::Samples, None)],
+        events: vec![EventKind::count("samples", Unit::Samples, None)],
         ..Info::default()
     }
 }
@@ -50,13 +50,15 @@ pub fn locate(builder: &mut Builder, text: &[u8], kind: FileKind, inlined: bool)
     } else {
         text
     });
-    if kind == FileKind::Elf && is_pseudo_frame(&name) {
+    if kind.is_elf() && is_pseudo_frame(&name) {
         return builder.pseudo_frame(&name);
     }
-    let file = match kind {
-        FileKind::Python => python::source_file(python::file_in_name(&name).unwrap_or_default()),
-        _ => File::new(kind, file_of_placeholder(&name).unwrap_or_default()),
+    let path = if kind.is_runtime() {
+        language::file_in_name(&name)
+    } else {
+        file_of_placeholder(&name)
     };
+    let file = File::new(kind, path.unwrap_or_default());
     locate_in(builder, name, file, inlined)
 }
 

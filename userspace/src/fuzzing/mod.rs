@@ -256,7 +256,7 @@ fn elf(bytes: &[u8]) -> bool {
         .map(FileOffset)
     {
         assert!(!resolver.find(offset).is_empty());
-        if let Some(address) = offset.to_elf(&file.segments) {
+        if let Some(address) = offset.to_elf(file.segments()) {
             Rule::find(&image, address, &mut scratch, |_| 0);
         }
     }

@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use sysprof_abi::python::{PYTHON_END_FULL, PYTHON_END_WHOLE};
+
 use crate::arch::Registers;
 use crate::code::image::{Image, JitMap};
-use crate::profile::{Losses, Name, Usage};
+use crate::profile::{Losses, Name, ReadFailure, Usage};
 use crate::sys::device::Device;
 
 /// The events of one time range, in any order. They never depend on an event of a later batch.
@@ -27,7 +29,7 @@ pub struct Batch {
     /// Whether the module had to copy a stack because it had no unwind rules for some code. It
     /// keeps doing so until this batch is processed and the rules are uploaded.
     pub needs_tables: bool,
-    /// Python code objects, in the module's encoding.
+    /// Python code objects, as the frame walker describes them.
     pub python_code: Vec<u64>,
     n_counter_samples: usize,
 }
@@ -180,6 +182,7 @@ pub struct RawSample {
     pub registers: Option<Registers>,
     /// Address of the stack copy's first byte.
     pub stack_base: u64,
+    pub runtime: RuntimeSpan,
 }
 
 impl RawSample {
@@ -198,20 +201,6 @@ impl RawSample {
     pub fn unwound_frames<'a>(&self, words: &'a [u64]) -> &'a [u64] {
         &words[self.first_word + usize::from(self.n_kernel_frames)..]
             [..self.unwound.n_frames.into()]
-    }
-
-    #[inline]
-    pub fn python_frames<'a>(&self, words: &'a [u64]) -> PythonFrames<'a> {
-        let PythonSpan {
-            n_frames,
-            is_truncated,
-        } = self.unwound.python;
-        let first = self.first_word - 2 * usize::from(n_frames);
-        let frames = words[first..self.first_word].as_chunks().0;
-        PythonFrames {
-            frames,
-            is_truncated,
-        }
     }
 
     /// Returns all user frames of a sample without registers. They come either from the module's
@@ -239,7 +228,6 @@ pub struct InKernelUnwind {
     /// 0 if the module stopped early and chose to copy the stack from the innermost frame.
     pub n_frames: u16,
     pub end: UnwindEnd,
-    pub python: PythonSpan,
     /// If only the two ends of a large stack were copied, the bytes omitted between them.
     pub stack_gap: u32,
     /// Address at which unwinding stopped. For a caller, this is the return address minus one.
@@ -259,19 +247,53 @@ pub enum UnwindEnd {
     Stopped,
 }
 
-/// The Python frames that the module walked, stored in [`Batch::words`] just before
-/// [`RawSample::first_word`].
+/// The location of a sample's runtime frames in [`Batch::words`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct PythonSpan {
+pub struct RuntimeSpan {
+    pub first_word: u32,
     pub n_frames: u16,
-    pub is_truncated: bool,
+    pub end: RuntimeEnd,
 }
 
-#[derive(Clone, Copy)]
-pub struct PythonFrames<'a> {
-    /// Innermost first: a code object's key, then the bytecode offset with flags.
-    pub frames: &'a [[u64; 2]],
-    pub is_truncated: bool,
+impl RuntimeSpan {
+    pub fn append(words: &mut Vec<u64>, frames: &[u64], end: RuntimeEnd) -> Self {
+        let first_word = words.len() as u32;
+        words.extend_from_slice(frames);
+        Self {
+            first_word,
+            n_frames: (frames.len() / 2) as u16,
+            end,
+        }
+    }
+
+    /// Returns the frames, innermost first: a code object's key, then the position with flags.
+    #[inline]
+    pub fn frames<'a>(&self, words: &'a [u64]) -> &'a [[u64; 2]] {
+        &words[self.first_word as usize..].as_chunks().0[..self.n_frames.into()]
+    }
+}
+
+/// How the walk of a sample's runtime frames ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RuntimeEnd {
+    /// The process is not known to have a runtime.
+    #[default]
+    NotTried,
+    Outermost,
+    /// Reached the frame limit.
+    TooDeep,
+    /// There are no frames.
+    Unknown(ReadFailure),
+}
+
+impl RuntimeEnd {
+    pub fn of_python(end: u8) -> Self {
+        match end {
+            PYTHON_END_WHOLE => Self::Outermost,
+            PYTHON_END_FULL => Self::TooDeep,
+            _ => Self::Unknown(ReadFailure::Inconsistent),
+        }
+    }
 }
 
 pub enum Cause {

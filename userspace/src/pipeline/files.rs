@@ -9,7 +9,7 @@ use super::assembler::Assembler;
 use crate::code::address_cache::max_cached_instructions;
 use crate::code::cache::{CodeCache, CodeFileId, IdleLimit};
 use crate::code::symbols::{FileSymbols, RawProfile, SymbolSource, Symbolizer};
-use crate::profile::{File, FileId, FileKind, Profile};
+use crate::profile::{File, FileId, Profile};
 
 /// Limit on closed files queued for symbolization, as a multiple of the idle-file limit, since
 /// files are closed in bursts.
@@ -91,10 +91,7 @@ impl Files {
         let mut open: FxHashMap<File, _> = open.map(|(a, b)| (a.clone(), b.clone())).collect();
         let mut files = FxHashMap::default();
         for (index, file) in profile.files.iter().enumerate() {
-            if !matches!(
-                file.kind,
-                FileKind::Pseudo | FileKind::Data | FileKind::Python
-            ) {
+            if file.kind.is_elf() || file.kind.is_kernel() || file.kind.is_jit() {
                 let source = SymbolSource {
                     symbols: self.symbols_of(file),
                     source: open.remove(file),
@@ -122,7 +119,7 @@ impl Files {
         }
         // Drop JIT symbols, since their addresses may be reused for other code.
         self.symbols.retain(|file, cached| {
-            file.kind != FileKind::Jit && now.saturating_sub(cached.last_used) < UNUSED_SYMBOLS_NS
+            !file.kind.is_jit() && now.saturating_sub(cached.last_used) < UNUSED_SYMBOLS_NS
         });
     }
 
@@ -132,6 +129,6 @@ impl Files {
         let open = self.cache.sampled_files().map(|(file, _)| file);
         let needed: FxHashSet<&File> = open.chain(&profile.files).collect();
         self.symbols
-            .retain(|file, _| file.kind == FileKind::Kernel || needed.contains(file));
+            .retain(|file, _| file.kind.is_kernel() || needed.contains(file));
     }
 }

@@ -114,11 +114,9 @@ impl Pipeline {
         if !batch.only_counter_samples() && !batch.events.iter().all(is_counter) {
             batch.events.sort_by_key(|event| event.time);
         }
-        if !batch.python_code.is_empty()
-            && let Some(event) = batch.events.last()
-        {
-            self.assembler
-                .add_python_code(&batch.python_code, event.time);
+        if !batch.python_code.is_empty() {
+            let time = batch.events.last().map_or(0, |event| event.time);
+            self.assembler.add_python_code(&batch.python_code, time);
         }
         let mut rest = &batch.events[..];
         while let [event, ..] = rest {

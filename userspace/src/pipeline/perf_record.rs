@@ -157,6 +157,23 @@ impl RecordLayout {
 
     #[inline]
     pub fn sample<'a>(&self, record: &'a [u64]) -> Option<PerfSample<'a>> {
+        let (mut sample, rest) = self.sample_before_stack(record)?;
+        let mut fields = Fields(rest);
+        let stack_size = fields.word_if(self.has(abi::PERF_SAMPLE_STACK_USER))?;
+        if stack_size != 0 {
+            let stack = fields.words(stack_size / 8)?;
+            sample.stack = stack.get(..usize::try_from(fields.word()? / 8).ok()?)?;
+            sample.stack_copy_ended_early = sample.stack.len() < stack.len();
+        }
+        Some(sample)
+    }
+
+    /// Decodes a sample up to its stack copy, and returns the rest of the record too.
+    #[inline(always)]
+    pub fn sample_before_stack<'a>(
+        &self,
+        record: &'a [u64],
+    ) -> Option<(PerfSample<'a>, &'a [u64])> {
         let mut fields = Fields(record);
         let misc = Header::of(fields.word()?).misc;
         let mode = misc & abi::PERF_RECORD_MISC_CPUMODE_MASK;
@@ -208,13 +225,7 @@ impl RecordLayout {
                 sample.other_registers = others;
             }
         }
-        let stack_size = fields.word_if(self.has(abi::PERF_SAMPLE_STACK_USER))?;
-        if stack_size != 0 {
-            let stack = fields.words(stack_size / 8)?;
-            sample.stack = stack.get(..usize::try_from(fields.word()? / 8).ok()?)?;
-            sample.stack_copy_ended_early = sample.stack.len() < stack.len();
-        }
-        Some(sample)
+        Some((sample, fields.0))
     }
 
     fn skip_read_values(&self, fields: &mut Fields<'_>) -> Option<()> {
@@ -319,6 +330,10 @@ impl PerfSample<'_> {
         Some(found)
     }
 
+    pub fn stack_pointer(&self) -> Option<u64> {
+        self.registers.map(|registers| registers.sp)
+    }
+
     /// Returns the callchain, innermost first, including its `PERF_CONTEXT_*` markers.
     pub fn chain(&self) -> &[u64] {
         self.chain
@@ -367,12 +382,13 @@ impl PerfSample<'_> {
             // The counts fit, since a record is at most 64 kB.
             n_kernel_frames: kernel.len() as u16,
             unwound: Default::default(),
+            runtime: Default::default(),
             n_user_fp_frames: user.len() as u16,
             n_stack_words: self.stack.len() as u32,
             fp_chain_truncated,
             stack_copy_ended_early: self.stack_copy_ended_early,
             registers: self.registers,
-            stack_base: self.registers.map_or(0, |registers| registers.sp),
+            stack_base: self.stack_pointer().unwrap_or(0),
         };
         for part in [kernel, user, self.stack, self.other_registers] {
             batch.words.extend_from_slice(part);

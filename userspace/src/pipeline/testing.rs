@@ -6,26 +6,21 @@ use std::path::PathBuf;
 use super::Pipeline;
 use super::event::{Backing, Batch, Cause, EventData, Mapping, RawSample};
 use crate::code::image::JitMap;
-use crate::profile::{EventKind, File, Info, Name, Profile, Unit, UnwindStatus};
+use crate::profile::{EventKind, File, FileKind, Info, KERNEL, Profile, Unit, UnwindStatus};
 
 /// End of the address range that [`map_code`] maps as code.
 pub const CODE_END: u64 = 100;
 
 /// Returns a pipeline that records the events `cpu` and `off-cpu`.
 pub fn pipeline() -> Pipeline {
-    let event = |name, unit| EventKind {
-        name: Name::new(name),
-        unit,
-        period_ns: None,
-    };
     let info = Info {
         events: vec![
-            event("cpu", Unit::Samples),
-            event("off-cpu", Unit::Microseconds),
+            EventKind::count("cpu", Unit::Samples, None),
+            EventKind::interval("off-cpu"),
         ],
         ..Info::default()
     };
-    Pipeline::new(info, 0, File::default())
+    Pipeline::new(info, 0, File::new(FileKind::KERNEL, KERNEL))
 }
 
 /// Maps the addresses below [`CODE_END`] as JIT code, which needs no file.
@@ -74,6 +69,7 @@ fn raw_sample(batch: &mut Batch, cause: Cause, chain: &[u64]) -> RawSample {
         first_word: batch.words.len(),
         n_kernel_frames: 0,
         unwound: Default::default(),
+        runtime: Default::default(),
         n_user_fp_frames: chain.len() as u16,
         n_stack_words: 0,
         fp_chain_truncated: false,

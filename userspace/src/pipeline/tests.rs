@@ -14,7 +14,7 @@ use crate::arch::{RegisterSet, Registers};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Contents, Image, open_regular};
 use crate::code::symbols::SymbolizeMode;
-use crate::profile::{FileKind, Name};
+use crate::profile::Name;
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -297,7 +297,7 @@ proptest! {
             expected.extend((*is_truncated && expected.len() > chain.len()).then_some(None));
             let found = profile.walk(sample.stack).map(|id| {
                 let location = &profile.locations[id];
-                let is_code = profile.files[location.file].kind == FileKind::Jit;
+                let is_code = profile.files[location.file].kind.is_jit();
                 is_code.then_some(location.offset)
             });
             prop_assert_eq!(&found.collect::<Vec<_>>(), &expected);

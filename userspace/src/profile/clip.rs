@@ -3,12 +3,12 @@
 
 use std::ops::Range;
 
-use super::{Info, Profile, Sample, Unit};
+use super::{Info, Profile, Sample};
 
 impl Info {
     /// Returns whether a sample is an off-CPU interval, whose weight is its duration.
     pub fn is_wait(&self, sample: &Sample) -> bool {
-        self.events[usize::from(sample.event)].unit == Unit::Microseconds
+        self.events[usize::from(sample.event)].is_interval()
     }
 
     /// Returns the part of a sample that is inside `range`, if there is any.

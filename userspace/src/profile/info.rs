@@ -1,10 +1,10 @@
 //! Metadata of a recording: backend, events, machine, and loss and unwinding statistics.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::profile::{Labels, Name, Setup, Usage};
+use crate::profile::{Labels, Name, ReadFailure, Setup, Usage};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -43,6 +43,9 @@ pub struct Info {
     pub usage: Usage,
     #[serde(skip_serializing_if = "is_default")]
     pub unwinding: UnwindStats,
+    /// Number of samples whose runtime frames are unknown, by cause.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub failed_reads: BTreeMap<ReadFailure, u64>,
     /// Name and start address of each kernel function in the profile.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub kernel_starts: BTreeSet<(Name, u64)>,
@@ -64,11 +67,12 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// The cumulative counters of an [`Info`], over some time range.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RecordingStats {
     losses: Losses,
     usage: Usage,
     unwinding: UnwindStats,
+    failed_reads: BTreeMap<ReadFailure, u64>,
 }
 
 impl Info {
@@ -88,6 +92,7 @@ impl Info {
             losses: std::mem::take(&mut self.losses),
             usage: std::mem::take(&mut self.usage),
             unwinding: std::mem::take(&mut self.unwinding),
+            failed_reads: std::mem::take(&mut self.failed_reads),
         }
     }
 
@@ -95,6 +100,14 @@ impl Info {
         self.losses.add(&other.losses);
         self.usage.add(&other.usage);
         self.unwinding.add(&other.unwinding);
+        self.add_failed_reads(&other.failed_reads);
+    }
+
+    pub fn add_failed_reads(&mut self, counts: &BTreeMap<ReadFailure, u64>) {
+        for (&cause, &count) in counts {
+            let total = self.failed_reads.entry(cause).or_default();
+            *total = total.saturating_add(count);
+        }
     }
 
     /// Returns the fraction of user stacks that the kernel module unwound without a stack copy.
@@ -158,19 +171,44 @@ impl UnwindStats {
 pub struct EventKind {
     /// `cpu`, `disk`, `off-cpu`, or a perf event's name.
     pub name: Name,
+    #[serde(default)]
+    pub semantics: Semantics,
     pub unit: Unit,
     /// CPU time that one sample represents, if the event is a clock.
     pub period_ns: Option<u64>,
 }
 
 impl EventKind {
-    pub fn new(name: &str, unit: Unit, period_ns: Option<u64>) -> Self {
+    pub fn count(name: &str, unit: Unit, period_ns: Option<u64>) -> Self {
         Self {
             name: Name::new(name),
+            semantics: Semantics::Count,
             unit,
             period_ns,
         }
     }
+
+    pub fn interval(name: &str) -> Self {
+        Self {
+            semantics: Semantics::Interval,
+            ..Self::count(name, Unit::Microseconds, None)
+        }
+    }
+
+    pub fn is_interval(&self) -> bool {
+        self.semantics == Semantics::Interval
+    }
+}
+
+/// What an event's samples are. This decides how they are clipped to a time range and merged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Semantics {
+    /// The whole weight belongs to the sample's timestamp.
+    #[default]
+    Count,
+    /// The sample lasts from its timestamp for as many microseconds as its weight.
+    Interval,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -14,31 +14,28 @@ pub mod capture;
 mod clip;
 mod copier;
 mod cursor;
-mod identity;
+mod file;
 mod ids;
 mod info;
 mod labels;
+pub mod language;
 pub mod name;
 mod node_index;
 mod process;
-pub mod python;
 mod redaction;
 mod setup;
 mod totals;
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
-
 pub use builder::Builder;
 pub use copier::Copier;
 pub use cursor::StackCursor;
-pub use identity::{FileIdentity, RelocSymbol};
+pub use file::{File, FileKind, FileStamp, RelocSymbol, Segment, SymbolStatus};
 pub use ids::{
     EMPTY_STACK, FileId, FunctionId, LocationId, NO_LOCATION, ProcessId, StackId, ThreadId,
 };
-pub use info::{EventKind, Info, Losses, RecordingStats, Unit, UnwindStats};
+pub use info::{EventKind, Info, Losses, RecordingStats, Semantics, Unit, UnwindStats};
 pub use labels::{Labels, Origin, ThreadLabels, labels_as_text};
+pub use language::{Language, ReadFailure};
 pub use name::Name;
 pub use process::{Process, Wakeup};
 pub use setup::{Setup, Usage};
@@ -109,84 +106,6 @@ pub struct Thread {
     pub process: Name,
     pub name: Name,
     pub process_id: Option<ProcessId>,
-}
-
-/// The object that contains a location: an ELF file, the kernel, a process's JIT code, etc.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct File {
-    pub kind: FileKind,
-    /// Unescaped, for opening the file. To print it, use [`File::name`] or [`File::short_name`].
-    pub path: PathBuf,
-    /// The GNU build id or, for a Python function, its qualified name.
-    pub build_id: Vec<u8>,
-    pub identity: FileIdentity,
-    /// Maps file offsets to ELF addresses, so that a debug file alone is enough to symbolize.
-    pub segments: Vec<Segment>,
-    pub symbol_status: SymbolStatus,
-}
-
-/// A `PT_LOAD` program header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Segment {
-    pub offset: u64,
-    pub size: u64,
-    pub address: u64,
-}
-
-impl File {
-    pub fn new(kind: FileKind, path: impl AsRef<[u8]>) -> Self {
-        Self {
-            kind,
-            path: OsStr::from_bytes(path.as_ref()).into(),
-            ..Self::default()
-        }
-    }
-
-    pub fn name(&self) -> Name {
-        Name::new(self.path.as_os_str().as_bytes())
-    }
-
-    pub fn short_name(&self) -> Name {
-        Name::new(
-            self.path
-                .file_name()
-                .unwrap_or(self.path.as_os_str())
-                .as_bytes(),
-        )
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum FileKind {
-    /// An executable, a shared library or the vDSO. Offsets are file offsets.
-    #[default]
-    Elf,
-    /// The kernel and its modules. Offsets are addresses.
-    Kernel,
-    /// The JIT code of one process. Offsets are addresses.
-    Jit,
-    /// A pseudo-frame such as `[truncated]` or `[unknown]`. The path is the frame's text.
-    Pseudo,
-    /// A file that was read from disk, shown as the leaf frame. Offsets are file offsets.
-    Data,
-    /// A Python source file (see [`python`]). Offsets are line numbers.
-    Python,
-}
-
-/// The outcome of loading a file's symbols.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum SymbolStatus {
-    #[default]
-    Pending,
-    Found,
-    /// Only exported functions have symbols.
-    Stripped,
-    Missing,
-    /// The file at the path is not the one that was profiled.
-    Changed,
-    Damaged,
-    /// The kernel hides its addresses from this user.
-    Hidden,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -13,17 +13,18 @@ use nix::sys::utsname::{UtsName, uname};
 use super::drain::{self, BatchSender};
 use super::host::clock::now;
 use super::host::procfs;
-use super::settings::{Settings, Target, Unwind};
+use super::settings::{Runtimes, Settings, Target, Unwind};
 use super::sink::Cutter;
 use super::source::{Source, SourceInfo};
 use super::store::{Counts, Store};
-use super::{Cuts, Replay, SinkKind, python_advice};
+use super::{Cuts, Replay, SinkKind};
 use crate::code::cache::IdleLimit;
 use crate::code::symbols::jit::ReusedAddresses;
 use crate::code::symbols::{self, SymbolizeMode, Symbolizer};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::profile::{Detail, File, Info, Name, Profile, capture};
+use crate::runtimes::python;
 use crate::sys;
 
 /// How long a file stays open after its last mapping is removed, in case the program runs again.
@@ -291,7 +292,7 @@ impl Collector {
         let unsymbolized = self.shared.with(Store::snapshot)?;
         let mut profile = self.symbolizer.symbolize(unsymbolized, mode);
         if !matches!(mode, SymbolizeMode::Timeout(_)) {
-            python_advice::advise(&mut profile, self.settings.runtimes);
+            python::advise(&mut profile, self.settings.runtimes == Runtimes::Auto);
         }
         Some(profile)
     }
@@ -333,7 +334,7 @@ impl Collector {
             .symbolizer
             .symbolize_unsplit(unsymbolized, SymbolizeMode::Final);
         reuse.split(&mut profile);
-        python_advice::advise(&mut profile, self.settings.runtimes);
+        python::advise(&mut profile, self.settings.runtimes == Runtimes::Auto);
         let write_result = sink.finish(&mut profile);
         Ok(Finished {
             profile,

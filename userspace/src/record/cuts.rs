@@ -10,9 +10,10 @@ use super::collector::Shared;
 use super::host::{clock, procfs};
 use super::settings::Runtimes;
 use super::sink::{InFlightGuard, RawCut};
-use super::{python_advice, source};
+use super::source;
 use crate::code::symbols::Symbolizer;
 use crate::profile::Profile;
+use crate::runtimes::python;
 
 /// Minimum change in the offset between the wall clock and the event clock that counts as a step.
 /// NTP slews both equally, so only setting the wall clock or a suspend changes it this much.
@@ -123,7 +124,7 @@ impl Iterator for Cuts {
         self.note_hotplug(&mut unsymbolized.profile);
         self.update_cgroups(&mut unsymbolized.profile);
         let mut profile = self.symbolizer.symbolize_cut(unsymbolized);
-        python_advice::advise(&mut profile, self.runtimes);
+        python::advise(&mut profile, self.runtimes == Runtimes::Auto);
         Some(Cut {
             profile,
             _in_flight: in_flight,

@@ -13,7 +13,6 @@ mod collector_tests;
 mod cuts;
 mod drain;
 pub mod host;
-mod python_advice;
 mod replay;
 pub mod settings;
 mod sink;

@@ -20,7 +20,7 @@ use crate::code::symbols::elf_resolver;
 use crate::pipeline::event::{
     Backing, Batch, Cause, EventData, InKernelUnwind, Mapping, RawSample, UnwindEnd,
 };
-use crate::profile::{EventKind, FileKind, Name, Profile, Unit};
+use crate::profile::{EventKind, Name, Profile, Unit};
 
 /// Bytes of address space given to each file.
 const FILE_SPAN: u64 = 1 << 32;
@@ -43,7 +43,7 @@ impl Replay {
         let base = |index: usize| (index as u64 + 1) * FILE_SPAN;
         let files = profile.files.iter().enumerate();
         let mappings = files
-            .filter(|(_, file)| file.kind == FileKind::Elf)
+            .filter(|(_, file)| file.kind.is_elf())
             .map(|(index, file)| Mapping {
                 range: base(index)..base(index + 1),
                 offset: 0,
@@ -52,7 +52,7 @@ impl Replay {
         let mut words = Vec::new();
         let mut add = |stack| {
             let locations = profile.walk(stack).map(|id| &profile.locations[id]);
-            let in_programs = locations.filter(|it| profile.files[it.file].kind == FileKind::Elf);
+            let in_programs = locations.filter(|it| profile.files[it.file].kind.is_elf());
             let before = words.len() as u32;
             // A profile stores a caller's return address minus 1.
             words.extend(in_programs.enumerate().map(|(depth, location)| {
@@ -85,11 +85,7 @@ impl Replay {
     pub(super) fn source_info(&self) -> SourceInfo {
         SourceInfo {
             backend: Backend::Module,
-            events: vec![EventKind {
-                name: Name::new("cpu"),
-                unit: Unit::Samples,
-                period_ns: Some(self.period_ns),
-            }],
+            events: vec![EventKind::count("cpu", Unit::Samples, Some(self.period_ns))],
             notes: vec![Name::new("This is a replay, not a recording.")],
             started: now(),
             ..SourceInfo::default()
@@ -138,6 +134,7 @@ fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
             end: UnwindEnd::Outermost,
             ..InKernelUnwind::default()
         },
+        runtime: Default::default(),
         n_user_fp_frames: 0,
         n_stack_words: 0,
         fp_chain_truncated: false,

@@ -10,6 +10,7 @@ pub mod inherited;
 pub mod mount;
 pub mod output;
 pub mod perf;
+pub mod sched;
 pub mod stderr;
 
 use nix::unistd::{SysconfVar, sysconf};

@@ -3,10 +3,14 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use memmap2::{MmapOptions, MmapRaw};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::signal::Signal;
 pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
@@ -128,6 +132,25 @@ impl Counter {
         Ok(nix::Error::result(status).map(drop)?)
     }
 
+    /// Sends a signal to one of our threads at each overflow, also of inherited counters. The thread
+    /// must have blocked it. `None` stops that.
+    pub fn signal_overflows(&self, receiver: Option<(u32, Signal)>) -> io::Result<()> {
+        // From `asm-generic/fcntl.h`.
+        const F_SETSIG: i32 = 10;
+        const F_SETOWN_EX: i32 = 15;
+        const F_OWNER_TID: i32 = 0;
+        let mut flags = OFlag::empty();
+        if let Some((tid, signal)) = receiver {
+            let (fd, owner) = (self.0.as_raw_fd(), [F_OWNER_TID, tid as i32]);
+            // SAFETY: The kernel reads a `struct f_owner_ex`, which is two ints.
+            nix::Error::result(unsafe { libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()) })?;
+            // SAFETY: This command takes a number, not a pointer.
+            nix::Error::result(unsafe { libc::fcntl(fd, F_SETSIG, signal as i32) })?;
+            flags = OFlag::O_ASYNC;
+        }
+        Ok(fcntl(&self.0, FcntlArg::F_SETFL(flags)).map(drop)?)
+    }
+
     /// Reads the counter. This sends an IPI to each CPU on which it or an inherited one is active.
     pub fn read(&self) -> io::Result<CounterValues> {
         let mut words = [[0; 8]; 5];
@@ -145,7 +168,10 @@ impl Counter {
         let page = super::page_size();
         assert!(bytes.is_power_of_two() && bytes >= page);
         Ok(Ring {
-            memory: MmapOptions::new().len(page + bytes).map_raw(&self.0)?,
+            memory: MmapOptions::new()
+                .len(page + bytes)
+                .map_raw(&self.0)?
+                .into(),
             first_word: page / 8,
             wrapped: Vec::new(),
         })
@@ -160,7 +186,7 @@ impl AsFd for Counter {
 
 /// A perf ring: a control page, then records. The kernel does not write between tail and head.
 pub struct Ring {
-    memory: MmapRaw,
+    memory: Arc<MmapRaw>,
     first_word: usize,
     /// A contiguous copy of a record that wraps around the end of the ring.
     wrapped: Vec<u64>,
@@ -183,6 +209,24 @@ impl Ring {
     pub fn unread_bytes(&self) -> u64 {
         let (head, tail) = Self::head_and_tail(&self.memory);
         (head.load(Ordering::Relaxed)).wrapping_sub(tail.load(Ordering::Relaxed))
+    }
+
+    /// Returns the positions of the unread records, in bytes since the ring was mapped.
+    pub fn unread(&self) -> Range<u64> {
+        let (head, tail) = Self::head_and_tail(&self.memory);
+        tail.load(Ordering::Relaxed)..head.load(Ordering::Relaxed)
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        ((self.memory.len() - 8 * self.first_word) as u64).saturating_sub(self.unread_bytes())
+    }
+
+    pub fn observer(&self) -> RingObserver {
+        RingObserver {
+            memory: Arc::downgrade(&self.memory),
+            first_word: self.first_word,
+            position: 0,
+        }
     }
 
     /// Returns the word at `index` from the tail, without consuming it.
@@ -250,6 +294,50 @@ impl Ring {
             position += u64::from(size);
             tail.store(position, Ordering::Release);
         }
+    }
+}
+
+/// Lets another thread look at a ring's records without consuming them. A record that is consumed
+/// and overwritten meanwhile reads as garbage.
+pub struct RingObserver {
+    memory: Weak<MmapRaw>,
+    first_word: usize,
+    position: u64,
+}
+
+impl RingObserver {
+    /// Returns the position up to which records have been visited.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Calls `visit` with up to `N` leading words and the last word of each record that is new and
+    /// unread. Returns whether a quarter of the ring is unread.
+    pub fn visit_new<const N: usize>(&mut self, mut visit: impl FnMut(&[u64], u64)) -> bool {
+        let Some(memory) = self.memory.upgrade() else {
+            return false;
+        };
+        let start = memory.as_ptr().cast::<AtomicU64>();
+        let n_words = memory.len() / 8 - self.first_word;
+        // SAFETY: These are the aligned data pages, which live as long as `memory`. They are only
+        // loaded with `Relaxed`, which suits both read-only memory and concurrent kernel writes.
+        let words = unsafe { std::slice::from_raw_parts(start.add(self.first_word), n_words) };
+        let word = |index: usize| words[index & (n_words - 1)].load(Ordering::Relaxed);
+        let (head, tail) = Ring::head_and_tail(&memory);
+        let (unread_from, end) = (tail.load(Ordering::Acquire), head.load(Ordering::Acquire));
+        let mut position = std::mem::replace(&mut self.position, end).max(unread_from);
+        let mut prefix = [0; N];
+        while position < end {
+            let at = (position / 8) as usize;
+            let count = usize::from(Header::of(word(at)).size / 8).max(1);
+            let prefix = &mut prefix[..count.min(N)];
+            (at..)
+                .zip(&mut *prefix)
+                .for_each(|(index, to)| *to = word(index));
+            visit(prefix, word(at + count - 1));
+            position += 8 * count as u64;
+        }
+        end.saturating_sub(unread_from) >= 8 * n_words as u64 / 4
     }
 }
 

@@ -8,8 +8,7 @@ use std::path::Path;
 use regex_lite::Regex;
 
 /// Each top-level module may import only earlier ones.
-const USERSPACE_LAYERS: &str =
-    "sys http arch profile code pipeline record analysis formats agent ui diagnose cli lib";
+const USERSPACE_LAYERS: &str = "sys http arch profile code runtimes pipeline record analysis formats agent ui diagnose cli lib";
 const KMOD_LAYERS: &str = "abi arch uretprobe sys fp_walk uncached readiness limits timer user_stack \
     config unwind python rings trace handler file_read per_cpu sampler classic proc_file session sysprof_main";
 

@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::profile::FileIdentity;
+use crate::profile::FileStamp;
 
 /// Limit on a single read, such as of an ELF section, before and after decompression.
 pub const MAX_READ_BYTES: u64 = 4 << 30;
@@ -74,8 +74,8 @@ impl Contents {
         }
     }
 
-    pub fn identity(&self) -> Option<FileIdentity> {
-        self.metadata().as_ref().map(FileIdentity::of_file)
+    pub fn stamp(&self) -> Option<FileStamp> {
+        self.metadata().as_ref().map(FileStamp::of)
     }
 
     /// Returns the file's current path, with symlinks resolved.

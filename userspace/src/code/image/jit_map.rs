@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::contents::open_checked;
-use crate::profile::{self, FileIdentity, FileKind};
+use crate::profile::{self, FileKind};
 
 /// Tolerance when comparing an mtime with a process's start time. Both are coarse.
 const CLOCK_SLACK_SECONDS: u64 = 2;
@@ -87,18 +87,18 @@ impl JitMap {
     /// The inverse of [`Self::profile_file`].
     pub fn from_profile_file(file: &profile::File) -> Option<Self> {
         let pid = file.path.file_stem()?.to_str()?.strip_prefix("perf-")?;
-        let started = match file.identity {
-            FileIdentity::Process { started, .. } => started,
-            _ => 0,
+        let FileKind::Jit { started, .. } = file.kind else {
+            return None;
         };
         Some(Self::recorded(pid.parse().ok()?, started))
     }
 
     pub fn profile_file(&self) -> profile::File {
-        profile::File {
-            identity: FileIdentity::from_numbers(FileKind::Jit, [self.serial, self.started]),
-            ..profile::File::new(FileKind::Jit, format!("/tmp/perf-{}.map", self.pid))
-        }
+        let (serial, started) = (self.serial, self.started);
+        profile::File::new(
+            FileKind::Jit { serial, started },
+            format!("/tmp/perf-{}.map", self.pid),
+        )
     }
 
     pub fn add_jitdump(&self, jitdump: File, clock_offset: Option<i64>) {

@@ -23,7 +23,7 @@ pub use go::{GoFunction, GoTable};
 pub use jit_map::{Checkpoint, JitMap, is_jitdump};
 pub use plt::{Got, GotTarget};
 
-use crate::profile::{File, FileIdentity, FileKind, SymbolStatus};
+use crate::profile::{File, FileKind, FileStamp, SymbolStatus};
 
 pub const VDSO: &str = "[vdso]";
 
@@ -33,8 +33,7 @@ pub struct Image {
     pub path: PathBuf,
     /// The expected build ID, if the image comes from a recording rather than an open file.
     build_id: Vec<u8>,
-    /// The file's size and mtime.
-    identity: FileIdentity,
+    stamp: Option<FileStamp>,
     /// The inode's ctime when it was opened, in seconds and nanoseconds. Unlike mtime, it cannot be
     /// set back.
     change_time: Option<(i64, i64)>,
@@ -55,21 +54,21 @@ impl Image {
     /// Creates an image from open contents, or from the reason they are unavailable.
     pub fn opened(path: PathBuf, contents: Result<Contents, SymbolStatus>) -> Self {
         let metadata = contents.as_ref().ok().and_then(Contents::metadata);
-        let identity = metadata.as_ref().map(FileIdentity::of_file);
+        let stamp = metadata.as_ref().map(FileStamp::of);
         Self {
             change_time: metadata.as_ref().map(change_time),
             contents: contents.into(),
-            ..Self::recorded(path, Vec::new(), identity.unwrap_or_default())
+            ..Self::recorded(path, Vec::new(), stamp)
         }
     }
 
     /// Creates an image from a recording. The file at `path` is used only if it matches the build
     /// ID or, without a build ID, the size and mtime. If neither was recorded, it is trusted.
-    pub fn recorded(path: PathBuf, build_id: Vec<u8>, identity: FileIdentity) -> Self {
+    pub fn recorded(path: PathBuf, build_id: Vec<u8>, stamp: Option<FileStamp>) -> Self {
         Self {
             path,
             build_id,
-            identity,
+            stamp,
             ..Self::default()
         }
     }
@@ -77,7 +76,7 @@ impl Image {
     /// Uses the file at `path` without verifying it.
     #[cfg(test)]
     pub fn trusted(path: PathBuf) -> Self {
-        Self::recorded(path, Vec::new(), FileIdentity::Unknown)
+        Self::recorded(path, Vec::new(), None)
     }
 
     /// Returns the file if it is open and is the image itself, not a larger file that embeds it.
@@ -91,7 +90,7 @@ impl Image {
     /// Returns whether `metadata` shows no change to the inode since it was opened.
     pub fn is_unchanged(&self, metadata: &Metadata) -> bool {
         self.change_time == Some(change_time(metadata))
-            && self.identity == FileIdentity::of_file(metadata)
+            && self.stamp == Some(FileStamp::of(metadata))
     }
 
     /// Returns a new image of the same open file, with its current contents.
@@ -111,10 +110,10 @@ impl Image {
         let Some(Ok(contents)) = self.contents.get() else {
             return false;
         };
-        if !self.build_id.is_empty() || self.identity == FileIdentity::Unknown {
+        if !self.build_id.is_empty() || self.stamp.is_none() {
             return false;
         }
-        if contents.identity().is_some_and(|now| now != self.identity) {
+        if contents.stamp().is_some_and(|now| Some(now) != self.stamp) {
             return true;
         }
         // A writer can restore mtime. ctime reveals that, but also changes on `chmod` or `rm`.
@@ -184,11 +183,12 @@ impl Image {
     pub fn profile_file(&self) -> File {
         let elf = self.elf();
         File {
-            kind: FileKind::Elf,
+            kind: FileKind::Elf {
+                build_id: elf.map_or(&self.build_id, |elf| &elf.build_id).clone(),
+                stamp: self.stamp,
+                segments: elf.map(|elf| elf.segments.clone()).unwrap_or_default(),
+            },
             path: self.path.clone(),
-            build_id: elf.map_or(&self.build_id, |elf| &elf.build_id).clone(),
-            identity: self.identity,
-            segments: elf.map(|elf| elf.segments.clone()).unwrap_or_default(),
             symbol_status: elf.err().unwrap_or(SymbolStatus::Pending),
         }
     }

@@ -11,7 +11,7 @@ use super::{ResolvedFrame, SearchOptions, debug_files};
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, GoFunction, GotTarget, Image, VDSO};
 use crate::profile::name::CANDIDATE_SEPARATOR;
-use crate::profile::{File, FileIdentity, Name, Segment, SymbolStatus};
+use crate::profile::{File, Name, Segment, SymbolStatus};
 
 pub struct ElfResolver {
     pub symbol_status: SymbolStatus,
@@ -24,7 +24,7 @@ pub struct ElfResolver {
 
 /// Returns the image for a profile's file entry, to be opened from its recorded path.
 pub fn image_of(file: &File) -> Image {
-    Image::recorded(file.path.clone(), file.build_id.clone(), file.identity)
+    Image::recorded(file.path.clone(), file.build_id().into(), file.stamp())
 }
 
 /// Returns whether symbolizing the file again could give better results.
@@ -38,11 +38,11 @@ pub fn may_improve(file: &File, search: &SearchOptions, notes: &mut Vec<Name>) -
     let elf = image
         .elf()
         .ok()
-        .filter(|_| !file.build_id.is_empty() || file.identity != FileIdentity::Unknown);
+        .filter(|_| !file.build_id().is_empty() || file.stamp().is_some());
     // An unstripped build may have replaced a stripped one.
     let is_better = |elf: &Elf| was_missing || elf.section(".symtab").is_some();
     file.symbol_status != SymbolStatus::Found && elf.is_some_and(is_better)
-        || debug_files::find(&file.path, &file.build_id, elf, search, notes).is_some()
+        || debug_files::find(&file.path, file.build_id(), elf, search, notes).is_some()
 }
 
 impl ElfResolver {
@@ -52,7 +52,7 @@ impl ElfResolver {
         search: &SearchOptions,
         notes: &mut Vec<Name>,
     ) -> Self {
-        let is_unknown = file.build_id.is_empty() && file.identity == FileIdentity::Unknown;
+        let is_unknown = file.build_id().is_empty() && file.stamp().is_none();
         let image = match file.symbol_status {
             // The recorder could not open or identify the file, so don't trust what is at its path.
             status @ (SymbolStatus::Missing | SymbolStatus::Changed) if is_unknown => {
@@ -65,7 +65,7 @@ impl ElfResolver {
         let program = elf.ok();
         let debug = match program {
             Some(elf) if elf.has_dwarf() => None,
-            _ => debug_files::find(&file.path, &file.build_id, program, search, notes),
+            _ => debug_files::find(&file.path, file.build_id(), program, search, notes),
         };
         let mut symbols = SymbolTable::default();
         let mut sources = debug.iter().chain(program);
@@ -104,7 +104,7 @@ impl ElfResolver {
         Self {
             symbol_status,
             short_name: file.short_name(),
-            segments: program.map_or(&file.segments, |elf| &elf.segments).clone(),
+            segments: program.map_or(file.segments(), |elf| &elf.segments).into(),
             image,
             symbols,
             debug_info,

@@ -13,13 +13,13 @@ use super::kernel::KernelResolver;
 use super::{CodeSource, ResolvedFrame, SearchOptions, lock};
 use crate::code::address::FileOffset;
 use crate::code::image::JitMap;
-use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, python};
+use crate::profile::{File, FileKind, KERNEL, Name, SymbolStatus, UNKNOWN, language};
 
 pub(super) struct Request {
     pub file: File,
     /// If `None`, the file is opened by path.
     pub source: Option<CodeSource>,
-    /// File offsets; addresses for kernel and JIT code; line numbers for Python.
+    /// File offsets; addresses for kernel and JIT code; line numbers for a runtime's function.
     pub offsets: Vec<u64>,
     /// Whether to keep the resolver, and thus the file, open for further requests.
     pub keep_resolver: bool,
@@ -100,7 +100,7 @@ impl FileSymbols {
         let Some(mut request) = lock(&self.pending).take() else {
             return;
         };
-        if request.file.kind == FileKind::Jit {
+        if request.file.kind.is_jit() {
             return self.resolve_jit(request);
         }
         let cached = self.results();
@@ -159,7 +159,7 @@ impl Request {
         notes: &mut Vec<Name>,
     ) -> (SymbolStatus, Vec<Vec<ResolvedFrame>>) {
         let file = &self.file;
-        let resolver = match (file.kind, &self.source) {
+        let resolver = match (&file.kind, &self.source) {
             (FileKind::Pseudo | FileKind::Data, _) => {
                 let name = file.name();
                 let found = ResolvedFrame {
@@ -168,9 +168,8 @@ impl Request {
                 };
                 return (file.symbol_status, vec![vec![found]; self.offsets.len()]);
             }
-            (FileKind::Python, _) => {
-                // Each Python function is a `File`, whose `build_id` holds the qualified name.
-                let name = python::function_name(&file.build_id, file);
+            (FileKind::Runtime { function, .. }, _) => {
+                let name = language::function_name(function, &file.name());
                 let at_line = |&line: &u64| {
                     let line = u32::try_from(line).ok().filter(|&line| line != 0);
                     vec![ResolvedFrame {
@@ -181,7 +180,7 @@ impl Request {
                 let frames = self.offsets.iter().map(at_line).collect();
                 return (SymbolStatus::Found, frames);
             }
-            (FileKind::Kernel, _) => resolver.get_or_insert_with(|| {
+            (FileKind::Kernel { .. }, _) => resolver.get_or_insert_with(|| {
                 Resolver::Kernel(KernelResolver::new(file, search, self.is_this_boot, notes).into())
             }),
             (_, source) => resolver.get_or_insert_with(|| {

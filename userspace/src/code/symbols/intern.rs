@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::ResolvedFrame;
+use crate::code::unwind::trampoline_function;
 use crate::profile::name::CANDIDATE_SEPARATOR;
-use crate::profile::python::trampoline_function;
 use crate::profile::{File, FileId, FileKind, Frame, Function, FunctionId, Profile};
 
 pub struct FunctionIndex(FxHashMap<Function, FunctionId>);
@@ -23,11 +23,10 @@ impl FunctionIndex {
             has_symbol: found.has_symbol,
         };
         if let Some(module) = &found.module {
-            let is_match =
-                |it: &File| it.kind == FileKind::Kernel && it.path.as_os_str() == &**module;
+            let is_match = |it: &File| it.kind.is_kernel() && it.path.as_os_str() == &**module;
             function.file =
-                find_or_add_file(profile, is_match, || File::new(FileKind::Kernel, &**module));
-        } else if profile.files[file].kind == FileKind::Jit
+                find_or_add_file(profile, is_match, || File::new(FileKind::KERNEL, &**module));
+        } else if profile.files[file].kind.is_jit()
             && !found.name.contains(CANDIDATE_SEPARATOR)
             && let Some((name, source)) = trampoline_function(&found.name)
         {

@@ -10,7 +10,7 @@ use super::elf_resolver::ElfResolver;
 use super::{ResolvedFrame, SearchOptions};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image};
-use crate::profile::{File, FileIdentity, FileKind, KERNEL, Name, RelocSymbol, SymbolStatus};
+use crate::profile::{File, FileKind, KERNEL, Name, RelocSymbol, SymbolStatus};
 
 const KALLSYMS: &str = "/proc/kallsyms";
 /// Limits for an imported, untrusted list. A real kernel has a few hundred thousand short symbols.
@@ -42,15 +42,17 @@ pub fn kernel_address(name: &[u8]) -> Option<u64> {
 pub fn running_kernel() -> File {
     let symbol_address = kernel_address(RelocSymbol::Stext.name()).unwrap_or(0);
     let notes = fs::read("/sys/kernel/notes").unwrap_or_default();
-    File {
+    let kind = FileKind::Kernel {
         build_id: Elf::build_id_in_notes(&notes).unwrap_or_default(),
-        identity: FileIdentity::of_kernel(RelocSymbol::Stext, symbol_address),
+        relocation: RelocSymbol::Stext.at(symbol_address),
+    };
+    File {
         symbol_status: if symbol_address == 0 {
             SymbolStatus::Hidden
         } else {
             SymbolStatus::Pending
         },
-        ..File::new(FileKind::Kernel, KERNEL)
+        ..File::new(kind, KERNEL)
     }
 }
 
@@ -290,15 +292,15 @@ pub(super) fn open_vmlinux(
     search: &SearchOptions,
     notes: &mut Vec<Name>,
 ) -> Result<(ElfResolver, u64), &'static str> {
-    let image = Image::recorded(path.into(), kernel.build_id.clone(), FileIdentity::Unknown);
+    let image = Image::recorded(path.into(), kernel.build_id().into(), None);
     let elf = image.elf().map_err(|why| match why {
         SymbolStatus::Missing => "cannot be read",
         SymbolStatus::Changed => "is not the kernel that ran",
         _ => "is not an uncompressed vmlinux",
     })?;
-    let (wanted, running_at) = match kernel.identity {
-        FileIdentity::Kernel { symbol, address } => (symbol.name(), Some(address)),
-        _ => (RelocSymbol::Stext.name(), None),
+    let (wanted, running_at) = match kernel.relocation() {
+        Some((symbol, address)) => (symbol.name(), Some(address)),
+        None => (RelocSymbol::Stext.name(), None),
     };
     let mut symbol_address = None;
     elf.symbols(".symtab", |symbol| {

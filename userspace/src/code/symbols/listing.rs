@@ -10,7 +10,7 @@ use super::{SearchOptions, debug_files, demangle, kernel};
 use crate::arch::Disassembled;
 use crate::code::address::{ElfAddress, FileOffset};
 use crate::code::image::{Elf, GotTarget, Image};
-use crate::profile::{File, FileIdentity, FileKind, Name, SymbolStatus};
+use crate::profile::{File, FileKind, FileStamp, Language, Name, SymbolStatus};
 
 /// Limit on the code listed for one function. Even generated parsers reach only a tenth of it.
 const MAX_CODE_BYTES: u64 = 4 << 20;
@@ -21,6 +21,8 @@ pub enum ListingError {
     /// The profile was imported from a format without addresses.
     NoAddresses,
     NoFile,
+    /// The function is executed by a runtime, and has no machine code of its own.
+    Bytecode(Language),
     File(SymbolStatus),
     UnsupportedArch,
     NeedsVmlinux,
@@ -55,14 +57,14 @@ impl Disassembler {
     pub fn open(file: &File, search: &SearchOptions) -> Result<Self, ListingError> {
         // Discard the warnings: the report has already shown any problems with debug files.
         let notes = &mut Vec::new();
-        let (image, resolver, kaslr_offset) = match file.kind {
-            FileKind::Kernel => {
+        let (image, resolver, kaslr_offset) = match &file.kind {
+            FileKind::Kernel { .. } => {
                 let path = search.vmlinux.as_ref().ok_or(ListingError::NeedsVmlinux)?;
                 let vmlinux = kernel::open_vmlinux(path, file, search, notes);
                 let (resolver, kaslr_offset) = vmlinux.map_err(ListingError::BadVmlinux)?;
                 (resolver.image.clone(), resolver, Some(kaslr_offset))
             }
-            FileKind::Elf => {
+            FileKind::Elf { .. } => {
                 let image = Arc::new(verified_image(file)?);
                 let resolver = ElfResolver::new(file, image.clone(), search, notes);
                 (image, resolver, None)
@@ -75,7 +77,7 @@ impl Disassembler {
         }
         let mut extents = sized_symbols(elf, ".symtab");
         if extents.is_empty() {
-            let debug = debug_files::find(&file.path, &file.build_id, Some(elf), search, notes);
+            let debug = debug_files::find(&file.path, file.build_id(), Some(elf), search, notes);
             extents.extend(debug.iter().flat_map(|it| sized_symbols(it, ".symtab")));
             extents.extend(sized_symbols(elf, ".dynsym"));
         }
@@ -164,10 +166,9 @@ impl Disassembler {
 fn verified_image(file: &File) -> Result<Image, ListingError> {
     let image = image_of(file);
     image.elf().map_err(ListingError::File)?;
-    let is_same_file = || {
-        std::fs::metadata(&file.path).is_ok_and(|it| FileIdentity::of_file(&it) == file.identity)
-    };
-    if file.build_id.is_empty() && !is_same_file() {
+    let is_same_file =
+        || std::fs::metadata(&file.path).is_ok_and(|it| Some(FileStamp::of(&it)) == file.stamp());
+    if file.build_id().is_empty() && !is_same_file() {
         return Err(ListingError::File(SymbolStatus::Pending));
     }
     Ok(image)

@@ -100,7 +100,7 @@ impl Symbolizer {
         let is_over_limit =
             cached.sum::<usize>() > max_cached_instructions(cut.profile.locations.len());
         for (&id, symbol_source) in &cut.files {
-            let is_kernel = cut.profile.files[id].kind == FileKind::Kernel;
+            let is_kernel = cut.profile.files[id].kind.is_kernel();
             if is_kernel {
                 symbol_source.symbols.clear_loadable_code();
             }
@@ -152,17 +152,17 @@ impl Symbolizer {
     pub fn resymbolize(&self, profile: &mut Profile) {
         let search = &self.search;
         let notes = Mutex::new(Vec::new());
-        let may_improve = |file: &File| match (file.kind, file.symbol_status) {
+        let may_improve = |file: &File| match (&file.kind, file.symbol_status) {
             // Imported from a format without addresses, so there is nothing to look up.
             (_, SymbolStatus::Pending) => false,
-            (FileKind::Elf, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
-            (FileKind::Elf, _) => {
+            (FileKind::Elf { .. }, SymbolStatus::Found) if search.debug_dirs.is_empty() => false,
+            (FileKind::Elf { .. }, _) => {
                 let mut file_notes = Vec::new();
                 let may_improve = elf_resolver::may_improve(file, search, &mut file_notes);
                 lock(&notes).extend(file_notes);
                 may_improve
             }
-            (FileKind::Kernel, _) => search.vmlinux.is_some(),
+            (FileKind::Kernel { .. }, _) => search.vmlinux.is_some(),
             _ => false,
         };
         let mut retry = vec![false; profile.files.len()];
@@ -205,7 +205,7 @@ impl Symbolizer {
             let file = profile.files[id].clone();
             let offsets = locations.iter().map(|&it| profile.locations[it].offset);
             let offsets: Vec<u64> = offsets.collect();
-            let is_open = source.is_some() || file.kind == FileKind::Kernel;
+            let is_open = source.is_some() || file.kind.is_kernel();
             symbols.request(Request {
                 keep_resolver: is_open && mode != SymbolizeMode::Final,
                 file,
@@ -222,7 +222,7 @@ impl Symbolizer {
         let mut jobs: Vec<Job> = wanted.into_iter().map(request).collect();
         // Start the slowest first, so that the threads finish together. kallsyms is slow to read.
         jobs.sort_by_key(|job| {
-            let is_kernel = profile.files[job.file].kind == FileKind::Kernel;
+            let is_kernel = profile.files[job.file].kind.is_kernel();
             (!is_kernel, Reverse(job.locations.len()), job.file)
         });
         let files = jobs.iter().map(|job| job.symbols.clone());

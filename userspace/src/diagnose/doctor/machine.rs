@@ -8,7 +8,6 @@ use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 
 use super::kernel::Kernel;
 use crate::code::symbols;
-use crate::profile::FileIdentity;
 use crate::record::host::privileges::Privileges;
 use crate::record::host::procfs::sysctl;
 use crate::record::host::tracefs;
@@ -79,7 +78,7 @@ impl Machine {
             privileges: Privileges::current(),
             tracefs: tracefs::events_dir().map(drop),
             has_kallsyms: Path::new("/proc/kallsyms").exists(),
-            can_read_kallsyms: symbols::running_kernel().identity != FileIdentity::Unknown,
+            can_read_kallsyms: symbols::running_kernel().relocation().is_some(),
             kptr_restrict: sysctl("kptr_restrict"),
             is_locked_down: lockdown.contains("[confidentiality]"),
             has_libc_symbols: libc_path(&read("/proc/self/maps"))

@@ -219,8 +219,8 @@ fn build(mut tables: Tables, budget: &Budget) -> Result<Profile> {
         let mut stack = parent;
         if process.is_none() && !is_everything {
             let kind = match &name[..] {
-                b"in kernel" | b"In kernel" | b"kernel" => FileKind::Kernel,
-                _ => FileKind::Elf,
+                b"in kernel" | b"In kernel" | b"kernel" => FileKind::KERNEL,
+                _ => FileKind::ELF,
             };
             let location = *(locations.entry(node.object))
                 .or_insert_with(|| symbolic::locate(&mut builder, name, kind, false));

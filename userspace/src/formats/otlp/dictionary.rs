@@ -109,11 +109,11 @@ impl<'a> Tables<'a> {
             return 0;
         };
         // The values are OpenTelemetry's. JIT frames get none: their runtime is unknown.
-        let frame_type = match profile.files[profile.functions[outermost.function].file].kind {
-            FileKind::Elf => Some("native"),
-            FileKind::Kernel => Some("kernel"),
-            FileKind::Python => Some("cpython"),
-            FileKind::Jit | FileKind::Pseudo | FileKind::Data => None,
+        let frame_type = match &profile.files[profile.functions[outermost.function].file].kind {
+            FileKind::Elf { .. } => Some("native"),
+            FileKind::Kernel { .. } => Some("kernel"),
+            FileKind::Runtime { language, .. } => Some(language.frame_type()),
+            FileKind::Jit { .. } | FileKind::Pseudo | FileKind::Data => None,
         };
         let frame_type = frame_type.map(|it| self.attribute("profile.frame.type", text(it)));
         let location = Location {
@@ -143,9 +143,8 @@ impl<'a> Tables<'a> {
             return index;
         }
         let file = &self.selection.profile.files[id];
-        let has_build_id = file.kind != FileKind::Python && !file.build_id.is_empty();
-        let build_id = has_build_id.then(|| {
-            let build_id = text(&hex::encode(&file.build_id));
+        let build_id = (!file.build_id().is_empty()).then(|| {
+            let build_id = text(&hex::encode(file.build_id()));
             self.attribute("process.executable.build_id.gnu", build_id)
         });
         let mapping = Mapping {

@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn only_per_pmu_instances_of_one_event_are_merged() {
-        let event = |name| EventKind::new(name, Unit::Events, None);
+        let event = |name| EventKind::count(name, Unit::Events, None);
         let names = [
             "cpu_atom/cycles:Pu/",
             "cpu_core/cycles:Pu/",

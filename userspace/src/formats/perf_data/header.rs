@@ -121,14 +121,11 @@ impl Attribute {
             0 => self.period_or_freq,
             _ => 1_000_000_000 / self.period_or_freq.max(1),
         };
-        EventKind {
-            name: self.name.clone().unwrap_or_else(default_name),
-            unit: if self.is_clock() {
-                Unit::Samples
-            } else {
-                Unit::Events
-            },
-            period_ns: self.is_clock().then_some(period),
+        let name = self.name.clone().unwrap_or_else(default_name);
+        if self.is_clock() {
+            EventKind::count(&name, Unit::Samples, Some(period))
+        } else {
+            EventKind::count(&name, Unit::Events, None)
         }
     }
 }

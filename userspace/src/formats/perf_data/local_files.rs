@@ -14,7 +14,7 @@ use crate::code::symbols;
 use crate::formats::import::ImportOptions;
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapEntry;
-use crate::profile::{FileIdentity, FileKind, Info, Profile, RelocSymbol, SymbolStatus};
+use crate::profile::{FileKind, Info, Profile, RelocSymbol, SymbolStatus};
 
 /// Start of the path in the kernel's mmap record. The relocation symbol's name follows it.
 const KALLSYMS: &[u8] = b"[kernel.kallsyms]";
@@ -113,7 +113,7 @@ impl LocalFiles {
 
     /// Lets the running kernel symbolize the kernel frames, if it is the recorded build.
     pub fn relocate_kernel(&self, header: &Header, profile: &mut Profile) {
-        let is_kernel = |file: &crate::profile::File| file.kind == FileKind::Kernel;
+        let is_kernel = |file: &crate::profile::File| file.kind.is_kernel();
         let (Some(id), Some(mmap)) = (profile.files.iter().position(is_kernel), &self.kernel)
         else {
             return;
@@ -121,23 +121,23 @@ impl LocalFiles {
         // This record's `offset` is the relocation symbol's address, or 0 if the kernel hid it.
         let (symbol, recorded) = (&mmap.path[KALLSYMS.len()..], mmap.offset);
         let file = &mut profile.files[id];
-        file.build_id = header
-            .build_ids
-            .get(KALLSYMS)
-            .unwrap_or(&mmap.build_id)
-            .clone();
+        let build_id = header.build_ids.get(KALLSYMS).unwrap_or(&mmap.build_id);
         let reloc = if symbol == RelocSymbol::Text.name() {
             RelocSymbol::Text
         } else {
             RelocSymbol::Stext
         };
-        file.identity = FileIdentity::of_kernel(reloc, recorded);
+        let kernel = |relocation| FileKind::Kernel {
+            build_id: build_id.clone(),
+            relocation,
+        };
+        file.kind = kernel(reloc.at(recorded));
         let running = symbols::running_kernel();
-        let is_running = if file.build_id.is_empty() || running.build_id.is_empty() {
+        let is_running = if file.build_id().is_empty() || running.build_id().is_empty() {
             // Old pipe-mode recordings have no kernel release, and could come from any kernel.
             !header.info.kernel.is_empty() && is_this_machine(&header.info)
         } else {
-            file.build_id.starts_with(&running.build_id)
+            file.build_id().starts_with(running.build_id())
         };
         let current = is_running
             .then(|| symbols::kernel_address(symbol))
@@ -145,7 +145,7 @@ impl LocalFiles {
         let Some(current) = current.filter(|_| recorded != 0) else {
             return;
         };
-        file.identity = running.identity;
+        file.kind = kernel(running.relocation());
         profile.info.boot_id = symbols::boot_id();
         if current != recorded {
             // KASLR moved the kernel. Relocate its addresses; those in modules cannot be recovered.
@@ -166,7 +166,7 @@ impl LocalFiles {
 fn find_image(path: &Path, build_id: Vec<u8>, mmap: &MapEntry, info: &Info) -> Image {
     let cached = in_perf_cache(&build_id);
     let is_unverified = build_id.is_empty() && !is_this_machine(info);
-    let image = Image::recorded(path.into(), build_id.clone(), FileIdentity::Unknown);
+    let image = Image::recorded(path.into(), build_id.clone(), None);
     if is_unverified && image.elf().is_ok() && !has_segment(&image, mmap) {
         return Image::opened(path.into(), Err(SymbolStatus::Changed));
     }

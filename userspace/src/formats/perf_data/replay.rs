@@ -198,7 +198,7 @@ impl Replay {
         let (due, later) = (&mut self.queued, &mut self.scratch);
         due.move_events_after(until, later);
         let pipeline = self.pipeline.get_or_insert_with(|| {
-            let kernel = File::new(FileKind::Kernel, KERNEL);
+            let kernel = File::new(FileKind::KERNEL, KERNEL);
             Pipeline::new(Info::default(), 0, kernel)
         });
         pipeline.feed(due);

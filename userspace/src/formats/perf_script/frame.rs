@@ -107,24 +107,24 @@ impl<'a> Frame<'a> {
         let in_kernel = is_kernel_address(address);
         let file = match path {
             _ if path.starts_with("[kernel.") || path.contains("/vmlinux") => {
-                File::new(FileKind::Kernel, KERNEL)
+                File::new(FileKind::KERNEL, KERNEL)
             }
-            "" | "inlined" | UNKNOWN if in_kernel => File::new(FileKind::Kernel, KERNEL),
-            "" | "inlined" | UNKNOWN => File::new(FileKind::Elf, ""),
-            _ if in_kernel => File::new(FileKind::Kernel, path),
+            "" | "inlined" | UNKNOWN if in_kernel => File::new(FileKind::KERNEL, KERNEL),
+            "" | "inlined" | UNKNOWN => File::new(FileKind::ELF, ""),
+            _ if in_kernel => File::new(FileKind::KERNEL, path),
             _ if path.contains("/perf-") && path.ends_with(".map") => {
-                File::new(FileKind::Jit, path)
+                File::new(FileKind::JIT, path)
             }
-            _ => File::new(FileKind::Elf, path),
+            _ => File::new(FileKind::ELF, path),
         };
         let has_symbol = !matches!(symbol, "" | UNKNOWN);
-        let name = match file.kind {
-            FileKind::Jit if has_symbol => Name::new(symbol),
+        let name = match &file.kind {
+            FileKind::Jit { .. } if has_symbol => Name::new(symbol),
             _ if has_symbol && symbol.starts_with('_') && !symbol.contains('@') => {
                 demangle(symbol.as_bytes())
             }
             _ if has_symbol => Name::new(symbol),
-            FileKind::Kernel => Name::new(KERNEL),
+            FileKind::Kernel { .. } => Name::new(KERNEL),
             _ if file.short_name().is_empty() => return builder.pseudo_frame(UNKNOWN),
             _ => Name::new(format!("{}+{address:#x}", file.short_name())),
         };

@@ -141,7 +141,7 @@ impl SampleBuilder {
             Some(_) if !is_clock => (Unit::Events, None),
             period => (Unit::Samples, period),
         };
-        info.events.push(EventKind::new(&name, unit, period_ns));
+        info.events.push(EventKind::count(&name, unit, period_ns));
         Ok(info.events.len() as u8 - 1)
     }
 

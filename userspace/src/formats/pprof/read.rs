@@ -15,8 +15,8 @@ use crate::formats::rounding::WeightRounder;
 use crate::formats::symbolic;
 use crate::profile::{
     Builder, EMPTY_STACK, EventKind, File, FileId, FileKind, Frame, Function, FunctionId, KERNEL,
-    Location, LocationId, Name, Profile, Sample, StackId, Thread, ThreadId, UNKNOWN, Unit,
-    UnwindStatus,
+    Language, Location, LocationId, Name, Profile, Sample, StackId, Thread, ThreadId, UNKNOWN,
+    Unit, UnwindStatus,
 };
 
 /// Maximum message size, since it is decoded in memory. Real profiles are a few megabytes.
@@ -187,20 +187,20 @@ impl Converter<'_> {
         let path = self.string(entry.map_or(0, |it| it.filename))?;
         let build_id = self.string(entry.map_or(0, |it| it.build_id))?;
         let file = match &*path {
-            _ if path.starts_with("[kernel") => File::new(FileKind::Kernel, KERNEL),
-            _ if path.ends_with(".ko") => File::new(FileKind::Kernel, &*path),
+            _ if path.starts_with("[kernel") => File::new(FileKind::KERNEL, KERNEL),
+            _ if path.ends_with(".ko") => File::new(FileKind::KERNEL, &*path),
             path if symbolic::is_pseudo_frame(path) => File::new(FileKind::Pseudo, path),
             path if path.contains("/perf-") && path.ends_with(".map") => {
-                File::new(FileKind::Jit, path)
+                File::new(FileKind::JIT, path)
             }
             // Python code without a source file has a pseudo-path such as `<frozen os>`.
             path if path.ends_with(".py") || path.starts_with('<') => {
-                crate::profile::python::source_file(path)
+                File::new(FileKind::runtime(Language::Python, ""), path)
             }
-            path => File {
-                build_id: hex::decode(&*build_id).unwrap_or_default(),
-                ..File::new(FileKind::Elf, path)
-            },
+            path => File::new(
+                FileKind::elf(hex::decode(&*build_id).unwrap_or_default()),
+                path,
+            ),
         };
         let id = self.builder.file(file);
         self.files.insert(mapping, id);
@@ -269,12 +269,12 @@ impl Converter<'_> {
     /// Interns a location without lines. If it is in a binary, it is symbolized locally later.
     fn unresolved_location(&mut self, id: FileId, offset: u64) -> LocationId {
         let file = &self.builder.profile.files[id];
-        match file.kind {
-            FileKind::Elf if file.path.is_absolute() => self.builder.location(id, offset),
-            FileKind::Kernel => symbolic::locate(
+        match &file.kind {
+            FileKind::Elf { .. } if file.path.is_absolute() => self.builder.location(id, offset),
+            FileKind::Kernel { .. } => symbolic::locate(
                 &mut self.builder,
                 KERNEL.as_bytes(),
-                FileKind::Kernel,
+                FileKind::KERNEL,
                 false,
             ),
             _ => self.builder.pseudo_frame(UNKNOWN),
@@ -319,7 +319,7 @@ impl Converter<'_> {
     fn column(&self, index: usize, name: &str, unit: &str) -> Column {
         let column = |name: &str, unit, period_ns, multiplier, divisor| Column {
             index,
-            event: EventKind::new(name, unit, period_ns),
+            event: EventKind::count(name, unit, period_ns),
             multiplier,
             rounder: WeightRounder::new(unit, 0, divisor, 1),
         };

@@ -90,8 +90,8 @@ fn sample_types_become_events_with_the_last_as_the_default() {
         as_folded(&profile),
         "main;inner_[i] 3\nmain;inner_[i];app+0x202 1\n"
     );
-    let cpu = EventKind::new("cpu", Unit::Samples, Some(10));
-    let space = EventKind::new("space/bytes", Unit::Events, None);
+    let cpu = EventKind::count("cpu", Unit::Samples, Some(10));
+    let space = EventKind::count("space/bytes", Unit::Events, None);
     assert_eq!(profile.info.events, [cpu, space]);
 }
 
@@ -222,9 +222,9 @@ fn the_first_mapping_is_the_main_program() {
     let thread = builder.thread(Thread::default());
     let mut stack = EMPTY_STACK;
     for file in [
-        File::new(FileKind::Elf, "/lib/libc.so.6"),
-        File::new(FileKind::Elf, "/bin/app"),
-        File::new(FileKind::Kernel, "[kernel]"),
+        File::new(FileKind::ELF, "/lib/libc.so.6"),
+        File::new(FileKind::ELF, "/bin/app"),
+        File::new(FileKind::KERNEL, "[kernel]"),
     ] {
         let location = symbolic::locate_in(&mut builder, Name::new("f"), file, false);
         stack = builder.stack(stack, location);

@@ -10,7 +10,7 @@ use super::messages::{Function, Label, Line, Location, Mapping, Profile, Sample,
 use crate::analysis::Selection;
 use crate::formats::aggregate::{Sum, saturating_i64, sums};
 use crate::formats::server::{Part, to_identifier};
-use crate::profile::{FileId, FileKind, FunctionId, LocationId, Name, ThreadId, Unit};
+use crate::profile::{FileId, FunctionId, LocationId, Name, ThreadId, Unit};
 
 struct Writer<'a> {
     selection: &'a Selection<'a>,
@@ -134,8 +134,7 @@ fn main_program(selection: &Selection) -> Option<FileId> {
             }
         }
     }
-    let is_candidate =
-        |&id: &FileId| profile.files[id].kind == FileKind::Elf && weights[id.index()].0 > 0;
+    let is_candidate = |&id: &FileId| profile.files[id].kind.is_elf() && weights[id.index()].0 > 0;
     let files = (0..profile.files.len()).map(FileId::new);
     files.filter(is_candidate).max_by_key(|&id| {
         let name = profile.files[id].short_name();
@@ -212,10 +211,7 @@ impl<'a> Writer<'a> {
             return known;
         }
         let file = &self.selection.profile.files[id];
-        let build_id = match file.kind {
-            FileKind::Python => String::new(),
-            _ => hex::encode(&file.build_id),
-        };
+        let build_id = hex::encode(file.build_id());
         let new_id = self.mappings.len() as u64 + 1;
         let mapping = Mapping {
             id: new_id,

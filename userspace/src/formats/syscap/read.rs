@@ -165,7 +165,7 @@ impl Parser {
         let path = c_string(&mut body);
         let mut backing = Backing::Anonymous;
         if path == b"[vdso]" || path.starts_with(b"/") && path != b"//anon" {
-            let path: Arc<Path> = File::new(FileKind::Elf, path).path.into();
+            let path: Arc<Path> = File::new(FileKind::ELF, path).path.into();
             if let Some(id) = c_string(&mut body)
                 .strip_prefix(b"@")
                 .and_then(|it| hex::decode(it).ok())
@@ -237,7 +237,7 @@ impl Parser {
             // Later Sysprof versions list kernel symbols once, under pid 0.
             let name = (name.or_else(|| embedded.name(0, entry.address)))
                 .or_else(|| embedded.kernel_symbol(instruction.0));
-            let kernel = File::new(FileKind::Kernel, KERNEL);
+            let kernel = File::new(FileKind::KERNEL, KERNEL);
             return symbolic::locate_in(
                 &mut self.builder,
                 name.unwrap_or(Name::new(KERNEL)),
@@ -250,13 +250,10 @@ impl Parser {
             .find_map(|process| process.address_space.find(instruction));
         let Some((RegionContent::Data(path), offset)) = mapped else {
             let text = name.as_deref().unwrap_or(UNKNOWN);
-            return symbolic::locate(&mut self.builder, text.as_bytes(), FileKind::Elf, false);
+            return symbolic::locate(&mut self.builder, text.as_bytes(), FileKind::ELF, false);
         };
-        let file = File {
-            path: path.to_path_buf(),
-            build_id: self.build_ids.get(path).cloned().unwrap_or_default(),
-            ..File::default()
-        };
+        let build_id = self.build_ids.get(path).cloned().unwrap_or_default();
+        let file = File::new(FileKind::elf(build_id), path.as_os_str().as_encoded_bytes());
         match name {
             Some(name) => symbolic::locate_in(&mut self.builder, name, file, false),
             None => {
@@ -274,7 +271,7 @@ fn process_name(mut body: &[u8]) -> Name {
         return Name::new(line);
     }
     let program = line.split(|&byte| byte == b' ').next().unwrap_or(line);
-    File::new(FileKind::Elf, program).short_name()
+    File::new(FileKind::ELF, program).short_name()
 }
 
 fn lost_samples(body: &[u8]) -> Option<u64> {

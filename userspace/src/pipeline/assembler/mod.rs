@@ -4,18 +4,18 @@
 //! The assembler owns the profile's [`Builder`]. Its locations are not symbolized; that happens
 //! after a profile is handed out.
 
-mod python;
+mod splicer;
 mod stacks;
 #[cfg(test)]
 mod tests;
 mod waits;
 
-use python::{PythonThread, Splicer};
 use rustc_hash::FxHashSet;
+use splicer::{PythonThread, Splicer};
 use stacks::Stacks;
 use waits::Waits;
 
-use super::event::{Cause, Event, RawSample};
+use super::event::{Cause, Event, RawSample, RuntimeEnd};
 use super::tracker::{Process, ProcessLifetime, RegionContent};
 use super::unwinder::UserFrames;
 use crate::code::address::Address;
@@ -103,12 +103,12 @@ impl Assembler {
         if let Some(user) = &user {
             let ThreadState { cursor, python, .. } = &mut *thread.state;
             let stacks = &mut self.stacks;
-            if raw.unwound.python.n_frames == 0 && python.is_none() {
+            if raw.runtime.end == RuntimeEnd::NotTried && python.is_none() {
                 sample.stack = stacks.user_stack(cache, cursor, user);
                 sample.status = user.status;
             } else {
                 let python = python.get_or_insert_with(|| PythonThread::new(stacks, cursor));
-                let frames = raw.python_frames(words);
+                let frames = (raw.runtime.frames(words), raw.runtime.end);
                 (sample.stack, sample.status) =
                     self.splicer.user_stack(stacks, cache, python, user, frames);
             }

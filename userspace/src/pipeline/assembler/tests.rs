@@ -4,7 +4,7 @@
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME};
 use crate::pipeline::testing::{map_code, pipeline, sample, weights};
-use crate::profile::{File, GUEST, Info};
+use crate::profile::{File, FileKind, GUEST, Info, KERNEL};
 
 const MICROSECOND: u64 = 1000;
 const PERIOD: u64 = 1000;
@@ -58,7 +58,7 @@ impl Thread {
     fn profile(&mut self) -> (u64, Vec<u64>) {
         let mut info: Info = pipeline().profile().info.clone();
         info.events[0].period_ns = Some(PERIOD * MICROSECOND);
-        let mut pipeline = Pipeline::new(info, 0, File::default());
+        let mut pipeline = Pipeline::new(info, 0, File::new(FileKind::KERNEL, KERNEL));
         pipeline.feed(&mut self.batch);
         let samples = &pipeline.profile().samples;
         let of = |event| samples.iter().filter(move |it| it.event == event);

@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::stacks::Stacks;
-use crate::profile::{Info, PREEMPTED, SLEEPING, Sample, Unit};
+use crate::profile::{EventKind, Info, PREEMPTED, SLEEPING, Sample};
 
 struct Wait {
     /// Start of the part not yet added to a profile.
@@ -45,7 +45,7 @@ pub struct Waits {
 
 impl Waits {
     pub fn new(info: &Info, recording_start: u64) -> Self {
-        let has_waits = info.events.iter().any(|it| it.unit == Unit::Microseconds);
+        let has_waits = info.events.iter().any(EventKind::is_interval);
         let clock = (0..).zip(&info.events).find_map(|(event, kind)| {
             let period = kind.period_ns.filter(|_| &*kind.name == "cpu")?;
             let period = period.div_ceil(1000);

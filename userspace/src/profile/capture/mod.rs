@@ -6,6 +6,7 @@
 //!
 //! The file is append-only and made of checksummed blocks, so any prefix of it is readable.
 
+mod files;
 mod processes;
 mod read;
 #[cfg(test)]
@@ -20,11 +21,11 @@ pub use read::{read, read_first_info};
 pub use tree_size::call_tree_fits;
 pub use write::Writer;
 
-use crate::profile::{FileKind, Profile, SymbolStatus, UnwindStatus};
+use crate::profile::{Profile, SymbolStatus, UnwindStatus};
 use crate::sys::output::{Access, write_file};
 
 pub const MAGIC: &[u8; 8] = b"SYSPROF\x1a";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// Block kind, compressed and uncompressed sizes, and a CRC-32 of those and the compressed bytes.
 const BLOCK_HEADER_BYTES: usize = 13;
@@ -39,13 +40,6 @@ const PROCESSES: u8 = 5;
 const WAKEUPS: u8 = 6;
 
 // Enum values are encoded as their index in these lists.
-const FILE_KINDS: [FileKind; 5] = [
-    FileKind::Elf,
-    FileKind::Kernel,
-    FileKind::Jit,
-    FileKind::Pseudo,
-    FileKind::Data,
-];
 const SYMBOL_STATUSES: [SymbolStatus; 7] = [
     SymbolStatus::Pending,
     SymbolStatus::Found,

@@ -1,21 +1,20 @@
 //! Reads a capture (our profile file, see `docs/capture.md`), up to its last intact block.
 
-use std::ffi::OsStr;
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
 
 use anyhow::{Context, Result, bail, ensure};
 use zstd::bulk::Decompressor;
 
+use super::files::read_file;
 use super::wire::{Decoder, checked_index, unzigzag};
 use super::{
-    BLOCK_HEADER_BYTES, DATA, END, FILE_KINDS, INFO, MAGIC, MAX_BLOCK_BYTES, PROCESSES,
-    SYMBOL_STATUSES, SYMBOLS, UNWIND_STATUSES, VERSION, WAKEUPS, processes, tree_size,
+    BLOCK_HEADER_BYTES, DATA, END, INFO, MAGIC, MAX_BLOCK_BYTES, PROCESSES, SYMBOL_STATUSES,
+    SYMBOLS, UNWIND_STATUSES, VERSION, WAKEUPS, processes, tree_size,
 };
 use crate::profile::{
-    Detail, EMPTY_STACK, File, FileId, FileIdentity, Frame, Function, FunctionId, Info, Location,
-    LocationId, Name, Node, Process, Profile, Sample, Segment, StackId, Thread, ThreadId, Totals,
-    Wakeup,
+    Detail, EMPTY_STACK, File, FileId, Frame, Function, FunctionId, Info, Location, LocationId,
+    Name, Node, Process, Profile, Sample, Segment, Semantics, StackId, Thread, ThreadId, Totals,
+    Unit, Wakeup,
 };
 
 /// Maximum stack depth. Far above the recorder's 512 user frames plus kernel frames.
@@ -30,6 +29,7 @@ const ALLOWANCE_BYTES: usize = 256 << 20;
 pub fn read(input: impl Read, detail: Detail) -> Result<Profile> {
     let mut blocks = Blocks::open(input)?;
     let mut parser = Parser {
+        version: blocks.version,
         totals: (detail == Detail::Totals).then(Totals::default),
         ..Parser::default()
     };
@@ -79,7 +79,18 @@ pub fn read_first_info(input: impl Read) -> Result<Info> {
         matches!(blocks.next()?, Block::Valid(INFO)),
         "the capture is truncated or damaged in its first block"
     );
-    serde_json::from_slice(&blocks.raw).context("the capture's first block is malformed")
+    parse_info(&blocks.raw, blocks.version).context("the capture's first block is malformed")
+}
+
+fn parse_info(json: &[u8], version: u32) -> Result<Info> {
+    let mut info: Info = serde_json::from_slice(json)?;
+    for event in &mut info.events {
+        // Format 1 has no `semantics`: there, only intervals are in microseconds.
+        if version == 1 && event.unit == Unit::Microseconds {
+            event.semantics = Semantics::Interval;
+        }
+    }
+    Ok(info)
 }
 
 enum Block {
@@ -90,6 +101,7 @@ enum Block {
 
 struct Blocks<R> {
     input: R,
+    version: u32,
     position: usize,
     decompressor: Decompressor<'static>,
     compressed: Vec<u8>,
@@ -105,8 +117,8 @@ impl<R: Read> Blocks<R> {
             .and_then(|rest| rest.try_into().ok());
         let version = u32::from_le_bytes(version.context("the capture's header is truncated")?);
         ensure!(
-            version == VERSION,
-            "it is a capture of format {version}, and this sysprof-rs reads format {VERSION}: {}",
+            (1..=VERSION).contains(&version),
+            "it is a capture of format {version}, and this sysprof-rs reads formats 1 to {VERSION}: {}",
             if version > VERSION {
                 "use a newer sysprof-rs"
             } else {
@@ -115,6 +127,7 @@ impl<R: Read> Blocks<R> {
         );
         Ok(Self {
             input,
+            version,
             position: header.len(),
             decompressor: Decompressor::new()?,
             compressed: Vec::new(),
@@ -166,6 +179,7 @@ impl<R: Read> Blocks<R> {
 
 #[derive(Default)]
 struct Parser {
+    version: u32,
     profile: Profile,
     totals: Option<Totals>,
     depths: Vec<u16>,
@@ -183,7 +197,7 @@ impl Parser {
         self.charge(input.0.len() as u64, 1)?;
         match kind {
             INFO => {
-                let info: Info = serde_json::from_slice(input.0)?;
+                let info = parse_info(input.0, self.version)?;
                 let events = &self.profile.info.events;
                 ensure!(
                     (1..=255).contains(&info.events.len()),
@@ -248,25 +262,8 @@ impl Parser {
             });
         }
         for _ in 0..self.charge(input.varint()?, size_of::<File>())? {
-            let kind = input.variant(&FILE_KINDS)?;
-            let mut file = File {
-                kind,
-                symbol_status: input.variant(&SYMBOL_STATUSES)?,
-                path: OsStr::from_bytes(input.bytes()?).into(),
-                build_id: input.bytes()?.into(),
-                identity: FileIdentity::from_numbers(kind, [input.varint()?, input.varint()?]),
-                segments: Vec::new(),
-            };
-            // A file has at most 256 segments.
-            for _ in 0..input.index(257)? {
-                self.charge(1, size_of::<Segment>())?;
-                file.segments.push(Segment {
-                    offset: input.varint()?,
-                    size: input.varint()?,
-                    address: input.varint()?,
-                });
-            }
-            crate::profile::python::restore(&mut file);
+            let file = read_file(input, self.version)?;
+            self.charge(file.segments().len() as u64, size_of::<Segment>())?;
             self.profile.files.push(file);
         }
         Ok(())

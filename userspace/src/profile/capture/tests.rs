@@ -7,23 +7,25 @@ use crate::profile::{Name, Segment, StackId, *};
 fn profile(n: u32) -> Profile {
     let mut builder = Builder::new(Info {
         backend: Name::new("module"),
-        events: vec![EventKind::new("cpu", Unit::Samples, Some(1_000_000))],
+        events: vec![EventKind::count("cpu", Unit::Samples, Some(1_000_000))],
         duration: 5,
         ..Info::default()
     });
-    let file = builder.file(File {
+    let kind = FileKind::Elf {
         build_id: vec![1, 2, 3],
-        identity: FileIdentity::File {
+        stamp: Some(FileStamp {
             size: 4,
             modified: u64::MAX,
-        },
+        }),
         segments: vec![Segment {
             offset: 1,
             size: 2,
             address: 3,
         }],
+    };
+    let file = builder.file(File {
         symbol_status: SymbolStatus::Stripped,
-        ..File::new(FileKind::Elf, b"/a \xff")
+        ..File::new(kind, b"/a \xff")
     });
     let mut stack = EMPTY_STACK;
     for i in 0..n {
@@ -137,6 +139,37 @@ fn wakeups_and_updated_processes_round_trip() {
         copy.walk(copy.wakeups[0].stack).count(),
         original.walk(StackId(3)).count()
     );
+}
+
+#[test]
+fn every_kind_of_file_and_event_round_trips() {
+    let mut original = profile(1);
+    let kernel = FileKind::Kernel {
+        build_id: vec![7],
+        relocation: RelocSymbol::Text.at(1 << 63),
+    };
+    // In format 1, these numbers mark a Python function.
+    let (serial, started) = (u64::MAX, u64::MAX);
+    let function = FileKind::runtime(Language::Python, "A.größe");
+    let kinds = [
+        kernel,
+        FileKind::Jit { serial, started },
+        FileKind::Pseudo,
+        FileKind::Data,
+        function,
+    ];
+    original
+        .files
+        .extend(kinds.map(|kind| File::new(kind, "/a")));
+    original.info.events.push(EventKind::interval("off-cpu"));
+    original
+        .info
+        .events
+        .push(EventKind::count("delay", Unit::Microseconds, None));
+    original.info.failed_reads.insert(ReadFailure::Crowded, 3);
+    let mut bytes = Vec::new();
+    Writer::save(&mut bytes, &original).unwrap();
+    assert_eq!(read(&bytes[..], Detail::Timeline).unwrap(), original);
 }
 
 #[test]

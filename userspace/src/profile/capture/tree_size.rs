@@ -54,7 +54,7 @@ mod tests {
     /// Loads a capture in which `processes` share a deep stack with `frames` per location.
     fn loads(processes: u32, frames: usize) -> bool {
         let mut builder = Builder::default();
-        builder.profile.info.events = vec![EventKind::new("cpu", Unit::Samples, None)];
+        builder.profile.info.events = vec![EventKind::count("cpu", Unit::Samples, None)];
         let location = builder.pseudo_frame("f");
         let all = &mut builder.profile.locations[0].frames;
         *all = vec![all[0].clone(); frames];

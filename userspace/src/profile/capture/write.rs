@@ -2,18 +2,17 @@
 
 use std::io::{self, Write};
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 
 use rustc_hash::FxHashMap;
 use zstd::bulk::Compressor;
 
+use super::files::write_file;
 use super::processes::{write_processes, write_wakeups};
 use super::wire::{Encoder, zigzag};
 use super::{
-    DATA, END, FILE_KINDS, INFO, MAGIC, PROCESSES, SYMBOL_STATUSES, SYMBOLS, UNWIND_STATUSES,
-    VERSION, WAKEUPS,
+    DATA, END, INFO, MAGIC, PROCESSES, SYMBOL_STATUSES, SYMBOLS, UNWIND_STATUSES, VERSION, WAKEUPS,
 };
-use crate::profile::{Info, Name, Process, Profile, Sample, python};
+use crate::profile::{Info, Name, Process, Profile, Sample};
 
 /// Maximum entries per block, for numeric tables and for tables with strings.
 const MAX_ENTRIES: usize = 1 << 16;
@@ -159,20 +158,7 @@ impl<W: Write> Writer<W> {
         let chunk = next_chunk(&mut self.files, profile.files.len(), MAX_STRING_ENTRIES);
         out.count(chunk.len());
         for file in &profile.files[chunk] {
-            let (kind, identity) = python::to_stored(file);
-            out.variant(&FILE_KINDS, kind);
-            out.variant(&SYMBOL_STATUSES, file.symbol_status);
-            out.bytes(file.path.as_os_str().as_bytes());
-            out.bytes(&file.build_id);
-            for number in identity.to_numbers() {
-                out.varint(number);
-            }
-            out.count(file.segments.len());
-            for segment in &file.segments {
-                out.varint(segment.offset);
-                out.varint(segment.size);
-                out.varint(segment.address);
-            }
+            write_file(out, file);
         }
         (self.threads, self.files) == (profile.threads.len(), profile.files.len())
     }

@@ -136,6 +136,36 @@ pub fn pending_signals(pid: u32) -> u64 {
     status(pid).map_or(0, |it| it.shdpnd)
 }
 
+/// Returns a thread's ID in its own PID namespace.
+pub fn innermost_id(tid: u32) -> Option<u32> {
+    let status = status(tid)?;
+    Some(
+        status
+            .nspid
+            .and_then(|ids| ids.last().copied())
+            .unwrap_or(status.pid) as u32,
+    )
+}
+
+/// Returns how often a thread has been switched out.
+pub fn context_switches(tid: u32) -> Option<u64> {
+    let status = status(tid)?;
+    Some(status.voluntary_ctxt_switches? + status.nonvoluntary_ctxt_switches?)
+}
+
+/// Returns `AT_ENTRY` of a 64-bit process.
+pub fn entry_point(pid: u32) -> Option<u64> {
+    let bytes = fs::read(format!("/proc/{pid}/auxv")).ok()?;
+    let mut entries = bytes
+        .as_chunks()
+        .0
+        .as_chunks()
+        .0
+        .iter()
+        .map(|it: &[_; 2]| it.map(u64::from_ne_bytes));
+    entries.find_map(|[kind, value]| (kind == libc::AT_ENTRY).then_some(value))
+}
+
 pub fn process_of(tid: u32) -> Option<u32> {
     Some(status(tid)?.tgid as u32)
 }

@@ -180,15 +180,12 @@ impl EventSpec {
     }
 
     pub fn describe(&self, counter: &CounterSpec) -> EventKind {
-        let (unit, period_ns) = match self.event_type {
-            EventType::OffCpu => (Unit::Microseconds, None),
-            _ if counter.is_clock() => (Unit::Samples, Some(counter.period)),
-            _ => (Unit::Events, None),
-        };
-        EventKind {
-            name: self.name.clone(),
-            unit,
-            period_ns,
+        match self.event_type {
+            EventType::OffCpu => EventKind::interval(&self.name),
+            _ if counter.is_clock() => {
+                EventKind::count(&self.name, Unit::Samples, Some(counter.period))
+            }
+            _ => EventKind::count(&self.name, Unit::Events, None),
         }
     }
 

@@ -79,7 +79,7 @@ impl Unwind {
 /// Whether to read interpreter frames from a language runtime's memory. The target is not modified.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Runtimes {
-    /// Read Python frames from the interpreter's memory (module only)
+    /// Read Python frames from the interpreter's memory
     #[default]
     Auto,
     /// Do not read a runtime's memory

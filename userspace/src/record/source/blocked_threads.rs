@@ -2,7 +2,7 @@
 //!
 //! Such a thread produces no sample until it runs and blocks again, which a hung thread never does.
 //! So its sample is built from `/proc/TID`, without disturbing it: `syscall` has its user SP and
-//! IP, `mem` its user stack, and `stack` its kernel frames.
+//! IP, `mem` its user stack and Python frames, and `stack` its kernel frames.
 
 use std::fs::{self, File};
 use std::io;
@@ -10,11 +10,13 @@ use std::os::unix::fs::FileExt;
 
 use rustc_hash::FxHashMap;
 
+use super::interpreters::{FrameReader, Frames, Interpreters};
 use super::target_scope::TargetScope;
 use super::{SourceInfo, memory_budget};
 use crate::arch::{Machine, RegisterSet, Registers};
-use crate::pipeline::event::{Batch, Cause, EventData, InKernelUnwind, RawSample};
+use crate::pipeline::event::{Batch, Cause, EventData, InKernelUnwind, RawSample, RuntimeSpan};
 use crate::pipeline::perf_record::MapEntry;
+use crate::profile::ReadFailure;
 use crate::record::host::clock::now;
 use crate::record::host::kallsyms::KernelFunctions;
 use crate::record::host::{cgroup, procfs};
@@ -57,6 +59,7 @@ impl BlockedThreads {
         &self,
         settings: &Settings,
         scope: &TargetScope,
+        interpreters: Option<&Interpreters>,
         batch: &mut Batch,
         info: &mut SourceInfo,
     ) {
@@ -65,9 +68,12 @@ impl BlockedThreads {
         let stack_bytes = max_bytes.min(settings.stack_copy_bytes(DEFAULT_STACK_BYTES) as usize);
         let mut maps: FxHashMap<u32, Vec<MapEntry>> = FxHashMap::default();
         let mut was_denied = false;
+        let mut reader = None;
         for (pid, tid) in threads {
             // Read the clock first, so that a later context switch ends this off-CPU interval.
             let time = now();
+            let python = interpreters.and_then(|it| it.process(pid));
+            let python = python.map(|process| (process, procfs::context_switches(tid)));
             let Some(stat) = procfs::thread_stat(pid, tid) else {
                 continue;
             };
@@ -106,6 +112,17 @@ impl BlockedThreads {
                 });
                 batch.words.extend(stack);
             }
+            if let Some((process, switches)) = python {
+                let reader = reader.get_or_insert_with(FrameReader::new);
+                let mut frames = reader.read(&process, tid, |_| {});
+                batch.python_code.append(&mut reader.descriptions);
+                // If the thread has run, it is still running or has been switched out again.
+                let is_blocked = procfs::thread_stat(pid, tid).is_some_and(|it| it.state != 'R');
+                if !is_blocked || procfs::context_switches(tid) != switches {
+                    frames = Frames::unknown(ReadFailure::ShortWait);
+                }
+                sample.runtime = RuntimeSpan::append(&mut batch.words, &frames.words, frames.end);
+            }
             batch.push(time, pid, tid, EventData::Sample(sample));
         }
         if was_denied {
@@ -136,6 +153,7 @@ impl BlockedThreads {
             first_word,
             n_kernel_frames,
             unwound: InKernelUnwind::default(),
+            runtime: Default::default(),
             n_user_fp_frames: 0,
             n_stack_words: 0,
             fp_chain_truncated: false,

@@ -5,6 +5,8 @@
 mod accounting;
 mod blocked_threads;
 mod drain_limit;
+mod holding;
+mod interpreters;
 pub mod memory_budget;
 mod module;
 mod multiplexing;
@@ -21,7 +23,8 @@ use std::time::Duration;
 use accounting::Accounting;
 use anyhow::{Result, anyhow, ensure};
 use blocked_threads::BlockedThreads;
-use module::python::PythonWatcher;
+use holding::{Holding, SwitchLog};
+use interpreters::InterpreterWatcher;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use perf::capabilities::PerfCapabilities;
 use perf::hotplug::HotplugWatcher;
@@ -35,7 +38,7 @@ use target_scope::TargetScope;
 use super::host::cgroup::CgroupState;
 use super::host::clock::now;
 use super::host::{cgroup, fd_limit, procfs};
-use super::settings::{Backend, EventType, Settings, Target};
+use super::settings::{Backend, EventType, Runtimes, Settings, Target};
 use crate::pipeline::event::Batch;
 use crate::profile::{EventKind, Name, Setup};
 
@@ -44,6 +47,8 @@ const MIN_FREE_FDS: usize = 8;
 /// How often the target cgroup's path is checked, while it exists and while it is missing.
 const CGROUP_POLL_NS: u64 = 100_000_000;
 const MISSING_CGROUP_POLL_NS: u64 = 10_000_000;
+/// `poll` truncates a shorter timeout to 0.
+const MIN_POLL: Duration = Duration::from_millis(1);
 /// Bounds on the heap used by one drain (one pass over all rings). Between them, a drain gets an
 /// eighth of the heap budget, since several batches are in flight or kept for reuse at any time.
 const MIN_DRAIN_BYTES: usize = 256 << 10;
@@ -94,7 +99,10 @@ pub struct Source {
     sampler: Option<Sampler>,
     side_band: SideBand,
     hotplug: HotplugWatcher,
-    python: Option<PythonWatcher>,
+    /// `None` with `--runtimes off`.
+    watcher: Option<InterpreterWatcher>,
+    /// Only for the perf backend.
+    holding: Option<Holding>,
     wakers: Option<Wakers>,
     accounting: Accounting,
     next_cgroup_check: u64,
@@ -119,7 +127,8 @@ impl Source {
             side_band: SideBand::default(),
             hotplug: HotplugWatcher::default(),
             wakers: None,
-            python: None,
+            watcher: None,
+            holding: None,
             accounting: Accounting::default(),
             next_cgroup_check: 0,
             max_drain_bytes: (memory_budget::heap_budget() / 8)
@@ -154,7 +163,14 @@ impl Source {
         };
 
         if let Some(blocked) = blocked {
-            blocked.add_threads(&source.settings, &source.scope, batch, &mut info);
+            let interpreters = source.watcher.as_ref().map(|it| &*it.interpreters);
+            blocked.add_threads(
+                &source.settings,
+                &source.scope,
+                interpreters,
+                batch,
+                &mut info,
+            );
         }
         if let Some(side_band_error) = side_band_error {
             info.note(format!(
@@ -183,9 +199,11 @@ impl Source {
         self.accounting = Accounting::open(&self.settings, &self.scope, &mut info);
         // Start the side-band counters first, so that even the first sample has its mappings.
         self.side_band.start(&self.settings, &self.scope, batch)?;
-        self.python = sampler.python_session().and_then(PythonWatcher::start);
-        if let Some(python) = &mut self.python {
-            python.observe(&batch.events);
+        let reads_runtimes = self.settings.runtimes == Runtimes::Auto;
+        self.watcher = reads_runtimes.then(InterpreterWatcher::start).flatten();
+        if let Some(watcher) = &mut self.watcher {
+            watcher.observe(&batch.events);
+            watcher.flush();
         }
         info.started = now();
         self.start_counters(sampler, wakers)?;
@@ -196,7 +214,10 @@ impl Source {
     /// Opens the counters of `info.backend`, and the optional ones that record who woke a thread.
     fn open_counters(&self, info: &mut SourceInfo) -> Result<(Sampler, Option<Wakers>)> {
         let (settings, scope) = (&self.settings, &self.scope);
-        let locked_bytes = self.side_band.locked_bytes();
+        let mut locked_bytes = self.side_band.locked_bytes();
+        if settings.runtimes == Runtimes::Auto {
+            locked_bytes += scope.all_cpus.len() * SwitchLog::locked_bytes();
+        }
         let sampler = Sampler::open(settings, scope, &self.perf_caps, locked_bytes, info)?;
         let wakers = Wakers::open(settings, scope).unwrap_or_else(|why| {
             info.note(format!("Wakers were not recorded; {why}."));
@@ -207,8 +228,22 @@ impl Source {
     }
 
     fn start_counters(&mut self, sampler: Sampler, wakers: Option<Wakers>) -> Result<()> {
-        if let Some((python, session)) = self.python.as_ref().zip(sampler.python_session()) {
-            python.set_session(session);
+        match (&self.watcher, &sampler) {
+            (Some(watcher), Sampler::Module(module)) => {
+                if let Some(session) = module.python_session() {
+                    watcher.set_session(session);
+                }
+            }
+            (Some(watcher), Sampler::Perf(perf)) => {
+                let interpreters = watcher.interpreters.clone();
+                self.holding = Some(Holding::new(
+                    &self.settings,
+                    &self.scope,
+                    perf,
+                    interpreters,
+                ));
+            }
+            (None, _) => {}
         }
         sampler.start(&self.scope)?;
         if let Some(wakers) = wakers.as_ref().filter(|_| !self.scope.awaits_exec) {
@@ -249,6 +284,9 @@ impl Source {
         let Some(sampler) = &mut self.sampler else {
             return;
         };
+        if let (Some(holding), Sampler::Perf(perf)) = (&self.holding, &*sampler) {
+            holding.await_reads(&perf.rings.rings);
+        }
         let first_sample = batch.events.len();
         let lost_before = batch.losses.samples();
         take(sampler, batch);
@@ -260,9 +298,17 @@ impl Source {
         let first_record = batch.events.len();
         self.side_band.drain(until, batch, first_sample);
         self.accounting.observe(&batch.events[first_record..]);
-        if let Some(python) = &mut self.python {
-            python.observe(&batch.events[first_record..]);
+        let Some(watcher) = &mut self.watcher else {
+            return;
+        };
+        let n_records = batch.events.len() - first_record;
+        if let Some(holding) = &mut self.holding {
+            watcher.add_children(&batch.events[first_record..]);
+            holding.observe(&batch.events[first_record..]);
+            holding.attach(batch, first_sample, until);
         }
+        // `attach` may have removed samples. It needs the processes that exited in this drain.
+        watcher.observe(&batch.events[batch.events.len() - n_records..]);
     }
 
     /// If the target cgroup was recreated at the same path, moves the counters to the new one.
@@ -284,6 +330,7 @@ impl Source {
             }
         }
         // Free the old rings first: there may be memory for only one set.
+        self.holding = None;
         if let Some(mut old) = self.sampler.take() {
             old.stop();
             old.finish(batch);
@@ -324,7 +371,15 @@ impl EventSource for Source {
         } else {
             max_wait
         };
+        let mut ring_limit = None;
+        if let (Some(holding), Some(Sampler::Perf(perf))) = (&mut self.holding, &mut self.sampler) {
+            holding.update(&mut perf.rings.rings);
+            ring_limit = holding
+                .is_holding()
+                .then_some(perf.half_fill_time.max(MIN_POLL));
+        }
         let max_wait = limits
+            .chain(ring_limit)
             .chain(self.side_band.arm())
             .fold(max_wait, Duration::min);
 
@@ -334,12 +389,17 @@ impl EventSource for Source {
         let waker_rings = self.wakers.iter().map(|wakers| &wakers.rings);
         fds.extend(waker_rings.flat_map(PerfRings::fds).map(readable));
         fds.extend(self.side_band.fds().map(readable));
+        let n_rings = fds.len();
+        fds.extend(self.holding.iter().flat_map(Holding::fds).map(readable));
         let timeout = PollTimeout::try_from(max_wait).unwrap_or(PollTimeout::MAX);
         // `EINTR` only causes an early drain.
         let _ = poll(&mut fds, timeout);
 
         let revents_of = |fd: &PollFd<'_>| fd.revents().unwrap_or(PollFlags::empty());
-        let mut revents = fds.iter().map(revents_of).collect::<Vec<_>>().into_iter();
+        let mut revents = fds.iter().map(revents_of).collect::<Vec<_>>();
+        // The remaining fds never hang up, and are reset by `Holding::update`.
+        revents.truncate(n_rings);
+        let mut revents = revents.into_iter();
         let keep_running = revents.next().is_some_and(|flags| flags.is_empty());
         if let Some(sampler) = &mut self.sampler {
             sampler.handle_poll(&mut revents);
@@ -380,6 +440,9 @@ impl EventSource for Source {
             batch.losses.wakes += wakers.rings.close_drained();
             wakers.rings.handle_hotplug(&cpus);
         }
+        if let Some(holding) = &mut self.holding {
+            holding.handle_hotplug(&cpus);
+        }
         self.side_band.handle_hotplug(&cpus, batch);
     }
 
@@ -399,6 +462,9 @@ impl EventSource for Source {
             totals.get_or_insert_with(|| self.accounting.totals());
             self.take_events(until, batch);
             send(batch, until);
+        }
+        if self.holding.is_some() {
+            self.take_events(end, batch);
         }
         let first_sample = batch.events.len();
         self.take_side_band(u64::MAX, batch, first_sample);

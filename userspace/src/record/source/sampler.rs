@@ -53,13 +53,6 @@ impl Sampler {
         Ok(Self::Module(sampler.into()))
     }
 
-    pub fn python_session(&self) -> Option<crate::sys::device::Device> {
-        match self {
-            Self::Module(sampler) => sampler.python_session(),
-            Self::Perf(_) => None,
-        }
-    }
-
     pub fn start(&self, scope: &TargetScope) -> Result<()> {
         match self {
             Self::Module(module) => module.start(),

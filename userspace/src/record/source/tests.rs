@@ -12,7 +12,7 @@ use super::{EventSource, Source};
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::Batch;
 use crate::pipeline::testing::weights;
-use crate::profile::{File, Info, UnwindStatus};
+use crate::profile::{File, FileKind, Info, KERNEL, UnwindStatus};
 use crate::record::host::clock::now;
 use crate::record::settings::{Backend, EventSpec, Settings, Target};
 use crate::sys::page_size;
@@ -86,7 +86,7 @@ fn fault(depth: usize, pages: usize) {
 }
 
 fn pipeline() -> Pipeline {
-    Pipeline::new(Info::default(), 0, File::default())
+    Pipeline::new(Info::default(), 0, File::new(FileKind::KERNEL, KERNEL))
 }
 
 /// A cut is the profile of one interval of a continuous recording.

@@ -152,7 +152,7 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         Kind::User => "user",
         Kind::Kernel => "kernel",
         Kind::Jit => "jit",
-        Kind::Python => "python",
+        Kind::Runtime(_) => "python",
         Kind::Placeholder => "placeholder",
         Kind::Sleeping => "sleeping",
         Kind::Preempted => "preempted",

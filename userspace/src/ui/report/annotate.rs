@@ -213,6 +213,10 @@ pub fn why_no_code(report: &Report, function: FunctionId, why: ListingError) -> 
     match why {
         ListingError::NoAddresses => "The profile holds no addresses for it.".into(),
         ListingError::NoFile => "Its code was not file-backed, and profiles store no code.".into(),
+        ListingError::Bytecode(language) => format!(
+            "A {} function has no machine code: -f lines shows its hot lines.",
+            language.name()
+        ),
         ListingError::File(SymbolStatus::Missing) => format!("{path} is missing: restore it."),
         ListingError::File(SymbolStatus::Changed) => {
             format!("{path} has changed since it ran: restore that build, or record again.")

@@ -81,7 +81,7 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
             name: symbol.full_name(),
             file: &symbol.file,
             kernel: symbol.kind == Kind::Kernel,
-            python: symbol.kind == Kind::Python,
+            python: symbol.kind == Kind::Runtime(crate::profile::Language::Python),
             self_weight: cost.self_weight,
             total: cost.total,
             sleeping: cost.sleeping,

@@ -7,7 +7,7 @@ use super::numbers::{percent, percent_or_blank};
 use super::sources::Sources;
 use super::summary::function_heading;
 use super::{NO_SOURCE_LINES, Report};
-use crate::analysis::{FunctionCost, Position, PositionCost, elide_scope, hot_lines};
+use crate::analysis::{FunctionCost, Kind, Position, PositionCost, elide_scope, hot_lines};
 use crate::profile::{FunctionId, Name};
 
 /// The number of lines listed unless `--min-percent` is given.
@@ -19,11 +19,22 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     writeln!(out, "{}", function_heading(call_tree, function, style))?;
     let mut positions = hot_lines(report.selection, id);
     let is_unknown = |cost: &PositionCost| cost.position == Position::Address(0);
+    let is_line = |cost: &PositionCost| matches!(cost.position, Position::Line(..));
+    let has_lines = positions.iter().any(is_line);
+    // Without lines, a runtime's function has only the addresses of its perf trampoline.
+    if !has_lines && let Kind::Runtime(language) = call_tree.symbol(id.0).kind {
+        let name = language.name();
+        return writeln!(
+            out,
+            "  The profile holds only this {name} function's name.\n"
+        );
+    }
     if positions.iter().all(is_unknown) {
         return writeln!(out, "  The profile holds no lines or addresses for it.\n");
     }
-    let is_line = |cost: &PositionCost| matches!(cost.position, Position::Line(..));
-    let has_lines = positions.iter().any(is_line);
+    if matches!(call_tree.symbol(id.0).kind, Kind::Runtime(_)) {
+        positions.retain(is_line);
+    }
     positions.sort_by_key(|cost| Reverse((cost.total, cost.self_weight)));
     positions.truncate(match report.min_weight {
         Some(min_weight) => positions.partition_point(|cost| cost.total >= min_weight),

@@ -81,7 +81,7 @@ pub fn larger_rings(info: &Info) -> Option<&'static str> {
 }
 
 fn has_off_cpu(info: &Info) -> bool {
-    (info.events.iter()).any(|event| event.unit == Unit::Microseconds)
+    info.events.iter().any(|event| event.is_interval())
 }
 
 /// Returns the remedy for too many samples, if some event's sample count does not depend on `-F`.
@@ -206,15 +206,14 @@ pub fn idle_target(profile: &Profile) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{EventKind, Name};
+    use crate::profile::EventKind;
 
     /// Returns the loss advice for a 1 kHz recording of one event, modified by `change`.
     fn advice(event: &str, unit: Unit, change: impl Fn(&mut Info)) -> String {
         let mut info = Info::default();
-        info.events.push(EventKind {
-            name: Name::new(event),
-            unit,
-            period_ns: None,
+        info.events.push(match event {
+            "off-cpu" => EventKind::interval(event),
+            _ => EventKind::count(event, unit, None),
         });
         info.setup.rate = 1000;
         info.setup.max_rate = 100_000;

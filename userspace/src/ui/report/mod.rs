@@ -7,6 +7,7 @@ pub mod compare;
 pub mod diff;
 #[cfg(test)]
 mod diff_tests;
+mod failed_reads;
 mod groups;
 mod json;
 mod json_parts;

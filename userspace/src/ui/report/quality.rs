@@ -4,10 +4,10 @@
 //! *Coverage* is the share of the target's CPU time that samples account for.
 
 use super::numbers::{percent, pluralize, with_commas};
-use super::{loss_advice, runtime_advice};
+use super::{failed_reads, loss_advice, runtime_advice};
 use crate::analysis::{Coverage, Defect, Quality};
-use crate::profile::python::NO_FRAMES_NOTE;
 use crate::profile::{File, FileKind, Info, Losses, Profile, SymbolStatus, UnwindStatus};
+use crate::runtimes::python::NO_FRAMES_NOTE;
 
 /// Defects that affect a smaller share of the samples are not reported.
 const MIN_SHARE: f64 = 0.02;
@@ -28,6 +28,10 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
     if quality.samples > 0 {
         let share = percent(quality.symbolized, quality.samples);
         stats.push(format!("{share} symbolized leaves"));
+    }
+    for &(language, weight) in &quality.unknown_frames {
+        let share = percent(weight, quality.weight);
+        stats.push(format!("{share} unknown {} frames", language.name()));
     }
     stats.push(losses(&profile.info.losses));
     if let Some(coverage) = Coverage::of(&profile.info).filter(|it| !it.causes.is_empty()) {
@@ -68,7 +72,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
         let cause = match defect {
             // The advice on the JIT runtime's flags already covers both defects.
             Defect::Unsymbolized(id) | Defect::Truncated(_, Some(id))
-                if file(id).kind == FileKind::Jit && !missing_symbols.is_empty() =>
+                if file(id).kind.is_jit() && !missing_symbols.is_empty() =>
             {
                 return None;
             }
@@ -87,6 +91,7 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
         notes.partition(|it| it.starts_with(NO_FRAMES_NOTE));
     // Report entirely missing symbols and Python frames first.
     let mut lines = [missing_symbols.clone(), python_notes].concat();
+    lines.extend(failed_reads::advice(&profile.info, quality, MIN_SHARE));
     lines.extend(runtime_advice::stale_symbols(profile, quality, min_samples));
     lines.extend(loss_advice::idle_target(profile));
     if let Some(coverage) = Coverage::of(&profile.info) {
@@ -109,18 +114,20 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
 fn why_unsymbolized(file: &File) -> String {
     const DEBUG_FILES: &str = "install its debug package, set DEBUGINFOD_URLS or pass --debug-dir";
     let name = file.short_name();
-    match (file.kind, file.symbol_status) {
-        (FileKind::Jit, _) => "were taken in JIT code that is in no perf map or jitdump".into(),
+    match (&file.kind, file.symbol_status) {
+        (FileKind::Jit { .. }, _) => {
+            "were taken in JIT code that is in no perf map or jitdump".into()
+        }
         (_, SymbolStatus::Hidden) => {
             "were taken in the kernel, which hides its addresses: record as root, or \
             lower kernel.kptr_restrict"
                 .into()
         }
         (FileKind::Pseudo, _) => "were taken at an address outside all known mappings".into(),
-        (FileKind::Kernel, SymbolStatus::Pending) => {
+        (FileKind::Kernel { .. }, SymbolStatus::Pending) => {
             "were taken in kernel code that the profile has no symbol for".into()
         }
-        (FileKind::Kernel, _) => {
+        (FileKind::Kernel { .. }, _) => {
             "were taken in kernel code with no symbol: pass the recorded kernel with --vmlinux"
                 .into()
         }
@@ -176,8 +183,8 @@ fn why_broken(file: Option<&File>) -> String {
         return "could not be unwound past an address outside all known mappings".into();
     };
     let name = file.short_name();
-    let cause = match (file.kind, file.symbol_status) {
-        (FileKind::Jit, _) => {
+    let cause = match (&file.kind, file.symbol_status) {
+        (FileKind::Jit { .. }, _) => {
             return "could not be unwound past JIT code with no frame pointer: have \
                 the runtime keep one (java -XX:+PreserveFramePointer)"
                 .into();
@@ -224,13 +231,13 @@ mod tests {
 
     #[test]
     fn rebuilding_is_advised_only_for_readable_binaries() {
-        let library = File::new(FileKind::Elf, "libz.so");
+        let library = File::new(FileKind::ELF, "libz.so");
         assert!(why_broken(Some(&library)).contains("-fasynchronous-unwind-tables"));
         let missing = File {
             symbol_status: SymbolStatus::Missing,
             ..library
         };
-        let jit = File::new(FileKind::Jit, "/tmp/perf-1.map");
+        let jit = File::new(FileKind::JIT, "/tmp/perf-1.map");
         for (file, cause) in [(missing, "not be opened"), (jit, "the runtime")] {
             let advice = why_broken(Some(&file));
             assert!(

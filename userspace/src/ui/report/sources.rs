@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Report, Style};
 use crate::code::image::open_regular;
-use crate::profile::{FileIdentity, FileKind, FunctionId, Name};
+use crate::profile::{FileKind, FileStamp, FunctionId, Name};
 
 const MAX_SOURCE_BYTES: u64 = 64 << 20;
 const SECOND_NS: u64 = 1_000_000_000;
@@ -27,7 +27,7 @@ pub fn read_source(path: &str) -> Option<SourceFile> {
     let file = open_regular(path).ok()?;
     let metadata = file.metadata().ok()?;
     let size = metadata.len();
-    let modified = FileIdentity::modified(&metadata);
+    let modified = FileStamp::of(&metadata).modified;
     if !(1..=MAX_SOURCE_BYTES).contains(&size) {
         return None;
     }
@@ -43,6 +43,7 @@ pub struct Sources {
     read: SourceReader,
     /// The latest acceptable mtime, and a description of that moment for the warning.
     max_mtime: Option<(u64, String)>,
+    is_compiled: bool,
     /// `None` if the file is missing or has changed.
     files: FxHashMap<Name, Option<SourceText>>,
     pub warnings: Vec<String>,
@@ -52,13 +53,12 @@ impl Sources {
     pub fn new(report: &Report, function: FunctionId) -> Self {
         let profile = report.selection.profile;
         let file = &profile.files[profile.functions[function].file];
-        let modified = |path| Some(FileIdentity::modified(&std::fs::metadata(path).ok()?));
-        let built = match (file.kind, file.identity) {
+        let modified = |path| Some(FileStamp::of(&std::fs::metadata(path).ok()?).modified);
+        let built = match file.kind {
             // perf.data has no mtimes. The binary on disk is at least as new as the one that ran.
-            (FileKind::Elf, FileIdentity::Unknown) => modified(&file.path),
-            (_, FileIdentity::File { modified, .. }) => Some(modified),
-            (FileKind::Kernel, _) => report.options.search.vmlinux.as_ref().and_then(modified),
-            _ => None,
+            FileKind::Elf { stamp: None, .. } => modified(&file.path),
+            FileKind::Kernel { .. } => report.options.search.vmlinux.as_ref().and_then(modified),
+            _ => file.stamp().map(|stamp| stamp.modified),
         };
         // Reproducible builds and some container images set mtimes to a meaningless 0 or 1.
         let built = built.filter(|&time| time > SECOND_NS);
@@ -70,6 +70,7 @@ impl Sources {
         Self {
             read: report.options.read_source,
             max_mtime: built.into_iter().chain(recorded).min(),
+            is_compiled: !file.kind.is_runtime(),
             files: FxHashMap::default(),
             warnings: Vec::new(),
         }
@@ -93,7 +94,12 @@ impl Sources {
         if let Some((_, moment)) = self.max_mtime.as_ref().filter(|(time, _)| modified > *time) {
             self.warnings.push(format!(
                 "{path} has changed since {moment}, according to its mtime, so its text is \
-                 not shown: build and record again."
+                 not shown: {} again.",
+                if self.is_compiled {
+                    "build and record"
+                } else {
+                    "record"
+                }
             ));
             return None;
         }

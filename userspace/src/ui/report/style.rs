@@ -99,7 +99,7 @@ impl Style {
             Kind::Everything | Kind::Process => self.bold(text),
             Kind::Kernel => self.paint(33, text),
             Kind::Jit => self.paint(32, text),
-            Kind::Python => self.paint(35, text),
+            Kind::Runtime(_) => self.paint(35, text),
             Kind::Placeholder => self.dim(text),
             Kind::Sleeping | Kind::Preempted | Kind::Disk => self.paint(36, text),
         }

@@ -17,12 +17,12 @@ const MS: u64 = 1_000_000;
 pub fn add_stack(builder: &mut Builder, program: &str, frames: &str) -> StackId {
     frames.split(';').fold(EMPTY_STACK, |parent, frame| {
         let (name, mut file) = match frame.split_once(':') {
-            Some(("k", name)) => (name, File::new(FileKind::Kernel, "[kernel]")),
-            Some(("c", name)) => (name, File::new(FileKind::Elf, "/lib/libc.so.6")),
-            Some(("?", name)) => (name, File::new(FileKind::Elf, "libz.so")),
+            Some(("k", name)) => (name, File::new(FileKind::KERNEL, "[kernel]")),
+            Some(("c", name)) => (name, File::new(FileKind::ELF, "/lib/libc.so.6")),
+            Some(("?", name)) => (name, File::new(FileKind::ELF, "libz.so")),
             _ if frame.starts_with('[') => (frame, File::new(FileKind::Pseudo, frame)),
             _ if frame.starts_with('/') => (frame, File::new(FileKind::Data, frame)),
-            _ => (frame, File::new(FileKind::Elf, program)),
+            _ => (frame, File::new(FileKind::ELF, program)),
         };
         let has_symbol = !frame.starts_with("?:");
         if !has_symbol {
@@ -61,10 +61,9 @@ fn profile(events: &[(&str, Unit)], samples: &[(u8, &str, u64, u64)]) -> Profile
             ..Sample::new(thread, stack)
         });
     }
-    let event = |&(name, unit): &(&str, Unit)| EventKind {
-        name: Name::new(name),
-        unit,
-        period_ns: (unit == Unit::Samples).then_some(1_000_000),
+    let event = |&(name, unit): &(&str, Unit)| match name {
+        "off-cpu" => EventKind::interval(name),
+        _ => EventKind::count(name, unit, (unit == Unit::Samples).then_some(1_000_000)),
     };
     builder.profile.info.events = events.iter().map(event).collect();
     builder.profile.info.backend = Name::new("module");

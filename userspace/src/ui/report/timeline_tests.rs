@@ -21,19 +21,14 @@ pub struct Recording(pub Builder);
 
 impl Recording {
     pub fn new() -> Self {
-        let event = |name, unit, period_ns| EventKind {
-            name: Name::new(name),
-            unit,
-            period_ns,
-        };
         let mut builder = Builder::default();
         let info = &mut builder.profile.info;
         info.backend = Name::new("module");
         info.duration = 3 * SECOND;
         info.started = 1_700_000_000;
         info.events = vec![
-            event("cpu", Unit::Samples, Some(1_000_000)),
-            event("off-cpu", Unit::Microseconds, None),
+            EventKind::count("cpu", Unit::Samples, Some(1_000_000)),
+            EventKind::interval("off-cpu"),
         ];
         Self(builder)
     }

@@ -13,6 +13,7 @@ use super::table::NumberColumns;
 use super::{Report, call_path};
 use crate::analysis::{Kind, Selection, Symbol, WaitSite, wait_sites};
 use crate::profile::{FunctionId, ThreadId, Unit};
+use crate::runtimes::python::is_library;
 
 /// The number of sites listed by total time. Sites with a stall are listed in addition.
 const MAX_SITES: usize = 8;
@@ -24,7 +25,7 @@ const LABEL_COLUMNS: usize = 12;
 pub fn ensure_has_waits(selection: &Selection) -> Result<()> {
     let info = &selection.profile.info;
     ensure!(
-        info.duration > 0 && info.events.iter().any(|it| it.unit == Unit::Microseconds),
+        info.duration > 0 && info.events.iter().any(|it| it.is_interval()),
         "this profile holds no waits: record with -e wall, or -e off-cpu"
     );
     ensure!(
@@ -118,6 +119,9 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
         return "[preempted]".into();
     }
     let path = path(report, &site.functions);
+    if let Some(title) = runtime_title(report, site, width) {
+        return title;
+    }
     let application = path.iter().rposition(|symbol| symbol.is_application_code());
     let user = path.iter().rposition(|symbol| symbol.kind.is_user_space());
     let Some(innermost) = application.or(user) else {
@@ -128,6 +132,31 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
     let caller = caller.filter(|it| it.is_application_code());
     let both = caller.map(|caller| format!("{} → {name}", caller.label(width)));
     both.filter(|it| it.width() <= width).unwrap_or(name)
+}
+
+/// Names a site after the program's own innermost function in a runtime, and the library function
+/// that it waits in. Without the latter, its caller comes first.
+fn runtime_title(report: &Report, site: &WaitSite, width: usize) -> Option<String> {
+    let profile = report.selection.profile;
+    let file = |id: FunctionId| &profile.files[profile.functions[id].file];
+    let mut functions = site.functions.clone();
+    functions.retain(|&id| file(id).kind.is_runtime());
+    let innermost = functions.len().checked_sub(1)?;
+    let own = functions
+        .iter()
+        .rposition(|&id| !is_library(&file(id).name()));
+    let own = own.unwrap_or(innermost);
+    let label = |index: usize| report.call_tree.symbol(functions[index].0).label(width);
+    let first = if own < innermost {
+        Some(own)
+    } else {
+        own.checked_sub(1)
+    };
+    let both = first.map(|first| format!("{} → {}", label(first), label(innermost)));
+    Some(
+        both.filter(|it| it.width() <= width)
+            .unwrap_or_else(|| label(own)),
+    )
 }
 
 fn thread_name(report: &Report, thread: Option<ThreadId>) -> String {

@@ -165,7 +165,7 @@ impl State {
         let line = |row: &&Row| {
             let name = row.symbol.clipped_label(name_width);
             let style = match row.symbol.kind {
-                kind @ (Kind::Kernel | Kind::Jit | Kind::Python) => {
+                kind @ (Kind::Kernel | Kind::Jit | Kind::Runtime(_)) => {
                     name_style(kind, self.has_colour)
                 }
                 _ => Style::new(),

@@ -29,7 +29,7 @@ pub fn name_style(kind: Kind, has_colour: bool) -> Style {
         Kind::Everything | Kind::Process => Style::new().bold(),
         Kind::Kernel => coloured(Color::Yellow, has_colour),
         Kind::Jit => coloured(Color::Green, has_colour),
-        Kind::Python => coloured(Color::Magenta, has_colour),
+        Kind::Runtime(_) => coloured(Color::Magenta, has_colour),
         Kind::Placeholder => Style::new().dim(),
         Kind::Sleeping | Kind::Preempted | Kind::Disk => coloured(Color::Cyan, has_colour),
     }
@@ -72,7 +72,7 @@ impl DrawContext<'_> {
             Kind::User => &[208, 209, 214, 215, 216, 221, 222],
             Kind::Kernel => &[75, 111, 117, 153],
             Kind::Jit => &[114, 120, 150],
-            Kind::Python => &[79, 80, 86, 122],
+            Kind::Runtime(_) => &[79, 80, 86, 122],
             Kind::Sleeping | Kind::Preempted | Kind::Disk => &[147, 183],
             Kind::Everything | Kind::Process | Kind::Placeholder => &[250],
         };

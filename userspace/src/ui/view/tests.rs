@@ -189,7 +189,7 @@ fn the_detail_line_shows_a_long_name_in_full() {
 #[test]
 fn a_wait_fills_the_strip_for_as_long_as_it_lasts() {
     let mut profile = profile();
-    profile.info.events[0].unit = crate::profile::Unit::Microseconds;
+    profile.info.events[0] = crate::profile::EventKind::interval("off-cpu");
     profile.samples.truncate(1);
     profile.samples[0].weight = 500_000;
     let screen = TestUi::with_size(profile, 80, 24).screen();

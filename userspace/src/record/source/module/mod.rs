@@ -2,7 +2,6 @@
 //! slot, called a trace, holds one sample's frames. Its variable-size data, called the payload, is
 //! in a second ring: a stack copy, registers, a file name or Python frames.
 
-pub mod python;
 mod session;
 
 use std::ops::Range;
@@ -19,8 +18,8 @@ use super::target_scope::TargetScope;
 use super::{SourceInfo, multiplexing};
 use crate::arch::{self, Machine, RegisterSet, Registers};
 use crate::pipeline::event::{
-    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, InKernelUnwind, PythonSpan, RawSample,
-    UnwindEnd,
+    Batch, Cause, Event, EventData, FileRead, GUEST_FRAME, InKernelUnwind, RawSample, RuntimeEnd,
+    RuntimeSpan, UnwindEnd,
 };
 use crate::profile::Name;
 use crate::record::host::clock::should_defer;
@@ -251,9 +250,8 @@ impl ModuleSampler {
                 }
                 let trace = ring.area.trace(number);
                 let (pid, addresses) = (trace.pid() as u32, trace.addresses());
-                let python = (sample.flags & abi::SAMPLE_PYTHON != 0).then(|| {
-                    python::copy_frames(&ring, number, &mut batch.words, &mut self.python_code)
-                });
+                let python = (sample.flags & abi::SAMPLE_PYTHON != 0)
+                    .then(|| copy_python(&ring, number, &mut batch.words, &mut self.python_code));
                 let first_word = batch.words.len();
                 device::append_words(&mut batch.words, addresses);
                 let unwind = ring.unwind(number);
@@ -267,7 +265,7 @@ impl ModuleSampler {
                 let (python, is_intact) = match python {
                     None => {
                         let payload = has_payload.then_some(sample.payload);
-                        (PythonSpan::default(), cursor.confirm(&ring, payload))
+                        (RuntimeSpan::default(), cursor.confirm(&ring, payload))
                     }
                     // The Python data comes first in the payload ring, so it is overwritten first.
                     Some((span, payload)) => {
@@ -302,7 +300,7 @@ impl ModuleSampler {
                     }
                 };
                 let n_kernel_frames = sample.n_kernel.min(addresses.len() as u16);
-                let unwound = unwound(&unwind, addresses.len() as u16 - n_kernel_frames, python);
+                let unwound = unwound(&unwind, addresses.len() as u16 - n_kernel_frames);
                 let n_before = n_kernel_frames + unwound.n_frames;
                 let n_user_fp_frames = addresses.len() as u16 - n_before;
                 let registers = if self.unwinds {
@@ -322,6 +320,7 @@ impl ModuleSampler {
                     first_word,
                     n_kernel_frames,
                     unwound,
+                    runtime: python,
                     n_user_fp_frames,
                     n_stack_words,
                     fp_chain_truncated: sample.end == abi::END_FULL,
@@ -409,6 +408,7 @@ impl FastPath<'_> {
                     end,
                     ..InKernelUnwind::default()
                 },
+                runtime: Default::default(),
                 n_user_fp_frames,
                 n_stack_words: 0,
                 fp_chain_truncated: sample.end == abi::END_FULL,
@@ -422,9 +422,8 @@ impl FastPath<'_> {
 }
 
 #[inline(always)]
-fn unwound(unwind: &SysprofUnwind, n_user: u16, python: PythonSpan) -> InKernelUnwind {
+fn unwound(unwind: &SysprofUnwind, n_user: u16) -> InKernelUnwind {
     InKernelUnwind {
-        python,
         n_frames: unwind.n_unwound.min(n_user),
         end: match unwind.end {
             abi::UNWIND_NONE => UnwindEnd::NotTried,
@@ -455,6 +454,31 @@ fn registers(sample: &SysprofSample, n_user: u16, words: &[u64]) -> Option<Regis
         machine,
         others: RegisterSet::NONE,
     })
+}
+
+/// Appends the Python frames of sample `number` to `words`, and puts its code objects' metadata in
+/// `descriptions`. Also returns the payload's position, so the caller can check for an overwrite.
+#[inline(never)]
+fn copy_python(
+    ring: &Ring<'_>,
+    number: u64,
+    words: &mut Vec<u64>,
+    descriptions: &mut Vec<u64>,
+) -> (RuntimeSpan, u64) {
+    let header = ring.python(number);
+    let payload = ring.payload(header.payload, header.bytes());
+    let frame_words = 2 * usize::from(header.n_frames);
+    let (frames, code_words) = payload.split_at_checked(frame_words).unwrap_or_default();
+    let first_word = words.len() as u32;
+    device::append_words(words, frames);
+    descriptions.clear();
+    device::append_words(descriptions, code_words);
+    let span = RuntimeSpan {
+        first_word,
+        n_frames: (frames.len() / 2) as u16,
+        end: RuntimeEnd::of_python(header.end),
+    };
+    (span, header.payload)
 }
 
 /// Appends a trace's stack copy and registers to `words`, and stores its file name in `name`.

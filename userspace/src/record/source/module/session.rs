@@ -5,7 +5,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Result, anyhow, bail};
 use sysprof_abi::python::MIN_PYTHON_PAYLOAD_BYTES;
-use sysprof_abi::python_walk::WORKSPACE_WORDS;
+use sysprof_abi::runtimes::python::WORKSPACE_WORDS;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 
 use crate::record::host::clock::SECOND;

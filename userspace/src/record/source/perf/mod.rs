@@ -7,6 +7,8 @@ mod ring_size;
 pub mod rings;
 pub mod wakers;
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use capabilities::{MAX_RATE, PerfCapabilities, must_exclude_guests};
 use ring_size::{MAX_STACK_BYTES, RingSize};
@@ -34,6 +36,8 @@ struct SampledEvent {
 
 pub struct PerfSampler {
     pub rings: PerfRings,
+    /// The time in which samples at the expected rate fill half of a ring.
+    pub half_fill_time: Duration,
     events: Vec<SampledEvent>,
     /// Set if idle CPUs are sampled, to separate IRQ and softirq work from idle time.
     irq_code: Option<IrqEntryCode>,
@@ -109,6 +113,7 @@ impl PerfSampler {
         }
         let sampler = Self {
             rings,
+            half_fill_time: size.fill_time() / 2,
             events,
             irq_code,
         };
@@ -178,6 +183,7 @@ impl PerfSampler {
                 if should_defer(sample.time, until) {
                     return false;
                 }
+                ring.n_samples += 1;
                 // The idle task, or a task outside this pid namespace.
                 if sample.pid == 0 {
                     let is_irq_work = |code: &IrqEntryCode| code.is_in_callchain(sample.chain());

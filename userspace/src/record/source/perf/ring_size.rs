@@ -4,6 +4,7 @@
 //! large samples overruns before the drain thread wakes up, so the two sizes shrink together.
 
 use std::io;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -115,6 +116,12 @@ impl RingSize {
         }
         let whole_kilobytes = (max_record / 1024 * 1024) as u32;
         whole_kilobytes.max(MIN_STACK_BYTES).min(self.wanted_stack)
+    }
+
+    /// Returns the time in which samples fill a ring.
+    pub fn fill_time(&self) -> Duration {
+        let samples = self.bytes / record_bytes(self.stack_bytes());
+        Duration::from_micros(samples as u64 * 1_000_000 / self.rate.max(1))
     }
 
     pub fn note_shortage(&self, setup: &mut Setup) {

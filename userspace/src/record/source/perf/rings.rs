@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::{ENODEV, ENOENT, ESRCH};
 use nix::poll::PollFlags;
+use nix::sys::signal::Signal;
 use rustc_hash::FxHashMap;
 
 use super::capabilities::CorePmu;
@@ -56,11 +57,17 @@ pub struct CpuRing {
     pub has_backlog: bool,
     /// Samples delivered since the counters' lost counts were last read.
     pub samples_since_read: u64,
+    /// All samples drained so far, including the idle task's.
+    pub n_samples: u64,
+    /// Whether each sample sends a signal. It also wakes any `poll`, so the ring is not polled.
+    pub is_signalling: bool,
     /// Whether the counters were disabled after a hotplug. The ring is kept until it is drained.
     pub is_draining: bool,
     /// Only used to locate a record's timestamp, which is at the same offset for all counters.
     layout: RecordLayout,
     counters: Vec<Counter>,
+    /// The index of each counter's attr.
+    attr_indices: Vec<u8>,
     /// Index of the counter to poll. Earlier ones have hung up because their threads exited.
     poll_index: usize,
     /// Dummy software counters. They are never multiplexed, so they measure the targets' run time.
@@ -127,13 +134,14 @@ impl PerfRings {
 
     /// Returns one fd to poll for each ring that can still receive records.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        (self.rings.iter()).filter_map(|ring| Some(ring.counters.get(ring.poll_index)?.as_fd()))
+        let polled = self.rings.iter().filter(|ring| ring.is_polled());
+        polled.map(|ring| ring.counters[ring.poll_index].as_fd())
     }
 
     /// Consumes one `revents` per fd of [`Self::fds`]. After `POLLHUP`, polls the next counter.
     pub fn handle_poll(&mut self, revents: &mut impl Iterator<Item = PollFlags>) {
         let rings = self.rings.iter_mut();
-        for ring in rings.filter(|ring| ring.poll_index < ring.counters.len()) {
+        for ring in rings.filter(|ring| ring.is_polled()) {
             let flags = revents.next().unwrap_or(PollFlags::empty());
             if flags.contains(PollFlags::POLLHUP) {
                 ring.poll_index += 1;
@@ -228,6 +236,19 @@ impl CpuRing {
         if self.ring.unread_bytes() > 0 {
             self.may_have_overrun = self.has_backlog || self.ring.is_half_full();
         }
+    }
+
+    fn is_polled(&self) -> bool {
+        self.poll_index < self.counters.len() && !self.is_signalling
+    }
+
+    /// Makes each sample signal one of our threads, or none. `signal_of` takes an attr's index.
+    pub fn signal_samples(&mut self, tid: Option<u32>, signal_of: impl Fn(u8) -> Signal) {
+        for (counter, &index) in self.counters.iter().zip(&self.attr_indices) {
+            // This fails only for lack of memory, and the reads are then refused.
+            let _ = counter.signal_overflows(tid.map(|tid| (tid, signal_of(index))));
+        }
+        self.is_signalling = tid.is_some();
     }
 
     fn has_counter(&self, index: usize) -> bool {
@@ -328,6 +349,7 @@ impl RingConfig {
     /// Opens one CPU's counters and ring. Returns `None` if no counter applies to that CPU.
     fn open_on(&self, cpu: u16) -> Result<Option<CpuRing>, OpenError> {
         let mut counters: Vec<Counter> = Vec::new();
+        let mut attr_indices = Vec::new();
         let mut baselines = Vec::new();
         let mut ids = FxHashMap::default();
         let mut ring = None;
@@ -345,6 +367,7 @@ impl RingConfig {
                     None => ring = Some(counter.map(self.ring_bytes).map_err(OpenError::Mmap)?),
                 }
                 ids.insert(counter.read().map_err(failed)?.id, index as u8);
+                attr_indices.push(index as u8);
                 counters.push(counter);
             }
             if let Some(hardware) = self.attrs.iter().find(|attr| is_hardware(attr.type_)) {
@@ -364,10 +387,13 @@ impl RingConfig {
             reported_losses: 0,
             may_have_overrun: false,
             counters,
+            attr_indices,
             poll_index: 0,
             baselines,
             has_backlog: false,
             samples_since_read: 0,
+            n_samples: 0,
+            is_signalling: false,
             is_draining: false,
             layout: RecordLayout {
                 sample_type: self.attrs[0].sample_type,

@@ -17,7 +17,7 @@ use crate::code::image::{
 };
 use crate::pipeline::event::{Backing, Mapping};
 use crate::pipeline::perf_record::MapEntry;
-use crate::profile::{FileIdentity, SymbolStatus};
+use crate::profile::{FileStamp, SymbolStatus};
 use crate::record::host::{clock, procfs};
 
 /// Key of the image cache: a device and an inode number.
@@ -268,7 +268,7 @@ fn open(tid: u32, time: Option<u64>, entry: &MapEntry, path: &Path) -> Result<Fi
             || fstatfs(&file).is_ok_and(|it| it.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
         let is_same = metadata.ino() == entry.inode || is_by_path && is_overlay();
         // A replacement file often reuses the inode number, so check the mtime as well.
-        let mtime = FileIdentity::modified(&metadata);
+        let mtime = FileStamp::of(&metadata).modified;
         let is_newer = time.is_some_and(|time| {
             let age = clock::now().saturating_sub(time);
             let now = clock::read(ClockId::CLOCK_REALTIME);

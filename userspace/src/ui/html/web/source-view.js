@@ -215,7 +215,9 @@ export class SourceView {
       selection,
       `Source of ${profile.symbols[symbol].short}`,
       lines,
-      "The profile has no source lines for it: build with -g, or install the debug package.",
+      profile.symbols[symbol].kind === "python"
+        ? "The profile holds only this Python function's name."
+        : "The profile has no source lines for it: build with -g, or install the debug package.",
       lines.length > 0 ? [...notes, ...(code?.notes ?? [])] : [],
     );
     this.#instructions.show(

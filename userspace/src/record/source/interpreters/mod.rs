@@ -1,23 +1,33 @@
-//! Registers CPython processes with the kernel module, and copies Python frames out of its rings.
+//! Finds the processes that run CPython, for both backends, and registers them with the kernel module.
 //!
 //! Detecting an interpreter means parsing its ELF file, which must not stall the drain. The
 //! pipeline thread would do it too late: a short script may have exited before its batch arrives.
 //! So a dedicated worker thread does it. It is sent only events about unexamined files and Python
 //! processes.
 
+mod memory;
+mod reader;
+
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 use std::thread::{self, JoinHandle};
 
+pub use memory::RemoteMemory;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use reader::Process;
+pub use reader::{FrameReader, Frames};
 use rustc_hash::{FxHashMap, FxHashSet};
-use sysprof_abi::Ring;
-use sysprof_abi::python::{PYTHON_END_FULL, PYTHON_NONE, SysprofPython};
+use sysprof_abi::python::{PYTHON_NONE, SysprofPython};
 
 use crate::code::image::Image;
-use crate::code::python::Interpreter;
-use crate::pipeline::event::{Backing, Event, EventData, Mapping, PythonSpan};
-use crate::sys::device::{self, Device};
+use crate::pipeline::event::{Backing, Event, EventData, Mapping};
+use crate::record::host::procfs;
+use crate::runtimes::python::{Interpreter, apply_copy_relocations};
+use crate::sys::device::Device;
 
 /// Smaller mappings are ignored. Even a size-optimised CPython is larger, and few other files are.
 const MIN_CODE_BYTES: u64 = 1 << 20;
@@ -40,9 +50,77 @@ enum Message {
     /// The process has exited or called `exec`.
     Remove(u32),
     Session(Device),
+    /// Dropped once the earlier messages have been handled.
+    Flush(#[expect(dead_code, reason = "only its drop matters")] Sender<()>),
 }
 
-pub struct PythonWatcher {
+type Processes = FxHashMap<u32, Arc<Process>>;
+
+/// The live Python processes, shared by all threads that read their frames.
+pub struct Interpreters {
+    processes: RwLock<Processes>,
+    has_news: AtomicBool,
+    wake: EventFd,
+}
+
+impl Interpreters {
+    fn read(&self) -> RwLockReadGuard<'_, Processes> {
+        self.processes.read().expect("no writer panics")
+    }
+
+    fn write(&self) -> RwLockWriteGuard<'_, Processes> {
+        self.processes.write().expect("no writer panics")
+    }
+
+    pub fn process(&self, pid: u32) -> Option<Arc<Process>> {
+        self.read().get(&pid).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Process>> {
+        self.read().values().cloned().collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.read().is_empty()
+    }
+
+    /// Returns the fd that is readable from [`Self::wake_drain`] until [`Self::take_news`].
+    pub fn wake_fd(&self) -> BorrowedFd<'_> {
+        self.wake.as_fd()
+    }
+
+    pub fn wake_drain(&self) {
+        let _ = self.wake.write(1);
+    }
+
+    /// Returns whether a process has been added since the last call.
+    pub fn take_news(&self) -> bool {
+        let _ = self.wake.read();
+        self.has_news.swap(false, Acquire)
+    }
+
+    /// Adds a process unless it is known, and returns its layout.
+    fn add(&self, layout: SysprofPython) -> SysprofPython {
+        let denial = OnceLock::new();
+        let new = || Arc::new(Process { layout, denial });
+        let layout = self.write().entry(layout.pid).or_insert_with(new).layout;
+        self.has_news.store(true, Release);
+        self.wake_drain();
+        layout
+    }
+
+    /// Adds a forked process if its parent is known, and returns its layout.
+    fn add_child(&self, pid: u32, parent: u32) -> Option<SysprofPython> {
+        Some(self.add(SysprofPython {
+            pid,
+            salt: fastrand::u64(..),
+            ..self.process(parent)?.layout
+        }))
+    }
+}
+
+pub struct InterpreterWatcher {
+    pub interpreters: Arc<Interpreters>,
     /// `None` only during `drop`.
     worker: Option<(Sender<Message>, JoinHandle<()>)>,
     /// Keyed by the image's address, which the weak reference protects from reuse.
@@ -51,22 +129,28 @@ pub struct PythonWatcher {
     tracked_pids: FxHashSet<u32>,
 }
 
-impl PythonWatcher {
-    pub fn start(session: Device) -> Option<Self> {
+impl InterpreterWatcher {
+    pub fn start() -> Option<Self> {
+        let interpreters = Arc::new(Interpreters {
+            processes: RwLock::default(),
+            has_news: AtomicBool::new(false),
+            wake: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).ok()?,
+        });
+        let mut worker = Worker {
+            session: None,
+            interpreters: interpreters.clone(),
+        };
         let (sender, messages) = mpsc::channel();
         let work = move || {
             // Run promptly: a script's samples have no Python frames until it is registered.
             crate::sys::try_to_set_nice(-10);
-            let mut worker = Worker {
-                session,
-                layouts: FxHashMap::default(),
-            };
             for message in messages {
                 worker.handle(message);
             }
         };
         let thread = thread::Builder::new().name("sysprof-python".into());
         Some(Self {
+            interpreters,
             worker: Some((sender, thread.spawn(work).ok()?)),
             detections: FxHashMap::default(),
             tracked_pids: FxHashSet::default(),
@@ -75,6 +159,22 @@ impl PythonWatcher {
 
     pub fn set_session(&self, session: Device) {
         self.send(Message::Session(session));
+    }
+
+    /// Waits until the worker has handled all events so far.
+    pub fn flush(&self) {
+        let (sender, done) = mpsc::channel();
+        self.send(Message::Flush(sender));
+        let _ = done.recv();
+    }
+
+    /// Adds the forked processes at once, since their samples may be in the same batch.
+    pub fn add_children(&self, events: &[Event]) {
+        for event in events.iter().filter(|event| event.pid == event.tid) {
+            if let EventData::Fork { parent_pid, .. } = event.data {
+                self.interpreters.add_child(event.pid, parent_pid);
+            }
+        }
     }
 
     /// Forwards the relevant side-band events to the worker. They need not be sorted.
@@ -138,7 +238,7 @@ impl PythonWatcher {
     }
 }
 
-impl Drop for PythonWatcher {
+impl Drop for InterpreterWatcher {
     /// Joins the worker, which holds the session open.
     fn drop(&mut self) {
         if let Some((sender, thread)) = self.worker.take() {
@@ -148,10 +248,10 @@ impl Drop for PythonWatcher {
     }
 }
 
-/// The worker's state: the interpreter layout of each Python process.
 struct Worker {
-    session: Device,
-    layouts: FxHashMap<u32, SysprofPython>,
+    /// The kernel module's session, if that is the backend.
+    session: Option<Device>,
+    interpreters: Arc<Interpreters>,
 }
 
 impl Worker {
@@ -169,65 +269,48 @@ impl Worker {
                     (interpreter.as_ref()).and_then(|it| it.layout_in_process(pid, &range, offset));
                 // Keep a process's first interpreter. An extension may also load a libpython, but
                 // the executable's symbols override that library's.
-                if let Some(layout) = layout.filter(|_| !self.layouts.contains_key(&pid)) {
-                    self.add(layout);
+                if let Some(mut layout) =
+                    layout.filter(|_| self.interpreters.process(pid).is_none())
+                {
+                    if let Some((program, entry)) = program_of(pid) {
+                        apply_copy_relocations(&mut layout, &program, entry);
+                    }
+                    self.register(self.interpreters.add(layout));
                 }
             }
             Message::Fork { pid, parent } => {
-                if let Some(&layout) = self.layouts.get(&parent) {
-                    let salt = fastrand::u64(..);
-                    self.add(SysprofPython {
-                        pid,
-                        salt,
-                        ..layout
-                    });
+                if let Some(layout) = self.interpreters.add_child(pid, parent) {
+                    self.register(layout);
                 }
             }
             Message::Remove(pid) => {
-                if let Some(layout) = self.layouts.remove(&pid) {
+                let removed = self.interpreters.write().remove(&pid);
+                if let Some(process) = removed {
                     let style = PYTHON_NONE;
-                    self.register(SysprofPython { style, ..layout });
+                    self.register(SysprofPython {
+                        style,
+                        ..process.layout
+                    });
                 }
             }
             Message::Session(session) => {
-                self.session = session;
-                self.layouts
-                    .values()
-                    .for_each(|&layout| self.register(layout));
+                self.session = Some(session);
+                for process in self.interpreters.all() {
+                    self.register(process.layout);
+                }
             }
+            Message::Flush(_) => {}
         }
-    }
-
-    fn add(&mut self, layout: SysprofPython) {
-        self.layouts.insert(layout.pid, layout);
-        self.register(layout);
     }
 
     fn register(&self, layout: SysprofPython) {
         // If the module's table is full, the process just keeps its native stacks.
-        let _ = self.session.set_python(layout);
+        let _ = self.session.as_ref().map(|it| it.set_python(layout));
     }
 }
 
-/// Appends the Python frames of sample `number` to `words`, and puts its code objects' metadata in
-/// `descriptions`. Also returns the payload's position, so the caller can check for an overwrite.
-#[inline(never)]
-pub fn copy_frames(
-    ring: &Ring<'_>,
-    number: u64,
-    words: &mut Vec<u64>,
-    descriptions: &mut Vec<u64>,
-) -> (PythonSpan, u64) {
-    let header = ring.python(number);
-    let payload = ring.payload(header.payload, header.bytes());
-    let frame_words = 2 * usize::from(header.n_frames);
-    let (frames, code_words) = payload.split_at_checked(frame_words).unwrap_or_default();
-    device::append_words(words, frames);
-    descriptions.clear();
-    device::append_words(descriptions, code_words);
-    let span = PythonSpan {
-        n_frames: (frames.len() / 2) as u16,
-        is_truncated: header.end == PYTHON_END_FULL,
-    };
-    (span, header.payload)
+/// Returns a process's executable, and the run-time address of its entry point.
+fn program_of(pid: u32) -> Option<(Image, u64)> {
+    let program = Image::recorded(format!("/proc/{pid}/exe").into(), Vec::new(), None);
+    Some((program, procfs::entry_point(pid)?))
 }

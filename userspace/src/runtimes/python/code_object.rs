@@ -1,4 +1,4 @@
-//! Decodes the snapshots of Python code objects that the kernel module sends with samples.
+//! Decodes the snapshots of Python code objects that the frame walker sends with samples.
 
 use sysprof_abi::python::{PYTHON_FRAME_OBJECTS, SysprofPythonCode};
 

@@ -4,7 +4,8 @@
 //! allocation. Their time becomes the Python function's self time. Built-in functions and methods,
 //! the garbage collector, the compiler and all code outside the interpreter's binary stay visible.
 
-use crate::profile::{Function, Profile, python};
+use super::interpreter::EVAL_LOOP;
+use crate::profile::{FileId, Function, LocationId, Profile};
 
 /// Name prefixes of internal functions. This lists what to hide, not what to keep, because a
 /// program that embeds Python has its own functions in the same binary.
@@ -63,10 +64,72 @@ fn is_internal(name: &str) -> bool {
     has_prefix(INTERNAL) && !has_prefix(NOT_INTERNAL)
 }
 
+/// Returns whether a source file belongs to the standard library or to an installed package.
+pub fn is_library(path: &str) -> bool {
+    [
+        "/lib/python3",
+        "/lib64/python3",
+        "/site-packages/",
+        "<frozen ",
+    ]
+    .iter()
+    .any(|part| path.contains(part))
+}
+
+/// A binary whose eval loop appears in sampled stacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SeenInterpreter {
+    pub file: FileId,
+    /// Approximate number of stacks that include the eval loop.
+    pub stacks: usize,
+    pub has_python_frames: bool,
+}
+
+/// Finds the Python interpreters in a symbolized profile.
+pub fn interpreters(profile: &Profile) -> Vec<SeenInterpreter> {
+    let mut found: Vec<SeenInterpreter> = Vec::new();
+    if !profile.functions.iter().any(|it| &*it.name == EVAL_LOOP) {
+        return found;
+    }
+    let function_at = |id: LocationId| {
+        let frame = profile.locations[id].frames.first()?;
+        Some(&profile.functions[frame.function])
+    };
+    let eval_file = |id| Some(function_at(id).filter(|it| &*it.name == EVAL_LOOP)?.file);
+    let is_python = |id| function_at(id).is_some_and(|it| profile.files[it.file].kind.is_runtime());
+    for node in &profile.stacks {
+        let Some(caller) = profile.stacks.get(node.parent.index()) else {
+            continue;
+        };
+        // Check both directions: Python frames that were read from memory are callees of the eval loop,
+        // whereas perf trampolines are its callers.
+        for (one, other) in [
+            (node.location, caller.location),
+            (caller.location, node.location),
+        ] {
+            let Some(file) = eval_file(one) else {
+                continue;
+            };
+            let index = found.iter().position(|it| it.file == file);
+            let index = index.unwrap_or_else(|| {
+                found.push(SeenInterpreter {
+                    file,
+                    stacks: 0,
+                    has_python_frames: false,
+                });
+                found.len() - 1
+            });
+            found[index].stacks += 1;
+            found[index].has_python_frames |= is_python(other);
+        }
+    }
+    found
+}
+
 /// Returns, per function, whether it is internal to an interpreter for which Python frames were
 /// recorded.
 pub fn internal_functions(profile: &Profile) -> Vec<bool> {
-    let mut interpreters = python::interpreters(profile);
+    let mut interpreters = interpreters(profile);
     interpreters.retain(|interpreter| interpreter.has_python_frames);
     let is_hidden = |function: &Function| {
         if !interpreters.iter().any(|it| it.file == function.file) {
@@ -87,7 +150,7 @@ pub fn internal_functions(profile: &Profile) -> Vec<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{Builder, EMPTY_STACK, File, FileKind, Name};
+    use crate::profile::{Builder, EMPTY_STACK, File, FileKind, Language, Name};
 
     /// Returns the visible frames. A name with `+` is unsymbolized, and one with `(` is Python.
     fn shown(interpreter: &str, stack: &[&str]) -> Vec<String> {
@@ -95,9 +158,11 @@ mod tests {
         let mut parent = EMPTY_STACK;
         for &name in stack {
             let file = match name {
-                _ if name.contains('(') => python::source_file("a.py"),
-                "PyArray_Dot" => File::new(FileKind::Elf, "numpy.so"),
-                _ => File::new(FileKind::Elf, interpreter),
+                _ if name.contains('(') => {
+                    File::new(FileKind::runtime(Language::Python, ""), "a.py")
+                }
+                "PyArray_Dot" => File::new(FileKind::ELF, "numpy.so"),
+                _ => File::new(FileKind::ELF, interpreter),
             };
             let function = Function {
                 name: Name::new(name),
@@ -118,7 +183,7 @@ mod tests {
     fn internal_frames_are_hidden_and_builtins_kept() {
         let stack = [
             "main",
-            python::EVAL_LOOP,
+            EVAL_LOOP,
             "f (a.py)",
             "cfunction_call",
             "builtin_sorted",
@@ -133,7 +198,7 @@ mod tests {
 
     #[test]
     fn nothing_is_hidden_without_python_frames() {
-        let stack = ["main", python::EVAL_LOOP, "x+0x10"];
+        let stack = ["main", EVAL_LOOP, "x+0x10"];
         assert_eq!(shown("python3.9", &stack), stack);
     }
 }

@@ -1,5 +1,5 @@
 //! Detects CPython in an executable or library, even if renamed or stripped, and determines the
-//! struct layout that the kernel module needs to walk its frames.
+//! struct layout that is needed to walk its frames.
 
 use std::fmt;
 use std::ops::Range;
@@ -10,8 +10,10 @@ use sysprof_abi::python::{self as abi, SysprofPython};
 use super::layouts::{LAYOUTS, Offset};
 use crate::code::address::ElfAddress;
 use crate::code::image::{Elf, Image};
-use crate::profile::python::EVAL_LOOP;
 
+/// CPython's bytecode interpreter loop.
+pub const EVAL_LOOP: &str = "_PyEval_EvalFrameDefault";
+const HANDLER_PREFIX: &str = "_TAIL_CALL_";
 /// Since 3.10, `_PyRuntime` has its own section so that tools can find it.
 const RUNTIME_SECTION: &str = ".PyRuntime";
 /// `_Py_DebugOffsets` starts with this cookie, the version and a free-threaded flag.
@@ -20,12 +22,11 @@ const FREE_THREADED_OFFSET: usize = 16;
 /// A real eval loop is about 60 kB.
 const MAX_EVAL_BYTES: u64 = 4 << 20;
 
-/// An interpreter whose frames the kernel module can walk.
+/// An interpreter whose frames can be walked.
 #[derive(Clone, Debug)]
 pub struct Interpreter {
     /// Holds ELF addresses, not yet relocated for a process.
     layout: SysprofPython,
-    minor_version: u8,
     eval_loop: Range<u64>,
     eval_offset: u64,
 }
@@ -36,7 +37,6 @@ pub enum Unsupported {
     NoRuntime,
     /// Holds the minor version.
     TooNew(u8),
-    FreeThreaded,
     Not64Bit,
     NoSymbols,
     /// `_Py_DebugOffsets` does not match the layout expected for its version.
@@ -46,7 +46,16 @@ pub enum Unsupported {
 /// The file offset ranges of the eval loop, the C function that executes Python bytecode.
 pub struct EvalLoop {
     pub start: u64,
-    parts: Vec<Range<u64>>,
+    parts: Vec<(Range<u64>, EvalPart)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EvalPart {
+    /// [`EVAL_LOOP`] itself.
+    Function,
+    /// In a tail-calling build, the function for one opcode. Each jumps to the next, so a call of
+    /// the eval loop has one on the stack. Its caller is [`EVAL_LOOP`], unless that was inlined.
+    Handler,
 }
 
 #[derive(Default)]
@@ -101,9 +110,7 @@ impl Interpreter {
         };
         let debug_offset = |at: usize| word_at(elf, runtime.wrapping_add(at as u64));
         let has_debug_offsets = debug_offset(0) == Some(DEBUG_OFFSETS_COOKIE);
-        if has_debug_offsets && debug_offset(FREE_THREADED_OFFSET) != Some(0) {
-            return Err(Unsupported::FreeThreaded);
-        }
+        let is_free_threaded = has_debug_offsets && debug_offset(FREE_THREADED_OFFSET) != Some(0);
         let version = if has_debug_offsets {
             debug_offset(8)
         } else {
@@ -136,23 +143,28 @@ impl Interpreter {
                     .ok_or(Unsupported::BadOffsets)?,
             };
         }
+        // A string that is not ASCII has two more words in its header, or three up to 3.11.
+        let wide_header = if minor < 12 { 24 } else { 16 };
+        let ascii_text = layout.offsets[abi::Field::AsciiText as usize];
+        layout.offsets[abi::Field::WideText as usize] = ascii_text.saturating_add(wide_header);
+        if is_free_threaded {
+            layout.flags |= abi::PYTHON_LONG_HEADER;
+        }
+        if is_free_threaded && minor >= 14 {
+            layout.flags |= abi::PYTHON_INTERNED_BYTE;
+        }
         if !layout.is_valid() {
             return Err(Unsupported::BadOffsets);
         }
         let eval_offset = ElfAddress(eval_loop.start).to_offset(&elf.segments);
         Ok(Self {
             layout,
-            minor_version: minor,
             eval_offset: eval_offset.ok_or(Unsupported::NoSymbols)?.0,
             eval_loop,
         })
     }
 
-    pub fn has_trampolines(&self) -> bool {
-        self.minor_version >= 12
-    }
-
-    /// Returns the layout for the kernel module, relocated for a process whose address range
+    /// Returns the layout, relocated for a process whose address range
     /// `mapped` starts at file offset `offset`. `None` unless that range has the eval loop.
     pub fn layout_in_process(
         &self,
@@ -173,12 +185,30 @@ impl Interpreter {
 
     /// Returns the eval loop's code, including the cold parts that the compiler split off.
     pub fn eval_loop(&self, image: &Image) -> EvalLoop {
-        let mut parts = self.cold_parts(image).unwrap_or_default();
-        parts.push(self.eval_loop.clone());
-        let segments = image.elf().map_or(&[][..], |elf| &elf.segments);
-        let in_file = |part: Range<u64>| {
-            let start = ElfAddress(part.start).to_offset(segments)?.0;
-            Some(start..start.saturating_add(part.end.saturating_sub(part.start)))
+        let mut functions = self.cold_parts(image).unwrap_or_default();
+        functions.push(self.eval_loop.clone());
+        let mut parts: Vec<_> = functions
+            .into_iter()
+            .map(|it| (it, EvalPart::Function))
+            .collect();
+        let elf = image.elf().ok();
+        if let Some(elf) = elf {
+            elf.symbols(".symtab", |symbol| {
+                let code = symbol.address..symbol.address.saturating_add(symbol.size);
+                if symbol.name.starts_with(HANDLER_PREFIX.as_bytes()) {
+                    parts.push((code, EvalPart::Handler));
+                } else if symbol.name.starts_with(EVAL_LOOP.as_bytes()) {
+                    // BOLT splits it into `.warm` and `.cold` parts.
+                    parts.push((code, EvalPart::Function));
+                }
+            });
+        }
+        let in_file = |(code, part): (Range<u64>, EvalPart)| {
+            let start = ElfAddress(code.start).to_offset(&elf?.segments)?.0;
+            Some((
+                start..start.saturating_add(code.end.saturating_sub(code.start)),
+                part,
+            ))
         };
         EvalLoop {
             start: self.eval_offset,
@@ -211,9 +241,25 @@ impl Interpreter {
 }
 
 impl EvalLoop {
-    pub fn contains(&self, offset: u64) -> bool {
-        self.parts.iter().any(|part| part.contains(&offset))
+    pub fn part_at(&self, offset: u64) -> Option<EvalPart> {
+        let found = self.parts.iter().find(|(code, _)| code.contains(&offset));
+        found.map(|&(_, part)| part)
     }
+}
+
+/// Points `layout` at the variables of libpython that the dynamic linker moved into `program`,
+/// because that refers to them directly. `entry` is the run-time address of its entry point.
+pub fn apply_copy_relocations(layout: &mut SysprofPython, program: &Image, entry: u64) {
+    let Ok(elf) = program.elf() else {
+        return;
+    };
+    let bias = entry.wrapping_sub(elf.entry);
+    elf.symbols(".dynsym", |symbol| match symbol.name {
+        _ if symbol.address == 0 => {}
+        b"PyCode_Type" => layout.code_type = symbol.address.wrapping_add(bias),
+        b"_PyRuntime" => layout.runtime = symbol.address.wrapping_add(bias),
+        _ => {}
+    });
 }
 
 impl fmt::Display for Unsupported {
@@ -221,7 +267,6 @@ impl fmt::Display for Unsupported {
         match self {
             Self::NoRuntime => write!(f, "is older than Python 3.10"),
             Self::TooNew(minor) => write!(f, "is Python 3.{minor}, which is too new"),
-            Self::FreeThreaded => write!(f, "is a free-threaded build"),
             Self::Not64Bit => write!(f, "is a 32-bit build"),
             Self::NoSymbols => write!(f, "has none of Python's symbols"),
             Self::BadOffsets => write!(f, "is a build whose layout is not known"),

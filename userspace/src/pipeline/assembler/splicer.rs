@@ -1,4 +1,4 @@
-//! Splices the Python frames that the kernel module walked into a sample's native frames.
+//! Splices the Python frames into a sample's native frames.
 //!
 //! ```text
 //! native   main  ..  eval            sorted  ..  eval       PyLong_Add
@@ -7,25 +7,27 @@
 //!
 //! The eval loop is the C function that executes bytecode. Each call of it runs a group of Python
 //! frames, whose outermost is flagged as the entry frame. Calls and groups are paired innermost
-//! first, since either stack may be truncated.
+//! first, since either stack may be truncated. If the Python frames are unknown, one pseudo-frame
+//! says so.
 
 use std::convert::identity;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use sysprof_abi::python::{PYTHON_DESCRIPTION_NS, PYTHON_IS_ENTRY, PYTHON_NO_CODE};
 
 use super::stacks::Stacks;
 use crate::code::cache::CodeCache;
-use crate::code::python::{CodeObject, EvalLoop, Interpreter};
 use crate::code::symbols::CodeSource;
-use crate::pipeline::event::PythonFrames;
+use crate::pipeline::event::RuntimeEnd;
 use crate::pipeline::unwinder::UserFrames;
 use crate::profile::{
-    EMPTY_STACK, FileId, FileKind, LocationId, StackCursor, StackId, TRUNCATED, UNKNOWN,
-    UnwindStatus, python,
+    EMPTY_STACK, File, FileId, FileKind, Language, LocationId, ReadFailure, StackCursor, StackId,
+    TRUNCATED, UNKNOWN, UnwindStatus,
 };
+use crate::runtimes::python::{CodeObject, EvalLoop, EvalPart, Interpreter};
 
-/// Lifetime of a cached code object. The kernel module resends one that is in use much sooner.
+/// Lifetime of a cached code object. The walker resends one that is in use much sooner.
 const CODE_EXPIRY_NS: u64 = 8 * PYTHON_DESCRIPTION_NS;
 /// Limit on cached locations. Each process has its own code object keys, so they keep growing.
 const MAX_LOCATIONS: usize = 1 << 18;
@@ -47,7 +49,14 @@ enum FrameRole {
     Other,
     Jit,
     /// Holds the location of the eval loop's first instruction.
-    EvalLoop(LocationId),
+    EvalLoop(LocationId, EvalPart),
+}
+
+/// Innermost first: a code object's key, then the bytecode offset with flags.
+type PythonFrames = [[u64; 2]];
+
+fn is_entry(frame: &[u64; 2]) -> bool {
+    frame[1] & PYTHON_IS_ENTRY != 0
 }
 
 #[derive(Default)]
@@ -60,6 +69,8 @@ pub struct Splicer {
     /// Indexed by [`LocationId`].
     roles: Vec<FrameRole>,
     eval_loops: FxHashMap<FileId, Option<EvalLoop>>,
+    /// The sample's eval loop calls, outermost first, as indices of their native frames.
+    calls: Vec<Range<usize>>,
     /// The stack being built, innermost first.
     frames: Vec<LocationId>,
 }
@@ -84,8 +95,9 @@ impl PythonThread {
 }
 
 impl Splicer {
-    /// Adds code objects from the kernel module, and expires unused ones.
+    /// Adds described code objects, and expires unused ones.
     pub fn add_code_objects(&mut self, mut words: &[u64], now: u64) {
+        let now = now.max(self.last_sweep);
         while let Some(code) = CodeObject::parse_next(&mut words) {
             self.code_objects.insert(code.key, (code, now));
         }
@@ -113,7 +125,7 @@ impl Splicer {
         cache: &CodeCache,
         thread: &mut PythonThread,
         native: &UserFrames<'_>,
-        python: PythonFrames<'_>,
+        (python, mut end): (&PythonFrames, RuntimeEnd),
     ) -> (StackId, UnwindStatus) {
         let callers = &mut thread.callers;
         callers.truncate(native.shared_depth);
@@ -123,9 +135,19 @@ impl Splicer {
             Some(site) => stacks.location(cache, site),
             None => stacks.pseudo_frame(UNKNOWN),
         });
-        self.splice(stacks, cache, callers, python);
+        self.find_calls(stacks, cache, callers);
+        let is_complete = native.status == UnwindStatus::Complete;
+        if end == RuntimeEnd::Outermost && !self.fits(stacks, callers, is_complete, python) {
+            end = RuntimeEnd::Unknown(ReadFailure::Inconsistent);
+        }
+        let is_too_deep = end == RuntimeEnd::TooDeep;
+        match end {
+            RuntimeEnd::NotTried => self.frames.extend(callers.iter().rev()),
+            RuntimeEnd::Unknown(cause) => self.mark_unknown(stacks, callers, cause),
+            _ => self.splice(stacks, callers, python, is_too_deep),
+        }
         callers.pop();
-        if python.is_truncated || native.is_truncated() {
+        if is_too_deep || native.is_truncated() {
             self.frames.push(stacks.pseudo_frame(TRUNCATED));
         }
 
@@ -138,7 +160,7 @@ impl Splicer {
         thread
             .cursor
             .descend(&mut stacks.builder, changed, identity);
-        let status = if python.is_truncated {
+        let status = if is_too_deep {
             UnwindStatus::TooDeep
         } else {
             native.status
@@ -146,62 +168,121 @@ impl Splicer {
         (thread.cursor.stack(), status)
     }
 
-    /// Fills `self.frames`. `native` is outermost first.
+    /// Fills `self.calls`. Here and below, `native` is outermost first.
+    fn find_calls(&mut self, stacks: &mut Stacks, cache: &CodeCache, native: &[LocationId]) {
+        self.calls.clear();
+        let mut caller = FrameRole::Other;
+        for (index, &location) in native.iter().enumerate() {
+            let role = self.role(stacks, cache, location);
+            match (caller, role, self.calls.last_mut()) {
+                (
+                    FrameRole::EvalLoop(_, EvalPart::Function),
+                    FrameRole::EvalLoop(_, EvalPart::Handler),
+                    Some(call),
+                ) => call.end += 1,
+                (_, FrameRole::EvalLoop(..), _) => self.calls.push(index..index + 1),
+                _ => {}
+            }
+            caller = role;
+        }
+    }
+
+    /// Returns whether Python frames that end in null fit the native stack. They do not if the
+    /// interpreter was halfway through linking or unlinking a frame.
+    fn fits(
+        &self,
+        stacks: &Stacks,
+        native: &[LocationId],
+        is_complete: bool,
+        python: &PythonFrames,
+    ) -> bool {
+        let Some(outermost) = python.last().filter(|it| is_entry(it)) else {
+            return false;
+        };
+        let n_groups = python.iter().filter(|it| is_entry(it)).count();
+        let Some(n_unpaired) = self.calls.len().checked_sub(n_groups) else {
+            return !is_complete;
+        };
+        // Up to 3.11 a generator that is being unlinked looks like an outermost frame. Real ones
+        // leave calls unpaired only if an extension such as greenlet started another frame list.
+        if n_unpaired == 0 || outermost[1] & PYTHON_NO_CODE != 0 {
+            return true;
+        }
+        let file_of = |&id: &LocationId| stacks.builder.profile.locations[id].file;
+        let last_call = self.calls[self.calls.len() - 1].start;
+        let mut between = native[self.calls[0].start..last_call].iter().map(file_of);
+        let is_greenlet = |file: FileId| {
+            stacks.builder.profile.files[file]
+                .short_name()
+                .contains("greenlet")
+        };
+        n_unpaired == 1 && self.is_in_prologue(native, n_groups) && python.len() > 1
+            || between.any(is_greenlet)
+    }
+
+    /// Returns whether the innermost call has no Python frames yet, or none left.
+    fn is_in_prologue(&self, native: &[LocationId], n_groups: usize) -> bool {
+        self.calls.len() == n_groups + 1
+            && native.len() - self.calls[n_groups].end <= MAX_PROLOGUE_DEPTH
+    }
+
+    /// Returns whether a call came through a perf trampoline, which names its Python function.
+    fn has_trampoline(&self, native: &[LocationId], call: &Range<usize>) -> bool {
+        (native[..call.start].last()).is_some_and(|it| self.roles[it.index()] == FrameRole::Jit)
+    }
+
+    /// Fills `self.frames` with the native frames, and a pseudo-frame in the innermost call.
+    #[cold]
+    fn mark_unknown(&mut self, stacks: &mut Stacks, native: &[LocationId], cause: ReadFailure) {
+        self.frames.extend(native.iter().rev());
+        if let Some(call) = self
+            .calls
+            .last()
+            .filter(|it| !self.has_trampoline(native, it))
+        {
+            let frame = stacks.pseudo_frame(Language::Python.unknown_frames());
+            self.frames.insert(native.len() - call.end, frame);
+            *stacks
+                .builder
+                .profile
+                .info
+                .failed_reads
+                .entry(cause)
+                .or_default() += 1;
+        }
+    }
+
+    /// Fills `self.frames` with the native and Python frames.
     fn splice(
         &mut self,
         stacks: &mut Stacks,
-        cache: &CodeCache,
         native: &[LocationId],
-        python: PythonFrames<'_>,
+        python: &PythonFrames,
+        is_too_deep: bool,
     ) {
-        self.frames.clear();
-        if python.frames.is_empty() {
-            return self.frames.extend(native.iter().rev());
+        let n_groups = python.iter().filter(|it| is_entry(it)).count();
+        if !is_too_deep && self.is_in_prologue(native, n_groups) {
+            self.calls.pop();
         }
-        let mut n_calls = 0;
-        let mut innermost_call = 0;
-        for (index, &location) in native.iter().enumerate() {
-            if matches!(self.role(stacks, cache, location), FrameRole::EvalLoop(_)) {
-                n_calls += 1;
-                innermost_call = index;
+        let mut groups = python.split_inclusive(is_entry).peekable();
+        let mut n_left = native.len();
+        while groups.peek().is_some()
+            && let Some(call) = self.calls.pop()
+        {
+            self.frames.extend(native[call.end..n_left].iter().rev());
+            self.add_python(stacks, groups.next().unwrap_or_default());
+            if is_too_deep && groups.peek().is_none() {
+                // More native frames would hide that Python frames are missing here.
+                return;
             }
-        }
-        let is_entry = |frame: &[u64; 2]| frame[1] & PYTHON_IS_ENTRY != 0;
-        let n_groups = python.frames.iter().filter(|it| is_entry(it)).count();
-        // An eval loop call in its prologue or epilogue has no Python frames yet, or none left.
-        let is_in_prologue = n_calls == n_groups + 1
-            && !python.is_truncated
-            && native.len() - 1 - innermost_call <= MAX_PROLOGUE_DEPTH;
-        let paired = if is_in_prologue {
-            innermost_call
-        } else {
-            native.len()
-        };
-        self.frames.extend(native[paired..].iter().rev());
-
-        let mut groups = python.frames.split_inclusive(is_entry).peekable();
-        let mut follows_eval = false;
-        for &location in native[..paired].iter().rev() {
-            let role = self.roles[location.index()];
-            if let FrameRole::EvalLoop(start) = role
-                && let Some(group) = groups.next()
-            {
-                self.add_python(stacks, group);
-                if python.is_truncated && groups.peek().is_none() {
-                    // More native frames would hide that Python frames are missing here.
-                    return;
-                }
-                // Use the eval loop's start: its exact position would only multiply the stacks.
+            // Use the eval loop's start: its exact position would only multiply the stacks.
+            if let FrameRole::EvalLoop(start, _) = self.roles[native[call.start].index()] {
                 self.frames.push(start);
-                follows_eval = true;
-                continue;
             }
-            // Skip CPython's perf trampoline, which would show the function twice.
-            if !(follows_eval && role == FrameRole::Jit) {
-                self.frames.push(location);
-            }
-            follows_eval = false;
+            // A perf trampoline would show the function twice.
+            n_left = call.start - usize::from(self.has_trampoline(native, &call));
         }
+        self.frames.extend(native[..n_left].iter().rev());
         // The native stack ended early. The remaining Python frames are its callers.
         for group in groups {
             self.add_python(stacks, group);
@@ -209,7 +290,7 @@ impl Splicer {
     }
 
     #[inline(always)]
-    fn add_python(&mut self, stacks: &mut Stacks, frames: &[[u64; 2]]) {
+    fn add_python(&mut self, stacks: &mut Stacks, frames: &PythonFrames) {
         for &[key, position] in frames {
             if position & PYTHON_NO_CODE != 0 {
                 continue;
@@ -229,7 +310,8 @@ impl Splicer {
             return Some(stacks.pseudo_frame(UNKNOWN));
         };
         let location = (!code.is_init_shim()).then(|| {
-            let file = (stacks.builder).file(python::function_file(&code.name, &code.path));
+            let kind = FileKind::runtime(Language::Python, &code.name);
+            let file = stacks.builder.file(File::new(kind, &code.path));
             let line = code.line(position).unwrap_or(0);
             stacks.builder.location(file, line.into())
         });
@@ -257,11 +339,14 @@ impl Splicer {
             };
             Some(Interpreter::of(image).ok()?.eval_loop(image))
         });
-        let role = match eval_loop {
-            Some(eval_loop) if eval_loop.contains(location.offset) => {
-                FrameRole::EvalLoop(builder.location(location.file, eval_loop.start))
+        let part = eval_loop
+            .as_ref()
+            .and_then(|it| Some((it.start, it.part_at(location.offset)?)));
+        let role = match part {
+            Some((start, part)) => {
+                FrameRole::EvalLoop(builder.location(location.file, start), part)
             }
-            _ if file.kind == FileKind::Jit => FrameRole::Jit,
+            _ if file.kind.is_jit() => FrameRole::Jit,
             _ => FrameRole::Other,
         };
         if id.index() >= self.roles.len() {

@@ -1,5 +1,5 @@
-//! Field offsets in CPython's structs for each version, as used by the kernel module's frame
-//! walker. `scripts/python-offsets` generates the entries.
+//! Field offsets in CPython's structs for each version, as used by the frame walker.
+//! `scripts/python-offsets` generates the entries.
 
 use Offset::{Fixed, InTable};
 use sysprof_abi::python::Field;
@@ -11,9 +11,9 @@ pub enum Offset {
     InTable(usize),
 }
 
-/// By minor version, for 64-bit builds with the GIL.
+/// By minor version, for 64-bit builds. `Field::WideText` follows from `Field::AsciiText`.
 #[rustfmt::skip]
-pub const LAYOUTS: [(u8, &[(Field, Offset)]); 5] = [
+pub const LAYOUTS: [(u8, &[(Field, Offset)]); 6] = [
     (10, &[
         (Field::FirstInterpreter, Fixed(32)),
         (Field::NextInterpreter, Fixed(0)),
@@ -29,7 +29,6 @@ pub const LAYOUTS: [(u8, &[(Field, Offset)]); 5] = [
         (Field::CodeLines, Fixed(120)),
         (Field::CodeFirstLine, Fixed(40)),
         (Field::AsciiText, Fixed(48)),
-        (Field::WideText, Fixed(72)),
     ]),
     (11, &[
         (Field::FirstInterpreter, Fixed(40)),
@@ -49,7 +48,6 @@ pub const LAYOUTS: [(u8, &[(Field, Offset)]); 5] = [
         (Field::CodeLines, Fixed(136)),
         (Field::CodeFirstLine, Fixed(72)),
         (Field::AsciiText, Fixed(48)),
-        (Field::WideText, Fixed(72)),
     ]),
     (12, &[
         (Field::FirstInterpreter, Fixed(40)),
@@ -69,7 +67,6 @@ pub const LAYOUTS: [(u8, &[(Field, Offset)]); 5] = [
         (Field::CodeLines, Fixed(136)),
         (Field::CodeFirstLine, Fixed(68)),
         (Field::AsciiText, Fixed(40)),
-        (Field::WideText, Fixed(56)),
     ]),
     (13, &[
         (Field::FirstInterpreter, InTable(40)),
@@ -88,7 +85,6 @@ pub const LAYOUTS: [(u8, &[(Field, Offset)]); 5] = [
         (Field::CodeFirstLine, InTable(312)),
         (Field::CodeInstructions, InTable(344)),
         (Field::AsciiText, InTable(560)),
-        (Field::WideText, Fixed(56)),
     ]),
     (14, &[
         (Field::FirstInterpreter, InTable(40)),
@@ -107,6 +103,28 @@ pub const LAYOUTS: [(u8, &[(Field, Offset)]); 5] = [
         (Field::CodeFirstLine, InTable(352)),
         (Field::CodeInstructions, InTable(384)),
         (Field::AsciiText, InTable(640)),
-        (Field::WideText, Fixed(56)),
+        (Field::CodeCopies, InTable(392)),
+        (Field::FrameCopyIndex, InTable(304)),
+    ]),
+    (15, &[
+        (Field::FirstInterpreter, InTable(40)),
+        (Field::NextInterpreter, InTable(64)),
+        (Field::FirstThread, InTable(72)),
+        (Field::NextThread, InTable(192)),
+        (Field::ThreadId, InTable(240)),
+        (Field::ThreadFrame, InTable(208)),
+        (Field::FramePrevious, InTable(320)),
+        (Field::FrameCode, InTable(328)),
+        (Field::FrameInstruction, InTable(336)),
+        (Field::FrameMark, InTable(352)),
+        (Field::CodeName, InTable(400)),
+        (Field::CodeFile, InTable(384)),
+        (Field::CodeLines, InTable(408)),
+        (Field::CodeFirstLine, InTable(416)),
+        (Field::CodeInstructions, InTable(448)),
+        (Field::AsciiText, InTable(736)),
+        (Field::CodeCopies, InTable(456)),
+        (Field::FrameCopyIndex, InTable(368)),
+        (Field::ThreadBaseFrame, InTable(216)),
     ]),
 ];

@@ -9,12 +9,13 @@
 //!                  next            next
 //! ```
 //!
-//! The kernel module runs this in IRQ or NMI context on the sampled thread, so the frames cannot
-//! change. The process controls every value read, so all loops are bounded and nothing can panic.
+//! The frames cannot change meanwhile: the kernel module runs this in IRQ or NMI context on the
+//! sampled thread, and the perf backend while that thread is off its CPU. The process controls
+//! every value read, so all loops are bounded and nothing can panic.
 
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::python::*;
+use super::super::python::*;
 
 /// A `pthread_t` is the address of `struct pthread`. On x86-64 it equals the thread pointer. On
 /// arm64 the struct ends at the thread pointer; in glibc and musl its size is below this limit, and
@@ -24,6 +25,13 @@ const MAX_ID_BELOW_THREAD_POINTER: u64 = if cfg!(target_arch = "aarch64") {
 } else {
     0
 };
+/// Offsets of the thread ID in musl's and in glibc's `struct pthread`. At musl's offset, glibc has a
+/// random guard value on x86-64, and padding on arm64.
+const TID_OFFSETS: [u64; 2] = if cfg!(target_arch = "aarch64") {
+    [0x20, 0xd0]
+} else {
+    [0x30, 0x2d0]
+};
 /// Maximum interpreters and thread states visited in one search.
 pub const MAX_SEARCH_STEPS: usize = 1024;
 /// Budget of user memory copies per walk: enough for a full search and the deepest stack.
@@ -31,7 +39,7 @@ pub const MAX_COPIES: usize = 4096;
 /// Budget cost of a copy that faults on a non-present page.
 pub const FAILED_COPY_COST: usize = 64;
 /// Part of the copy budget that is reserved for frames. Descriptions can wait for a later walk.
-const FRAME_COPY_RESERVE: usize = 4 * MAX_PYTHON_FRAMES;
+const FRAME_COPY_RESERVE: usize = 5 * MAX_PYTHON_FRAMES;
 /// Longer names are truncated.
 const MAX_TEXT_BYTES: usize = 512;
 /// Longer line tables are truncated.
@@ -45,13 +53,18 @@ const SENT_KEY_SLOTS: usize = 4096;
 const THREAD_SLOTS: usize = 64;
 const CACHE_SLOTS: usize = 8;
 
-// These are the same in every CPython version, as `scripts/python-offsets` asserts.
+// These are the same in every CPython version, as `scripts/python-offsets` asserts. A long header
+// moves the four offsets by `LONG_HEADER_BYTES`.
 const TYPE_OFFSET: usize = 8;
 const SIZE_OFFSET: usize = 16;
 const STRING_STATE_OFFSET: usize = 32;
-const BYTES_DATA_OFFSET: u64 = 32;
-const STRING_IS_COMPACT: u64 = 1 << 5;
-const STRING_IS_ASCII: u64 = 1 << 6;
+const BYTES_DATA_OFFSET: usize = 32;
+const LONG_HEADER_BYTES: usize = 16;
+/// Bits of a string's state after `interned`. The lowest three are the bytes per character.
+const STRING_IS_COMPACT: u64 = 1 << 3;
+const STRING_IS_ASCII: u64 = 1 << 4;
+/// Offset of the first entry in a code object's array of bytecode copies.
+const COPIES_DATA_OFFSET: u64 = 8;
 /// Lowest value of a frame's `owner` that marks a shim frame, which only enters the eval loop.
 const FIRST_ENTRY_OWNER: u8 = 3;
 
@@ -62,6 +75,21 @@ const USUAL_FILE_WORDS: usize = 8;
 /// Size of the per-CPU workspace, which persists between walks and must start zeroed.
 pub const WORKSPACE_WORDS: usize =
     OBJECT_WORDS + STRING_WORDS + FRAME_WORDS + DESCRIPTION_WORDS + SENT_KEY_SLOTS + THREAD_SLOTS;
+
+/// Identifies the thread to walk.
+#[derive(Clone, Copy)]
+enum Thread {
+    Pointer(u64),
+    /// The ID in the thread's own PID namespace.
+    Id(u32),
+}
+
+/// A thread's frame list runs from `innermost` up to `end`, which is a sentinel frame or null.
+#[derive(Clone, Copy)]
+struct FrameList {
+    innermost: u64,
+    end: u64,
+}
 
 /// The result of a walk.
 pub struct Walked<'a> {
@@ -78,6 +106,8 @@ pub struct Walk<'a, F> {
     layout: &'a SysprofPython,
     read: F,
     copies_left: usize,
+    /// Bytes by which an object's header is longer than in a build with the GIL.
+    extra_header: usize,
     /// Changes whenever all code objects must be described again.
     epoch: u64,
     object: &'a [AtomicU64; OBJECT_WORDS],
@@ -168,6 +198,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             layout,
             read,
             copies_left: MAX_COPIES,
+            extra_header: LONG_HEADER_BYTES * usize::from(layout.flags & PYTHON_LONG_HEADER != 0),
             epoch: now / PYTHON_DESCRIPTION_NS,
             object,
             string,
@@ -183,18 +214,33 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
 
     /// Walks the frames of the thread with this thread pointer. Returns `None` if it has none.
     #[inline(always)]
-    pub fn of_thread(mut self, thread: u64) -> Option<Walked<'a>> {
-        let cached_state = &self.threads[hash_index(thread ^ self.layout.salt, THREAD_SLOTS)];
+    pub fn of_thread(self, pointer: u64) -> Option<Walked<'a>> {
+        let cached_state = &self.threads[hash_index(pointer ^ self.layout.salt, THREAD_SLOTS)];
+        self.walk(Thread::Pointer(pointer), cached_state)
+    }
+
+    /// Like [`Self::of_thread`], given the thread's ID in its own PID namespace. `cached_state`
+    /// keeps the address of its thread state between walks, and starts as 0.
+    pub fn of_thread_id(self, id: u32, cached_state: &AtomicU64) -> Option<Walked<'a>> {
+        self.walk(Thread::Id(id), cached_state)
+    }
+
+    #[inline(always)]
+    fn walk(mut self, thread: Thread, cached_state: &AtomicU64) -> Option<Walked<'a>> {
         let cached = self.thread_state(cached_state.load(Relaxed), thread);
-        let innermost = match cached.and_then(|(_, frame)| frame) {
-            Some(frame) => frame,
+        let list = match cached.and_then(|(_, list)| list) {
+            Some(list) => list,
             None => {
-                let (state, frame) = self.search(thread)?;
+                let (state, list) = self.search(thread)?;
                 cached_state.store(state, Relaxed);
-                frame
+                if let Thread::Id(_) = thread {
+                    // This search takes three copies per state, and does not run in an IRQ.
+                    self.copies_left = MAX_COPIES;
+                }
+                list
             }
         };
-        let (words, end) = self.frames(innermost).unwrap_or_else(|| {
+        let (words, end) = self.frames(list).unwrap_or_else(|| {
             // The cached thread state may have been freed.
             cached_state.store(0, Relaxed);
             (0, PYTHON_END_BROKEN)
@@ -239,39 +285,64 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         offsets.fold(0, usize::max)
     }
 
-    /// Reads one pointer field, without copying the rest of a possibly large struct.
     #[inline(always)]
-    fn read_pointer(&mut self, address: u64, name: Field) -> Option<u64> {
-        self.load_object(address.wrapping_add(self.layout.offset(name) as u64), 0)?;
+    fn read_word(&mut self, address: u64) -> Option<u64> {
+        self.load_object(address, 0)?;
         Some(field(self.object, 0))
     }
 
-    /// Returns the next thread state, and this state's innermost frame if it belongs to `thread`.
+    /// Reads one pointer field, without copying the rest of a possibly large struct.
     #[inline(always)]
-    fn thread_state(&mut self, state: u64, thread: u64) -> Option<(u64, Option<u64>)> {
-        let last = self.max_offset([Field::NextThread, Field::ThreadId, Field::ThreadFrame]);
-        self.load_object(state, last)?;
-        let next = self.get(Field::NextThread);
-        if thread.wrapping_sub(self.get(Field::ThreadId)) > MAX_ID_BELOW_THREAD_POINTER {
-            return Some((next, None));
-        }
-        let mut frame = Some(self.get(Field::ThreadFrame));
-        if self.layout.flags & PYTHON_INDIRECT != 0 {
-            frame = self.read_pointer(self.get(Field::ThreadFrame), Field::CFrameFrame);
-        }
-        Some((next, frame.filter(|&frame| frame != 0)))
+    fn read_pointer(&mut self, address: u64, name: Field) -> Option<u64> {
+        self.read_word(address.wrapping_add(self.layout.offset(name) as u64))
     }
 
-    /// Finds the thread's state and innermost frame. Skips states without a frame, because a new
-    /// thread's state has its creator's ID until the thread runs.
+    /// Returns whether the `pthread_t` belongs to `thread`.
+    #[inline(always)]
+    fn is_thread(&mut self, pthread: u64, thread: Thread) -> bool {
+        match thread {
+            Thread::Pointer(pointer) => {
+                pointer.wrapping_sub(pthread) <= MAX_ID_BELOW_THREAD_POINTER
+            }
+            Thread::Id(id) => {
+                let mut id_at = |offset| Some(self.read_word(pthread.wrapping_add(offset))? as u32);
+                pthread != 0 && TID_OFFSETS.into_iter().any(|it| id_at(it) == Some(id))
+            }
+        }
+    }
+
+    /// Returns the next thread state, and this state's frames if it has any and is `thread`'s.
+    #[inline(always)]
+    fn thread_state(&mut self, state: u64, thread: Thread) -> Option<(u64, Option<FrameList>)> {
+        use Field::*;
+        let last = self.max_offset([NextThread, ThreadId, ThreadFrame, ThreadBaseFrame]);
+        self.load_object(state, last)?;
+        let next = self.get(NextThread);
+        let mut innermost = self.get(ThreadFrame);
+        let end = match self.layout.offset(ThreadBaseFrame) {
+            0 => 0,
+            _ => self.get(ThreadBaseFrame),
+        };
+        if !self.is_thread(self.get(ThreadId), thread) {
+            return Some((next, None));
+        }
+        if self.layout.flags & PYTHON_INDIRECT != 0 {
+            innermost = self.read_pointer(innermost, CFrameFrame).unwrap_or(0);
+        }
+        let has_frames = innermost != 0 && innermost != end;
+        Some((next, has_frames.then_some(FrameList { innermost, end })))
+    }
+
+    /// Finds the thread's state and frames. Skips states without a frame, because a new thread's
+    /// state has its creator's ID until the thread runs.
     #[inline(never)]
-    fn search(&mut self, thread: u64) -> Option<(u64, u64)> {
+    fn search(&mut self, thread: Thread) -> Option<(u64, FrameList)> {
         let mut interpreter = self.read_pointer(self.layout.runtime, Field::FirstInterpreter)?;
         let mut state = 0;
         for _ in 0..MAX_SEARCH_STEPS {
             if state != 0 {
                 match self.thread_state(state, thread)? {
-                    (_, Some(frame)) => return Some((state, frame)),
+                    (_, Some(list)) => return Some((state, list)),
                     (next, None) => state = next,
                 }
             } else if interpreter != 0 {
@@ -284,12 +355,19 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         None
     }
 
-    /// Writes the frames from `frame` outwards. Returns the word count and a `PYTHON_END_*`.
+    /// Writes the frames, innermost first. Returns the word count and a `PYTHON_END_*`.
     #[inline(always)]
-    fn frames(&mut self, mut frame: u64) -> Option<(usize, u8)> {
+    fn frames(&mut self, list: FrameList) -> Option<(usize, u8)> {
         use Field::*;
         let style = self.layout.style;
-        let last = self.max_offset([FramePrevious, FrameCode, FrameInstruction, FrameMark]);
+        let last = self.max_offset([
+            FramePrevious,
+            FrameCode,
+            FrameInstruction,
+            FrameMark,
+            FrameCopyIndex,
+        ]);
+        let mut frame = list.innermost;
         let out = self.frames;
         for index in 0..MAX_PYTHON_FRAMES {
             self.load_object(frame, last)?;
@@ -300,7 +378,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             let (key, position) = if style == PYTHON_ENTRY_FRAME && mark >= FIRST_ENTRY_OWNER {
                 (0, PYTHON_IS_ENTRY | PYTHON_NO_CODE)
             } else {
-                let bytecode = code.wrapping_add(self.layout.offset(CodeInstructions) as u64);
+                let bytecode = self.bytecode(code)?;
                 let (offset, is_entry) = match style {
                     PYTHON_FRAME_OBJECTS => (instruction << 1, true),
                     PYTHON_ENTRY_FLAG => (instruction.wrapping_sub(bytecode), mark != 0),
@@ -311,11 +389,27 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             };
             out[2 * index].store(key, Relaxed);
             out[2 * index + 1].store(position, Relaxed);
-            if frame == 0 {
+            // A greenlet's frames may end at null even if there is a sentinel.
+            if frame == 0 || frame == list.end {
                 return Some((2 * index + 2, PYTHON_END_WHOLE));
             }
         }
         Some((FRAME_WORDS, PYTHON_END_FULL))
+    }
+
+    /// Returns the address of the bytecode that the frame in `self.object` executes.
+    #[inline(always)]
+    fn bytecode(&mut self, code: u64) -> Option<u64> {
+        use Field::*;
+        if self.layout.offset(CodeCopies) != 0 {
+            let index = u64::from(self.get(FrameCopyIndex) as u32);
+            // Index 0 is the code object's own bytecode.
+            if index != 0 {
+                let copies = self.read_pointer(code, CodeCopies)?;
+                return self.read_word(copies.wrapping_add(COPIES_DATA_OFFSET + 8 * index));
+            }
+        }
+        Some(code.wrapping_add(self.layout.offset(CodeInstructions) as u64))
     }
 
     /// Returns a code object's key, and describes it if new. Returns `None` if the object at
@@ -328,8 +422,8 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             return Some(key);
         }
         let last = self.max_offset([CodeName, CodeFile, CodeLines, CodeFirstLine]);
-        self.load_object(address, last.max(SIZE_OFFSET))?;
-        if field(self.object, TYPE_OFFSET) != self.layout.code_type {
+        self.load_object(address, last.max(SIZE_OFFSET + self.extra_header))?;
+        if field(self.object, TYPE_OFFSET + self.extra_header) != self.layout.code_type {
             return None;
         }
         let code = Code {
@@ -339,7 +433,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
             first_line: self.get(CodeFirstLine) as u32,
         };
         // This field holds the instruction count, or in 3.10 the argument count.
-        let size = field(self.object, SIZE_OFFSET);
+        let size = field(self.object, SIZE_OFFSET + self.extra_header);
         let key = self.compute_key(code, size).unwrap_or(0);
         *self.codes.slot(address) = (address, key);
         Some(key)
@@ -384,9 +478,12 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let ascii_start = self.layout.offset(Field::AsciiText) / 8;
         let copied = self.copy(address, self.string.get(..ascii_start + usual_words)?);
         let header = self.string.get(..copied)?;
-        let state = header.get(STRING_STATE_OFFSET / 8)?.load(Relaxed);
-        let length = header.get(SIZE_OFFSET / 8)?.load(Relaxed);
-        let width = (state >> 2) & 7;
+        let word_at =
+            |offset: usize| Some(header.get((offset + self.extra_header) / 8)?.load(Relaxed));
+        let has_interned_byte = self.layout.flags & PYTHON_INTERNED_BYTE != 0;
+        let state = word_at(STRING_STATE_OFFSET)? >> if has_interned_byte { 8 } else { 2 };
+        let length = word_at(SIZE_OFFSET)?;
+        let width = state & 7;
         if state & STRING_IS_COMPACT == 0 || !width.is_power_of_two() {
             return None;
         }
@@ -424,13 +521,17 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
         let out = append(out, file.words)?;
 
         // The line table's page is not present if the process has never touched it.
-        let has_lines = self.load_object(code.lines, SIZE_OFFSET).is_some();
-        let size = field(self.object, SIZE_OFFSET).min(MAX_LINE_BYTES as u64) as usize;
+        let has_lines = self
+            .load_object(code.lines, SIZE_OFFSET + self.extra_header)
+            .is_some();
+        let size =
+            field(self.object, SIZE_OFFSET + self.extra_header).min(MAX_LINE_BYTES as u64) as usize;
         let line_bytes = if has_lines { size } else { 0 };
         let into = out.get(..line_bytes.div_ceil(8))?;
-        let copied = self
-            .copy(code.lines.wrapping_add(BYTES_DATA_OFFSET), into)
-            .min(into.len());
+        let data = code
+            .lines
+            .wrapping_add((BYTES_DATA_OFFSET + self.extra_header) as u64);
+        let copied = self.copy(data, into).min(into.len());
         let description = SysprofPythonCode {
             key,
             first_line: code.first_line,

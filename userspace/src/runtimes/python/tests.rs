@@ -9,9 +9,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use sysprof_abi::python::{PYTHON_END_WHOLE, PYTHON_IS_ENTRY, PYTHON_NO_CODE, SysprofPython};
-use sysprof_abi::python_walk::{WORKSPACE_WORDS, Walk};
+use sysprof_abi::runtimes::python::{WORKSPACE_WORDS, Walk};
 
-use super::{CodeObject, Interpreter, Unsupported};
+use super::interpreter::Unsupported;
+use super::{CodeObject, Interpreter};
 use crate::code::image::Image;
 use crate::record::host::procfs;
 

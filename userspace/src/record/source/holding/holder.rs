@@ -1,0 +1,249 @@
+//! A holder: a thread that is pinned to one CPU, and reads the frames of each Python thread that is
+//! sampled there. The sample's own IRQ wakes it, so it preempts that thread.
+//!
+//! It only looks at the ring. The drain thread consumes the samples, and judges each read.
+
+use std::ops::Range;
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::pthread::pthread_kill;
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::gettid;
+use rustc_hash::FxHashMap;
+
+use crate::pipeline::perf_record::RecordLayout;
+use crate::profile::ReadFailure;
+use crate::record::host::clock::now;
+use crate::record::source::interpreters::{FrameReader, Frames, Interpreters, RemoteMemory};
+use crate::sys::perf::{Header, RingObserver, abi};
+use crate::sys::sched::{self, Preemption};
+
+/// The signal of a clock or hardware event.
+pub const PERIODIC: Signal = Signal::SIGURG;
+/// The signal of any other event. The holder's own context switches can cause it.
+pub const OCCURRENCE: Signal = Signal::SIGIO;
+
+/// How long a holder ignores a signal that it caused itself, which would wake it for ever.
+const BACKOFF: Duration = Duration::from_millis(1);
+/// Words copied from the start of a sample: enough for the callchain, registers and `PROBE_WORDS`.
+const PREFIX_WORDS: usize = 320;
+/// Words at the stack pointer that are compared with the sample's stack copy.
+const PROBE_WORDS: usize = 64;
+
+/// What a holder needs to know about a perf event.
+#[derive(Clone, Copy)]
+pub struct HeldEvent {
+    pub layout: RecordLayout,
+    pub signal: Signal,
+    pub is_wait: bool,
+}
+
+/// One read of a thread's frames, which may or may not be exact.
+pub struct Read {
+    pub tid: u32,
+    pub interval: Range<u64>,
+    pub frames: Frames,
+    /// The thread's native stack was as in its samples from this timestamp on.
+    pub same_stack_from: u64,
+    /// Any sample on this CPU from this timestamp on woke the holder. `u64::MAX` if not known.
+    pub listening_from: u64,
+}
+
+/// The reads that the drain thread has not taken yet, and their code objects.
+#[derive(Default)]
+struct Outbox {
+    reads: Vec<Read>,
+    descriptions: Vec<u64>,
+}
+
+#[derive(Default)]
+struct Shared {
+    outbox: Mutex<Outbox>,
+    /// The ring position up to which the outbox has every read.
+    position: AtomicU64,
+    is_stopped: AtomicBool,
+}
+
+pub struct Holder {
+    pub tid: u32,
+    pub preemption: Preemption,
+    shared: Arc<Shared>,
+    /// Never joined: a read blocks for as long as the target's page fault would.
+    thread: JoinHandle<()>,
+}
+
+impl Holder {
+    /// Starts the thread. The caller must have blocked both signals, which the thread inherits.
+    /// `events` is keyed by the counters' perf IDs.
+    pub fn start(
+        cpu: u16,
+        ring: RingObserver,
+        events: FxHashMap<u64, HeldEvent>,
+        interpreters: Arc<Interpreters>,
+    ) -> Result<Self, ReadFailure> {
+        let shared = Arc::<Shared>::default();
+        let (send_tid, tid) = mpsc::channel();
+        let mut worker = Worker {
+            ring,
+            events,
+            interpreters,
+            shared: shared.clone(),
+            reader: FrameReader::new(),
+            samples: Vec::new(),
+        };
+        let work = move || {
+            let _ = send_tid.send(gettid());
+            worker.run();
+        };
+        let thread = thread::Builder::new().name(format!("sysprof-hold{cpu}"));
+        let thread = thread.spawn(work).map_err(|_| ReadFailure::Resources)?;
+        let tid = tid.recv().map_err(|_| ReadFailure::Resources)?;
+        let holder = Self {
+            tid: tid.as_raw() as u32,
+            preemption: sched::prefer_on_wake_up(tid.as_raw() as u32),
+            shared,
+            thread,
+        };
+        let mut cpus = CpuSet::new();
+        let pinned = cpus
+            .set(cpu.into())
+            .and_then(|()| sched_setaffinity(tid, &cpus));
+        pinned.map(|()| holder).map_err(|_| ReadFailure::Cpuset)
+    }
+
+    /// Returns whether the holder has yet to read for a sample among the ring's `unread` positions.
+    pub fn is_behind(&self, unread: &Range<u64>) -> bool {
+        self.shared.position.load(Acquire).max(unread.start) < unread.end
+    }
+
+    pub fn take_reads(&self, reads: &mut Vec<Read>, descriptions: &mut Vec<u64>) {
+        let mut outbox = self.shared.outbox.lock().expect("a holder does not panic");
+        reads.append(&mut outbox.reads);
+        descriptions.append(&mut outbox.descriptions);
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        self.shared.is_stopped.store(true, Relaxed);
+        let _ = pthread_kill(self.thread.as_pthread_t(), PERIODIC);
+    }
+}
+
+/// A sample that the holder has not handled yet.
+struct NewSample {
+    pid: u32,
+    tid: u32,
+    time: u64,
+    sp: u64,
+    /// The start of the stack copy. Empty for a wait: other threads may write to a blocked stack.
+    probe: Vec<u64>,
+}
+
+impl NewSample {
+    fn has_same_stack(&self, memory: &mut RemoteMemory) -> bool {
+        let mut is_same = true;
+        let compare = |index, word| is_same &= self.probe[index] == word;
+        // The stack pointer is misaligned only in unusual assembly code.
+        memory.read(self.sp, self.probe.len(), compare) == self.probe.len() && is_same
+    }
+}
+
+struct Worker {
+    ring: RingObserver,
+    events: FxHashMap<u64, HeldEvent>,
+    interpreters: Arc<Interpreters>,
+    shared: Arc<Shared>,
+    reader: FrameReader,
+    samples: Vec<NewSample>,
+}
+
+impl Worker {
+    fn run(&mut self) {
+        let own_tid = gettid().as_raw() as u32;
+        let both = PERIODIC | OCCURRENCE;
+        let mut signals = both;
+        while !self.shared.is_stopped.load(Relaxed) {
+            let is_backing_off = signals != both;
+            let listening_from = if is_backing_off { u64::MAX } else { now() };
+            sched::wait_for_signal(&signals, is_backing_off.then_some(BACKOFF));
+            signals = both;
+            let is_filling = self.find_samples(own_tid, &mut signals);
+            self.read_threads(listening_from);
+            self.shared.position.store(self.ring.position(), Release);
+            if is_filling {
+                self.interpreters.wake_drain();
+            }
+        }
+    }
+
+    /// Collects the ring's new samples, and removes from `signals` those that the holder's own
+    /// samples cause. Returns whether the ring needs draining.
+    fn find_samples(&mut self, own_tid: u32, signals: &mut SigSet) -> bool {
+        self.samples.clear();
+        self.ring.visit_new::<PREFIX_WORDS>(|prefix, last_word| {
+            let is_sample = Header::of(prefix[0]).kind == abi::PERF_RECORD_SAMPLE;
+            let event = prefix
+                .get(1)
+                .filter(|_| is_sample)
+                .and_then(|id| self.events.get(id));
+            let Some((event, (sample, stack))) =
+                event.and_then(|it| Some((it, it.layout.sample_before_stack(prefix)?)))
+            else {
+                return;
+            };
+            if sample.tid == own_tid {
+                return signals.remove(event.signal);
+            }
+            // The stack copy is between its size and the number of valid bytes.
+            let probe = stack
+                .iter()
+                .skip(1)
+                .take(PROBE_WORDS.min(last_word as usize / 8));
+            let sp = sample.stack_pointer().filter(|_| !event.is_wait);
+            self.samples.push(NewSample {
+                pid: sample.pid,
+                tid: sample.tid,
+                time: sample.time,
+                sp: sp.unwrap_or(0),
+                probe: probe.filter(|_| sp.is_some()).copied().collect(),
+            });
+        })
+    }
+
+    /// Reads each sampled Python thread once.
+    fn read_threads(&mut self, listening_from: u64) {
+        self.samples.sort_by_key(|sample| sample.tid);
+        for samples in self.samples.chunk_by(|a, b| a.tid == b.tid) {
+            let NewSample { pid, tid, .. } = samples[0];
+            let Some(process) = self.interpreters.process(pid) else {
+                continue;
+            };
+            let began = now();
+            let mut same_stack_from = u64::MAX;
+            let frames = self.reader.read(&process, tid, |memory| {
+                let same = samples
+                    .iter()
+                    .rev()
+                    .take_while(|it| it.has_same_stack(memory));
+                same_stack_from = same.last().map_or(u64::MAX, |it| it.time);
+            });
+            let read = Read {
+                tid,
+                interval: began..now(),
+                frames,
+                same_stack_from,
+                listening_from,
+            };
+            let mut outbox = self.shared.outbox.lock().expect("the drain does not panic");
+            outbox.reads.push(read);
+            outbox.descriptions.append(&mut self.reader.descriptions);
+        }
+    }
+}

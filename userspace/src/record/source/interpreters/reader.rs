@@ -1,0 +1,142 @@
+//! Reads a thread's Python frames from outside its process, with the kernel module's walker. The
+//! caller must establish that the thread did not run meanwhile.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+use sysprof_abi::python::SysprofPython;
+use sysprof_abi::runtimes::python::{WORKSPACE_WORDS, Walk};
+
+use super::memory::{RemoteMemory, WorkingSet};
+use crate::pipeline::event::RuntimeEnd;
+use crate::profile::ReadFailure;
+use crate::record::host::clock::now;
+use crate::record::host::procfs;
+
+/// The cache of threads is emptied at this size, as no exit is reported to it.
+const MAX_THREADS: usize = 4096;
+/// A thread that runs no Python code is searched for in vain. If that takes longer than this, ..
+const SLOW_SEARCH_NS: u64 = 100_000;
+/// .. the next search waits for this many times as long.
+const SEARCH_PAUSE_FACTOR: u64 = 50;
+
+/// A process that runs an interpreter.
+pub struct Process {
+    pub layout: SysprofPython,
+    /// Set by the first read that is denied. No other is tried, since the kernel logs each.
+    pub denial: OnceLock<ReadFailure>,
+}
+
+/// The result of one walk: two words per frame, and how it ended.
+pub struct Frames {
+    pub words: Vec<u64>,
+    pub end: RuntimeEnd,
+}
+
+impl Frames {
+    pub fn unknown(cause: ReadFailure) -> Self {
+        Self {
+            words: Vec::new(),
+            end: RuntimeEnd::Unknown(cause),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Thread {
+    /// The ID in the thread's own PID namespace.
+    inner_id: Option<u32>,
+    state: AtomicU64,
+    working_set: WorkingSet,
+    next_search: u64,
+}
+
+pub struct FrameReader {
+    /// The code objects that walks have described, for [`crate::pipeline::event::Batch`].
+    pub descriptions: Vec<u64>,
+    workspace: Vec<AtomicU64>,
+    memory: RemoteMemory,
+    /// Keyed by tid and the process's salt, which changes on `exec`.
+    threads: FxHashMap<(u32, u64), Thread>,
+}
+
+impl FrameReader {
+    pub fn new() -> Self {
+        Self {
+            descriptions: Vec::new(),
+            workspace: (0..WORKSPACE_WORDS).map(|_| AtomicU64::new(0)).collect(),
+            memory: RemoteMemory::default(),
+            threads: FxHashMap::default(),
+        }
+    }
+
+    /// Reads a thread's frames. `check` may read more of the memory, in the same system call.
+    pub fn read(
+        &mut self,
+        process: &Process,
+        tid: u32,
+        check: impl FnOnce(&mut RemoteMemory),
+    ) -> Frames {
+        if let Some(&cause) = process.denial.get() {
+            return Frames::unknown(cause);
+        }
+        if self.threads.len() >= MAX_THREADS {
+            self.threads.clear();
+        }
+        let thread = self.threads.entry((tid, process.layout.salt)).or_default();
+        let memory = &mut self.memory;
+        memory.begin(tid, &thread.working_set);
+        check(memory);
+        let began = now();
+        let known_state = thread.state.load(Relaxed);
+        let mut walk = || {
+            if thread.inner_id.is_none() {
+                thread.inner_id = Some(procfs::innermost_id(tid)?);
+            }
+            let read = |address, into: &[AtomicU64]| {
+                memory.read(address, into.len(), |index, word| {
+                    into[index].store(word, Relaxed)
+                })
+            };
+            let walk = Walk::new(&process.layout, &self.workspace, began, read)?;
+            walk.of_thread_id(thread.inner_id?, &thread.state)
+        };
+        let may_walk = began >= thread.next_search;
+        let walked = may_walk.then(&mut walk).flatten();
+        // A search touches every thread's state, which the next walk does not need.
+        if walked.is_some() && thread.state.load(Relaxed) == known_state {
+            memory.end(&mut thread.working_set);
+        }
+        if memory.is_denied {
+            return Frames::unknown(*process.denial.get_or_init(|| denial_cause(tid)));
+        }
+        let Some(walked) = walked else {
+            if may_walk {
+                let elapsed = now() - began;
+                let pause = elapsed.saturating_sub(SLOW_SEARCH_NS) * SEARCH_PAUSE_FACTOR;
+                // The tid may have been reused, by a thread with another inner ID.
+                thread.inner_id.take_if(|&mut id| id != tid);
+                thread.next_search = began + pause.min(crate::record::host::clock::SECOND);
+            }
+            return Frames::unknown(ReadFailure::Inconsistent);
+        };
+        let load = |word: &AtomicU64| word.load(Relaxed);
+        self.descriptions
+            .extend(walked.descriptions.iter().map(load));
+        Frames {
+            words: walked.frames.iter().map(load).collect(),
+            end: RuntimeEnd::of_python(walked.end),
+        }
+    }
+}
+
+/// Yama restricts only access to memory, whereas the other checks also hide `/proc/TID/exe`.
+fn denial_cause(tid: u32) -> ReadFailure {
+    let is_ours = std::fs::read_link(format!("/proc/{tid}/exe")).is_ok();
+    match procfs::sysctl("yama/ptrace_scope") {
+        Some(1..) if is_ours => ReadFailure::Yama,
+        _ => ReadFailure::Denied,
+    }
+}
