@@ -117,7 +117,7 @@ impl Symbol {
 
     /// Returns whether this is application code, as opposed to runtime or kernel code.
     pub fn is_application_code(&self) -> bool {
-        self.kind.is_user_space()
+        matches!(self.kind, Kind::Runtime(_)) || self.kind.is_user_space()
             && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
             && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }

@@ -1,0 +1,66 @@
+"""Runs two equally expensive chains of calls of 1 to 10 us in a 3:1 ratio, and prints the elapsed seconds.
+
+    chains.py plain|exec|native|threads|processes ROUNDS [DEPTH]
+
+The chains never mix, so a stack that has both is impossible. With `exec`, each chain's leaf is compiled anew for every
+call, and reuses the other's memory. With `native`, each leaf calls another function of zlib.
+"""
+import os
+import sys
+import threading
+import time
+import zlib
+from collections.abc import Callable
+
+MODE, ROUNDS, DEPTH = sys.argv[1], int(sys.argv[2]), int((sys.argv + ["0"])[3])
+DATA = bytes(8192)
+LEAF = "def {0}3():\n    for _ in range(100): pass"
+
+
+def leaf(chain: str) -> Callable[[], object]:
+    scope: dict[str, Callable[[], object]] = {}
+    exec(compile(LEAF.format(chain), "chains.py", "exec"), scope)
+    return scope.pop(chain + "3")
+
+
+if MODE == "native":
+    def a3() -> object: return zlib.adler32(DATA)
+    def b3() -> object: return zlib.crc32(DATA)
+else:
+    a3, b3 = leaf("a"), leaf("b")
+
+
+def a2() -> None: (leaf("a") if MODE == "exec" else a3)()
+def b2() -> None: (leaf("b") if MODE == "exec" else b3)()
+def a1() -> None: a2(); a2()
+def b1() -> None: b2(); b2()
+
+
+def work() -> None:
+    for _ in range(ROUNDS):
+        a1(); a1(); a1(); b1()
+
+
+def nested(depth: int) -> Callable[[], None]:
+    """Returns `work` below `depth` distinct functions."""
+    inner = work
+    for level in range(depth):
+        scope = {"inner": inner}
+        exec(compile(f"def level{level}(): inner()", f"module{level // 8}.py", "exec"), scope)
+        inner = scope[f"level{level}"]
+    return inner
+
+
+start = time.perf_counter()
+if MODE == "threads":
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads: thread.start()
+    for thread in threads: thread.join()
+elif MODE == "processes":
+    workers = range(3 * len(os.sched_getaffinity(0)))
+    for _ in workers:
+        if not os.fork(): work(); os._exit(0)
+    for _ in workers: os.wait()
+else:
+    nested(DEPTH)()
+print(f"elapsed {time.perf_counter() - start}")
