@@ -117,9 +117,10 @@ impl Symbol {
 
     /// Returns whether this is application code, as opposed to runtime or kernel code.
     pub fn is_application_code(&self) -> bool {
-        matches!(self.kind, Kind::Runtime(_)) || self.kind.is_user_space()
-            && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
-            && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
+        matches!(self.kind, Kind::Runtime(_))
+            || self.kind.is_user_space()
+                && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
+                && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }
 
     /// Returns the display name for a column of `width` cells. Full names are not truncated.

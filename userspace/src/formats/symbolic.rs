@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use crate::profile::{
-    Builder, EventKind, File, FileKind, Function, GUEST, Info, KERNEL, LocationId, Name, PREEMPTED,
-    SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, language,
+    Builder, EventKind, File, FileKind, Function, GUEST, Info, KERNEL, Language, LocationId, Name,
+    PREEMPTED, SLEEPING, SWAP, Sample, StackId, TRUNCATED, ThreadId, UNKNOWN, Unit, language,
 };
 
 pub const NO_CALL_STACKS: &str =
@@ -37,6 +37,7 @@ pub fn strip_hybrid_pmu(name: &str) -> Cow<'_, str> {
 
 pub fn is_pseudo_frame(name: &str) -> bool {
     [UNKNOWN, TRUNCATED, SLEEPING, PREEMPTED, SWAP, GUEST].contains(&name)
+        || Language::ALL.iter().any(|it| it.unknown_frames() == name)
 }
 
 pub fn is_placeholder(name: &str) -> bool {

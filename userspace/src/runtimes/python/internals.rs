@@ -33,6 +33,7 @@ const INTERNAL: &[&str] = &[
     "x_add", "x_sub", "x_mul", "k_mul", "x_divrem", "inplace_divrem1", "inplace_rem1",
     "maybe_small_long", "get_small_int", "medium_value", "float_add", "float_sub", "float_mul",
     "float_div", "float_pow", "float_richcompare", "float_dealloc", "range_", "rangeiter_",
+    "make_range_object", "compute_range_length", "fast_range_iter", "get_len_of_range",
     "listiter_", "tupleiter_", "dictiter_", "list_subscript", "list_ass_", "list_item",
     "list_resize", "list_dealloc", "tuple_alloc", "tupledealloc", "tuple_dealloc",
     "tuplesubscript", "dict_subscript", "dict_ass_sub", "dict_dealloc", "lookdict",

@@ -4,30 +4,23 @@
 //! It only looks at the ring. The drain thread consumes the samples, and judges each read.
 
 use std::ops::Range;
-use std::os::unix::thread::JoinHandleExt;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::sys::pthread::pthread_kill;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::gettid;
+use nix::unistd::{Pid, gettid};
 use rustc_hash::FxHashMap;
 
+use super::signal_thread::{OCCURRENCE, PERIODIC, SignalThread};
 use crate::pipeline::perf_record::RecordLayout;
 use crate::profile::ReadFailure;
 use crate::record::host::clock::now;
 use crate::record::source::interpreters::{FrameReader, Frames, Interpreters, RemoteMemory};
 use crate::sys::perf::{Header, RingObserver, abi};
 use crate::sys::sched::{self, Preemption};
-
-/// The signal of a clock or hardware event.
-pub const PERIODIC: Signal = Signal::SIGURG;
-/// The signal of any other event. The holder's own context switches can cause it.
-pub const OCCURRENCE: Signal = Signal::SIGIO;
 
 /// How long a holder ignores a signal that it caused itself, which would wake it for ever.
 const BACKOFF: Duration = Duration::from_millis(1);
@@ -67,19 +60,15 @@ struct Shared {
     outbox: Mutex<Outbox>,
     /// The ring position up to which the outbox has every read.
     position: AtomicU64,
-    is_stopped: AtomicBool,
 }
 
 pub struct Holder {
-    pub tid: u32,
+    pub thread: SignalThread,
     pub preemption: Preemption,
     shared: Arc<Shared>,
-    /// Never joined: a read blocks for as long as the target's page fault would.
-    thread: JoinHandle<()>,
 }
 
 impl Holder {
-    /// Starts the thread. The caller must have blocked both signals, which the thread inherits.
     /// `events` is keyed by the counters' perf IDs.
     pub fn start(
         cpu: u16,
@@ -88,7 +77,6 @@ impl Holder {
         interpreters: Arc<Interpreters>,
     ) -> Result<Self, ReadFailure> {
         let shared = Arc::<Shared>::default();
-        let (send_tid, tid) = mpsc::channel();
         let mut worker = Worker {
             ring,
             events,
@@ -96,25 +84,21 @@ impl Holder {
             shared: shared.clone(),
             reader: FrameReader::new(),
             samples: Vec::new(),
+            signals: PERIODIC | OCCURRENCE,
+            own_tid: None,
         };
-        let work = move || {
-            let _ = send_tid.send(gettid());
-            worker.run();
-        };
-        let thread = thread::Builder::new().name(format!("sysprof-hold{cpu}"));
-        let thread = thread.spawn(work).map_err(|_| ReadFailure::Resources)?;
-        let tid = tid.recv().map_err(|_| ReadFailure::Resources)?;
-        let holder = Self {
-            tid: tid.as_raw() as u32,
-            preemption: sched::prefer_on_wake_up(tid.as_raw() as u32),
-            shared,
-            thread,
-        };
+        let thread = SignalThread::start(format!("sysprof-hold{cpu}"), move || worker.step());
+        let thread = thread.ok_or(ReadFailure::Resources)?;
         let mut cpus = CpuSet::new();
-        let pinned = cpus
+        let pin = cpus
             .set(cpu.into())
-            .and_then(|()| sched_setaffinity(tid, &cpus));
-        pinned.map(|()| holder).map_err(|_| ReadFailure::Cpuset)
+            .and_then(|()| sched_setaffinity(Pid::from_raw(thread.tid as i32), &cpus));
+        pin.map_err(|_| ReadFailure::Cpuset)?;
+        Ok(Self {
+            preemption: sched::prefer_on_wake_up(thread.tid),
+            thread,
+            shared,
+        })
     }
 
     /// Returns whether the holder has yet to read for a sample among the ring's `unread` positions.
@@ -126,13 +110,6 @@ impl Holder {
         let mut outbox = self.shared.outbox.lock().expect("a holder does not panic");
         reads.append(&mut outbox.reads);
         descriptions.append(&mut outbox.descriptions);
-    }
-}
-
-impl Drop for Holder {
-    fn drop(&mut self) {
-        self.shared.is_stopped.store(true, Relaxed);
-        let _ = pthread_kill(self.thread.as_pthread_t(), PERIODIC);
     }
 }
 
@@ -162,30 +139,29 @@ struct Worker {
     shared: Arc<Shared>,
     reader: FrameReader,
     samples: Vec<NewSample>,
+    /// The signals to wait for next.
+    signals: SigSet,
+    own_tid: Option<u32>,
 }
 
 impl Worker {
-    fn run(&mut self) {
-        let own_tid = gettid().as_raw() as u32;
-        let both = PERIODIC | OCCURRENCE;
-        let mut signals = both;
-        while !self.shared.is_stopped.load(Relaxed) {
-            let is_backing_off = signals != both;
-            let listening_from = if is_backing_off { u64::MAX } else { now() };
-            sched::wait_for_signal(&signals, is_backing_off.then_some(BACKOFF));
-            signals = both;
-            let is_filling = self.find_samples(own_tid, &mut signals);
-            self.read_threads(listening_from);
-            self.shared.position.store(self.ring.position(), Release);
-            if is_filling {
-                self.interpreters.wake_drain();
-            }
+    fn step(&mut self) {
+        let is_backing_off = self.signals != PERIODIC | OCCURRENCE;
+        let listening_from = if is_backing_off { u64::MAX } else { now() };
+        sched::wait_for_signal(&self.signals, is_backing_off.then_some(BACKOFF));
+        self.signals = PERIODIC | OCCURRENCE;
+        let is_filling = self.find_samples();
+        self.read_threads(listening_from);
+        self.shared.position.store(self.ring.position(), Release);
+        if is_filling {
+            self.interpreters.wake_drain();
         }
     }
 
-    /// Collects the ring's new samples, and removes from `signals` those that the holder's own
+    /// Collects the ring's new samples, and backs off from the signals that the holder's own
     /// samples cause. Returns whether the ring needs draining.
-    fn find_samples(&mut self, own_tid: u32, signals: &mut SigSet) -> bool {
+    fn find_samples(&mut self) -> bool {
+        let own_tid = *self.own_tid.get_or_insert_with(|| gettid().as_raw() as u32);
         self.samples.clear();
         self.ring.visit_new::<PREFIX_WORDS>(|prefix, last_word| {
             let is_sample = Header::of(prefix[0]).kind == abi::PERF_RECORD_SAMPLE;
@@ -199,7 +175,7 @@ impl Worker {
                 return;
             };
             if sample.tid == own_tid {
-                return signals.remove(event.signal);
+                return self.signals.remove(event.signal);
             }
             // The stack copy is between its size and the number of valid bytes.
             let probe = stack

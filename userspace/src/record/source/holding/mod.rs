@@ -13,24 +13,24 @@
 //!   `---------------------------+-------------------------'  many samples, and none of Python
 //! ```
 //!
-//! `O_ASYNC` makes each sample of a watched CPU signal the drain thread, and each of a held CPU its
+//! `O_ASYNC` makes each sample of a watched CPU wake the drain thread, and each of a held CPU its
 //! holder. Unlike a ring's watermark, it can be changed while the counters run.
 
 mod holder;
 mod proof;
+mod signal_thread;
 mod switch_log;
 #[cfg(test)]
 mod tests;
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holder::{HeldEvent, Holder, OCCURRENCE, PERIODIC, Read};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::gettid;
+use holder::{HeldEvent, Holder, Read};
 use proof::{Hold, Sampled, Verdict};
 use rustc_hash::FxHashMap;
+use signal_thread::{OCCURRENCE, PERIODIC, SignalThread};
 pub use switch_log::SwitchLog;
 
 use super::interpreters::{FrameReader, Interpreters};
@@ -87,8 +87,8 @@ pub struct Holding {
     has_new_interpreter: bool,
     cpus: FxHashMap<u16, Cpu>,
     log: Option<SwitchLog>,
-    /// Receives the signals of watched CPUs.
-    signals: Option<SignalFd>,
+    /// Receives the signals of watched CPUs, and wakes the drain thread.
+    relay: Option<SignalThread>,
     /// The reads for samples that have not been drained yet.
     reads: Vec<Read>,
     /// Reads the threads that went to sleep unseen by a holder.
@@ -118,7 +118,7 @@ impl Holding {
             has_new_interpreter: false,
             cpus: FxHashMap::default(),
             log: None,
-            signals: None,
+            relay: None,
             reads: Vec::new(),
             reader: None,
         };
@@ -156,7 +156,7 @@ impl Holding {
         }
     }
 
-    /// Moves each CPU to its next state. Only the drain thread may call this, before each `poll`.
+    /// Moves each CPU to its next state. Call it before each `poll`.
     pub fn update(&mut self, rings: &mut [CpuRing]) {
         let has_sample = self.cpus.values().any(|cpu| cpu.has_python_sample);
         if self.interpreters.take_news() || has_sample && self.log.is_none() {
@@ -165,18 +165,13 @@ impl Holding {
         if self.log.is_none() {
             return;
         }
-        if self.signals.is_none() {
-            let signals = PERIODIC | OCCURRENCE;
-            let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
-            let opened = signals
-                .thread_block()
-                .and_then(|()| SignalFd::with_flags(&signals, flags));
-            self.signals = opened.ok();
+        if self.relay.is_none() {
+            let interpreters = self.interpreters.clone();
+            self.relay = SignalThread::start("sysprof-relay".into(), move || {
+                sched::wait_for_signal(&(PERIODIC | OCCURRENCE), None);
+                interpreters.wake_drain();
+            });
         }
-        let Some(signals) = &self.signals else {
-            return;
-        };
-        while let Ok(Some(_)) = signals.read_signal() {}
         for ring in rings.iter_mut().filter(|ring| !ring.is_draining) {
             self.update_cpu(ring);
         }
@@ -213,12 +208,12 @@ impl Holding {
                     by_id.collect(),
                     interpreters,
                 );
-                let tid = holder.as_ref().ok().map(|holder| holder.tid);
+                let tid = holder.as_ref().ok().map(|holder| holder.thread.tid);
                 ring.signal_samples(tid, |index| self.events[usize::from(index)].signal);
                 cpu.state = holder.map_or_else(CpuState::Failed, |it| CpuState::Held(it, now()));
             }
             CpuState::Quiet if is_wanted => {
-                signal(Some(gettid().as_raw() as u32));
+                signal(self.relay.as_ref().map(|relay| relay.tid));
                 cpu.state = CpuState::Watched;
             }
             CpuState::Watched | CpuState::Held(..) if !is_wanted => {
@@ -240,9 +235,8 @@ impl Holding {
 
     /// Returns the fds that the drain thread must poll, in place of the signalling rings' own.
     pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let signals = self.signals.iter().map(AsFd::as_fd);
         let log = self.log.iter().flat_map(SwitchLog::fds);
-        signals.chain(log).chain([self.interpreters.wake_fd()])
+        log.chain([self.interpreters.wake_fd()])
     }
 
     /// Returns whether a holder has to wake the drain thread. A real-time thread can starve it.
