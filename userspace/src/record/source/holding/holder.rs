@@ -124,11 +124,10 @@ struct NewSample {
 }
 
 impl NewSample {
-    fn has_same_stack(&self, memory: &mut RemoteMemory) -> bool {
+    fn has_same_stack(&self, memory: &mut RemoteMemory<'_>) -> bool {
         let mut is_same = true;
-        let compare = |index, word| is_same &= self.probe[index] == word;
-        // The stack pointer is misaligned only in unusual assembly code.
-        memory.read(self.sp, self.probe.len(), compare) == self.probe.len() && is_same
+        let compare = |&copied: &u64, word| is_same &= copied == word;
+        memory.read(self.sp, &self.probe, compare) == self.probe.len() && is_same
     }
 }
 

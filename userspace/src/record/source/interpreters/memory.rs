@@ -3,153 +3,151 @@
 
 use std::fs::File;
 use std::io::IoSliceMut;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
-use rustc_hash::FxHashMap;
 
 /// No page is smaller, so a block is either wholly readable or not at all.
-const BLOCK_BYTES: usize = 4096;
+const BLOCK_BYTES: u64 = 4096;
 /// A block is fetched beforehand until this many walks in a row have not touched it.
 const MAX_AGE: u8 = 8;
 /// `UIO_MAXIOV`.
-const MAX_PREFETCH_BLOCKS: usize = 1024;
-
-/// The part of a block that walks have touched.
-#[derive(Clone, Copy)]
-struct Span {
-    start: u64,
-    end: u64,
-    age: u8,
-}
-
-/// The memory that one thread's recent walks touched.
-#[derive(Default)]
-pub struct WorkingSet(Vec<Span>);
+const MAX_VECTORS: usize = 1024;
 
 struct Block {
-    touched: Span,
-    /// The addresses whose contents are at index `at` of [`RemoteMemory::bytes`].
-    fetched: std::ops::Range<u64>,
+    /// The part that recent walks touched.
+    touched: Range<u64>,
+    age: u8,
+    /// The part that this walk has fetched, and its index in [`RemoteMemory::bytes`].
+    fetched: Range<u64>,
     at: usize,
 }
 
-/// A cache of one process's memory, valid while one of its threads is off its CPU.
+/// The blocks that one thread's recent walks touched, by ascending address.
 #[derive(Default)]
-pub struct RemoteMemory {
+pub struct WorkingSet(Vec<Block>);
+
+/// A cache of one process's memory, valid while one of its threads is off its CPU.
+pub struct RemoteMemory<'a> {
     tid: u32,
-    blocks: FxHashMap<u64, Block>,
-    bytes: Vec<u8>,
+    blocks: &'a mut Vec<Block>,
+    bytes: &'a mut Vec<u8>,
     used: usize,
     pub is_denied: bool,
 }
 
-impl RemoteMemory {
-    /// Empties the cache, and fetches a thread's working set.
-    pub fn begin(&mut self, tid: u32, set: &WorkingSet) {
-        self.blocks.clear();
-        (self.tid, self.used, self.is_denied) = (tid, 0, false);
-        let mut spans = &set.0[..];
-        while !spans.is_empty() && !self.is_denied {
-            // The read stops at the first span that is no longer mapped.
-            let fetched = self.fetch(spans);
-            spans = spans.get(fetched + 1..).unwrap_or_default();
-        }
-    }
-
-    /// Stores the memory that recent walks touched.
-    pub fn end(&self, set: &mut WorkingSet) {
-        let spans = self.blocks.values().map(|block| Span {
-            age: block.touched.age + 1,
-            ..block.touched
+impl<'a> RemoteMemory<'a> {
+    /// Fetches a thread's working set into the scratch buffer `bytes`.
+    pub fn new(tid: u32, set: &'a mut WorkingSet, bytes: &'a mut Vec<u8>) -> Self {
+        set.0.retain_mut(|block| {
+            block.age += 1;
+            block.fetched = block.touched.clone();
+            block.age <= MAX_AGE
         });
-        set.0.clear();
-        set.0.extend(
-            spans
-                .filter(|span| span.age <= MAX_AGE)
-                .take(MAX_PREFETCH_BLOCKS),
-        );
+        set.0.truncate(MAX_VECTORS);
+        let mut memory = Self {
+            tid,
+            blocks: &mut set.0,
+            bytes,
+            used: 0,
+            is_denied: false,
+        };
+        let mut n_fetched = 0;
+        while n_fetched < memory.blocks.len() {
+            n_fetched += memory.fetch(n_fetched..memory.blocks.len());
+        }
+        memory
     }
 
-    /// Passes each word at `address` to `store` with its index, up to `count` words or the first
-    /// unreadable one. Returns how many it passed.
+    /// Passes each word at `address` to `store` with an item of `targets`, up to the first word that
+    /// is unreadable. Returns how many it passed.
     #[inline]
-    pub fn read(&mut self, address: u64, count: usize, mut store: impl FnMut(usize, u64)) -> usize {
+    pub fn read<T>(
+        &mut self,
+        address: u64,
+        targets: &[T],
+        mut store: impl FnMut(&T, u64),
+    ) -> usize {
         let mut done = 0;
         // An aligned word is never split between blocks.
-        while done < count && address.is_multiple_of(8) {
-            let Some(bytes) =
-                self.in_block(address.wrapping_add(8 * done as u64), 8 * (count - done))
-            else {
+        while done < targets.len() && address.is_multiple_of(8) {
+            let start = address.wrapping_add(8 * done as u64);
+            let Some(bytes) = self.in_block(start, 8 * (targets.len() - done) as u64) else {
                 break;
             };
-            for &word in bytes.as_chunks().0 {
-                store(done, u64::from_ne_bytes(word));
-                done += 1;
+            for (target, &word) in targets[done..].iter().zip(bytes.as_chunks().0) {
+                store(target, u64::from_ne_bytes(word));
             }
+            done += bytes.len() / 8;
         }
         done
     }
 
     /// Returns up to `size` bytes at `start`, as far as the end of their block.
     #[inline]
-    fn in_block(&mut self, start: u64, size: usize) -> Option<&[u8]> {
-        let base = start & !(BLOCK_BYTES as u64 - 1);
-        let block_end = base.checked_add(BLOCK_BYTES as u64)?;
-        let end = start + (size as u64).min(block_end - start);
-        let is_fetched = |it: &Block| it.fetched.start <= start && end <= it.fetched.end;
-        if !self.blocks.get(&base).is_some_and(is_fetched) {
-            let touched = self.blocks.get(&base).map(|block| block.touched);
-            let whole = Span {
-                start: base,
-                end: block_end,
-                age: 0,
-            };
-            if self.fetch(&[whole]) == 0 {
+    fn in_block(&mut self, start: u64, size: u64) -> Option<&[u8]> {
+        let base = start & !(BLOCK_BYTES - 1);
+        let whole = base..base.checked_add(BLOCK_BYTES)?;
+        let end = start + size.min(whole.end - start);
+        let index = self
+            .blocks
+            .partition_point(|block| block.touched.start < base);
+        let known = self
+            .blocks
+            .get(index)
+            .filter(|block| block.touched.start < whole.end);
+        if !known.is_some_and(|it| it.fetched.start <= start && end <= it.fetched.end) {
+            if known.is_none() {
+                let block = Block {
+                    touched: start..end,
+                    age: 0,
+                    fetched: 0..0,
+                    at: 0,
+                };
+                self.blocks.insert(index, block);
+            }
+            self.blocks[index].fetched = whole;
+            if self.fetch(index..index + 1) == 0 {
                 return None;
             }
-            self.blocks.get_mut(&base)?.touched = touched.unwrap_or(Span { start, end, age: 0 });
         }
-        let block = self.blocks.get_mut(&base)?;
-        block.touched = Span {
-            start: block.touched.start.min(start),
-            end: block.touched.end.max(end),
-            age: 0,
-        };
+        let block = &mut self.blocks[index];
+        block.touched = block.touched.start.min(start)..block.touched.end.max(end);
+        block.age = 0;
         let at = block.at + (start - block.fetched.start) as usize;
         Some(&self.bytes[at..at + (end - start) as usize])
     }
 
-    /// Reads spans into the cache up to the first unreadable one, and returns how many it read.
-    fn fetch(&mut self, spans: &[Span]) -> usize {
-        let remote = spans.iter().map(|span| RemoteIoVec {
-            base: span.start as usize,
-            len: (span.end - span.start) as usize,
-        });
-        let remote: Vec<_> = remote.collect();
+    /// Reads the `fetched` part of blocks up to the first unreadable one, which it removes. Returns
+    /// how many it read.
+    fn fetch(&mut self, indices: Range<usize>) -> usize {
+        let vector = |block: &Block| RemoteIoVec {
+            base: block.fetched.start as usize,
+            len: (block.fetched.end - block.fetched.start) as usize,
+        };
+        let remote: Vec<_> = self.blocks[indices.clone()].iter().map(vector).collect();
         let end = self.used + remote.iter().map(|it| it.len).sum::<usize>();
         if self.bytes.len() < end {
             self.bytes.resize(end, 0);
         }
-        let outcome = read_vectored(self.tid, &remote, &mut self.bytes[self.used..end]);
+        let outcome = match self.is_denied {
+            true => Ok(0),
+            false => read_vectored(self.tid, &remote, &mut self.bytes[self.used..end]),
+        };
         self.is_denied |= matches!(outcome, Err(Errno::EPERM | Errno::EACCES));
         let end = self.used + outcome.unwrap_or(0);
-        for (count, (&span, RemoteIoVec { len, .. })) in spans.iter().zip(remote).enumerate() {
+        for (index, RemoteIoVec { len, .. }) in indices.clone().zip(remote) {
             if self.used + len > end {
-                return count;
+                self.blocks.remove(index);
+                return index - indices.start;
             }
-            let block = Block {
-                touched: span,
-                fetched: span.start..span.end,
-                at: self.used,
-            };
-            self.blocks
-                .insert(span.start & !(BLOCK_BYTES as u64 - 1), block);
+            self.blocks[index].at = self.used;
             self.used += len;
         }
-        spans.len()
+        indices.len()
     }
 }
 
@@ -177,9 +175,9 @@ fn read_vectored(tid: u32, remote: &[RemoteIoVec], mut into: &mut [u8]) -> nix::
 mod tests {
     use super::*;
 
-    fn words(memory: &mut RemoteMemory, address: u64, count: usize) -> Vec<u64> {
+    fn words(memory: &mut RemoteMemory<'_>, address: u64, count: usize) -> Vec<u64> {
         let mut words = Vec::new();
-        memory.read(address, count, |_, word| words.push(word));
+        memory.read(address, &vec![(); count], |(), word| words.push(word));
         words
     }
 
@@ -187,29 +185,27 @@ mod tests {
     fn each_walk_sees_current_memory_and_skips_what_was_unmapped() {
         let mut heap: Vec<u64> = (0..2000).collect();
         let address = std::hint::black_box(heap.as_mut_ptr()) as u64;
-        let mut memory = RemoteMemory::default();
-        let unmapped = Span {
-            start: 8,
-            end: 16,
-            age: 0,
-        };
-        let mut set = WorkingSet::default();
+        let (mut set, mut bytes) = (WorkingSet::default(), Vec::new());
         for round in 0..3 {
             heap[700] = round;
+            let unmapped = Block {
+                touched: 8..16,
+                age: 0,
+                fetched: 0..0,
+                at: 0,
+            };
             set.0.insert(0, unmapped);
-            memory.begin(std::process::id(), &set);
-            assert_eq!(memory.blocks.is_empty(), round == 0);
+            let mut memory = RemoteMemory::new(std::process::id(), &mut set, &mut bytes);
+            assert_eq!(memory.used, [0, 8 * 1200, 8 * 1300][round as usize]);
             // Each round reads further than the last, into a part that was not fetched.
             let count = 1200 + 100 * round as usize;
             assert_eq!(words(&mut memory, address, count), heap[..count]);
             assert!(words(&mut memory, 8, 1).is_empty());
             assert!(words(&mut memory, !7, 2).is_empty());
-            memory.end(&mut set);
         }
-        for _ in 0..MAX_AGE {
+        for _ in 0..=MAX_AGE {
             assert!(!set.0.is_empty());
-            memory.begin(std::process::id(), &set);
-            memory.end(&mut set);
+            RemoteMemory::new(std::process::id(), &mut set, &mut bytes);
         }
         assert!(set.0.is_empty());
     }

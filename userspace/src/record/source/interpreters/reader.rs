@@ -12,7 +12,7 @@ use sysprof_abi::runtimes::python::{WORKSPACE_WORDS, Walk};
 use super::memory::{RemoteMemory, WorkingSet};
 use crate::pipeline::event::RuntimeEnd;
 use crate::profile::ReadFailure;
-use crate::record::host::clock::now;
+use crate::record::host::clock::{SECOND, now};
 use crate::record::host::procfs;
 
 /// The cache of threads is emptied at this size, as no exit is reported to it.
@@ -57,7 +57,7 @@ pub struct FrameReader {
     /// The code objects that walks have described, for [`crate::pipeline::event::Batch`].
     pub descriptions: Vec<u64>,
     workspace: Vec<AtomicU64>,
-    memory: RemoteMemory,
+    bytes: Vec<u8>,
     /// Keyed by tid and the process's salt, which changes on `exec`.
     threads: FxHashMap<(u32, u64), Thread>,
 }
@@ -67,7 +67,7 @@ impl FrameReader {
         Self {
             descriptions: Vec::new(),
             workspace: (0..WORKSPACE_WORDS).map(|_| AtomicU64::new(0)).collect(),
-            memory: RemoteMemory::default(),
+            bytes: Vec::new(),
             threads: FxHashMap::default(),
         }
     }
@@ -77,7 +77,7 @@ impl FrameReader {
         &mut self,
         process: &Process,
         tid: u32,
-        check: impl FnOnce(&mut RemoteMemory),
+        check: impl FnOnce(&mut RemoteMemory<'_>),
     ) -> Frames {
         if let Some(&cause) = process.denial.get() {
             return Frames::unknown(cause);
@@ -86,9 +86,8 @@ impl FrameReader {
             self.threads.clear();
         }
         let thread = self.threads.entry((tid, process.layout.salt)).or_default();
-        let memory = &mut self.memory;
-        memory.begin(tid, &thread.working_set);
-        check(memory);
+        let mut memory = RemoteMemory::new(tid, &mut thread.working_set, &mut self.bytes);
+        check(&mut memory);
         let began = now();
         let known_state = thread.state.load(Relaxed);
         let mut walk = || {
@@ -96,29 +95,26 @@ impl FrameReader {
                 thread.inner_id = Some(procfs::innermost_id(tid)?);
             }
             let read = |address, into: &[AtomicU64]| {
-                memory.read(address, into.len(), |index, word| {
-                    into[index].store(word, Relaxed)
-                })
+                memory.read(address, into, |to, word| to.store(word, Relaxed))
             };
             let walk = Walk::new(&process.layout, &self.workspace, began, read)?;
             walk.of_thread_id(thread.inner_id?, &thread.state)
         };
         let may_walk = began >= thread.next_search;
         let walked = may_walk.then(&mut walk).flatten();
-        // A search touches every thread's state, which the next walk does not need.
-        if walked.is_some() && thread.state.load(Relaxed) == known_state {
-            memory.end(&mut thread.working_set);
-        }
         if memory.is_denied {
             return Frames::unknown(*process.denial.get_or_init(|| denial_cause(tid)));
         }
+        // A search touches every thread's state, which the next walk does not need.
+        if walked.is_none() || thread.state.load(Relaxed) != known_state {
+            thread.working_set = WorkingSet::default();
+        }
         let Some(walked) = walked else {
             if may_walk {
-                let elapsed = now() - began;
-                let pause = elapsed.saturating_sub(SLOW_SEARCH_NS) * SEARCH_PAUSE_FACTOR;
+                let pause = (now() - began).saturating_sub(SLOW_SEARCH_NS) * SEARCH_PAUSE_FACTOR;
+                thread.next_search = began + pause.min(SECOND);
                 // The tid may have been reused, by a thread with another inner ID.
                 thread.inner_id.take_if(|&mut id| id != tid);
-                thread.next_search = began + pause.min(crate::record::host::clock::SECOND);
             }
             return Frames::unknown(ReadFailure::Inconsistent);
         };
