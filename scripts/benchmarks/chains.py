@@ -1,9 +1,10 @@
 """Runs two equally expensive chains of calls of 1 to 10 us in a 3:1 ratio, and prints the elapsed seconds.
 
-    chains.py plain|exec|native|threads|processes ROUNDS [DEPTH]
+    chains.py plain|recursive|exec|native|threads|processes ROUNDS [DEPTH]
 
 The chains never mix, so a stack that has both is impossible. With `exec`, each chain's leaf is compiled anew for every
-call, and reuses the other's memory. With `native`, each leaf calls another function of zlib.
+call, and reuses the other's memory. With `native`, each leaf calls another function of zlib. The chains run below DEPTH
+distinct functions, or one `recursive` function.
 """
 import os
 import sys
@@ -51,6 +52,10 @@ def nested(depth: int) -> Callable[[], None]:
     return inner
 
 
+def descend(depth: int) -> None:
+    descend(depth - 1) if depth > 1 else work()
+
+
 start = time.perf_counter()
 if MODE == "threads":
     threads = [threading.Thread(target=work) for _ in range(4)]
@@ -61,6 +66,8 @@ elif MODE == "processes":
     for _ in workers:
         if not os.fork(): work(); os._exit(0)
     for _ in workers: os.wait()
+elif MODE == "recursive":
+    descend(DEPTH)
 else:
     nested(DEPTH)()
 print(f"elapsed {time.perf_counter() - start}")
