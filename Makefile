@@ -70,7 +70,7 @@ test-guest:
 
 # Tests the interpreters listed in SYSPROF_PYTHONS, in addition to the system's.
 test-pythons:
-	cargo test --locked --workspace --lib --test host python
+	cargo test --locked --workspace --lib --test host -- $(if $(filter 0,$(shell id -u)),--include-ignored) python
 	scripts/test-guest -- python::
 
 test-stress:

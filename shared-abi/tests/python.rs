@@ -202,6 +202,36 @@ fn other_threads_and_frameless_thread_states_are_skipped() {
 }
 
 #[test]
+fn a_sentinel_frame_ends_the_stack_and_is_not_a_frame() {
+    let mut heap = Heap::new();
+    heap.layout.offsets[Field::ThreadBaseFrame as usize] = 24;
+    let code = heap.code("f");
+    let base = heap.entry_frame(0);
+    let entry = heap.entry_frame(base);
+    let frame = heap.frame(entry, code, 6);
+    // The thread's first state belongs to an interpreter in which it runs nothing.
+    for innermost in [frame, base] {
+        heap.thread(THREAD, innermost);
+        heap.add(&[base]);
+    }
+    assert_eq!(heap.walk().unwrap().frames.len(), 2);
+}
+
+#[test]
+fn an_offset_is_relative_to_the_threads_copy_of_the_bytecode() {
+    let mut heap = Heap::new();
+    heap.layout.offsets[Field::CodeCopies as usize] = 56;
+    heap.layout.offsets[Field::FrameCopyIndex as usize] = 28;
+    let code = heap.code("f");
+    heap.add(&[code + 64, 3, code + 56, 0x1000, 0x2000]);
+    let caller = heap.frame(0, code, 4);
+    let frame = heap.add(&[caller, code, 0x2006, 2 << 32]);
+    heap.thread(THREAD, frame);
+    let offsets: Vec<u64> = heap.walk().unwrap().frames.iter().map(|it| it[1]).collect();
+    assert_eq!(offsets, [6, 4]);
+}
+
+#[test]
 fn an_invalid_frame_discards_the_stack() {
     for corrupted in 0..3 {
         let (mut heap, frame, code) = in_function("f");
@@ -316,6 +346,7 @@ fn random_heaps_and_layouts_never_panic_or_hang() {
         }
         // A sample may read a layout while it is being rewritten.
         heap.layout.style = random() as u32 % 5;
+        heap.layout.flags = [0, random() as u32][random() as usize % 2];
         heap.layout.offsets[random() as usize % N_PYTHON_OFFSETS] =
             random() as u16 >> (random() % 16);
         heap.reads.set(0);

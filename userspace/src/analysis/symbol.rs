@@ -4,6 +4,7 @@ use super::short_name::{ShortName, elide_scope};
 use crate::profile::{
     FileKind, Function, KERNEL, Language, Name, PREEMPTED, Profile, SLEEPING, SWAP,
 };
+use crate::runtimes::python::is_library;
 
 /// An index into [`super::CallTree::symbols`]. For a function it equals the `FunctionId`.
 pub type SymbolId = u32;
@@ -14,6 +15,8 @@ pub struct Symbol {
     /// The short name of the binary that contains the code, or empty.
     pub file: Name,
     pub kind: Kind,
+    /// Whether a runtime's function is part of its standard library or of an installed package.
+    is_library: bool,
     /// `None` if names are shown in full.
     pub(super) short: Option<ShortName>,
 }
@@ -94,6 +97,7 @@ impl Symbol {
             name,
             file,
             kind,
+            is_library: false,
             short: None,
         }
     }
@@ -110,6 +114,7 @@ impl Symbol {
             name: function.name.clone(),
             file: files[function.file.index()].clone(),
             kind: Kind::of(profile, function),
+            is_library: is_library(&profile.files[function.file]),
             short: None,
         };
         profile.functions.iter().map(symbol).collect()
@@ -117,10 +122,12 @@ impl Symbol {
 
     /// Returns whether this is application code, as opposed to runtime or kernel code.
     pub fn is_application_code(&self) -> bool {
-        matches!(self.kind, Kind::Runtime(_))
-            || self.kind.is_user_space()
-                && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
-                && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
+        if let Kind::Runtime(_) = self.kind {
+            return !self.is_library;
+        }
+        self.kind.is_user_space()
+            && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
+            && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
     }
 
     /// Returns the display name for a column of `width` cells. Full names are not truncated.

@@ -7,4 +7,5 @@ mod known_stacks;
 mod off_cpu;
 mod process_lifetimes;
 mod processes;
+mod python;
 mod unusual_cfi;

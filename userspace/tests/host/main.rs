@@ -28,6 +28,7 @@ mod module_layering;
 mod perf_script;
 mod programs;
 mod push;
+mod python;
 mod record;
 mod report;
 mod rlimits_and_mock_hardware;

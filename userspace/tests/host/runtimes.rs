@@ -1,9 +1,8 @@
-//! Tests that on the perf backend the report first advises a flag for Python, Node or the JVM, and
+//! Tests that on the perf backend the report first advises a flag for Node or the JVM, and
 //! that the flag yields symbols.
 
 use std::fs;
 
-use crate::support::python::{check_chains, pythons};
 use crate::support::recording::CAPTURE;
 use crate::support::{Scratch, succeed};
 
@@ -16,34 +15,9 @@ fn advised_command(scratch: &Scratch) -> Vec<String> {
     command.split(' ').map(String::from).collect()
 }
 
-fn remove_perf_map(scratch: &Scratch) -> bool {
+pub fn remove_perf_map(scratch: &Scratch) -> bool {
     let report = scratch.run_json(&["report", CAPTURE, "--by", "process", "--json"]);
     fs::remove_file(format!("/tmp/perf-{}.map", report["groups"][0]["pid"])).is_ok()
-}
-
-#[test]
-fn python_needs_its_flag_from_3_12_on_and_the_module_before() {
-    for python in pythons() {
-        let scratch = Scratch::new();
-        let script = "import time\nwhile time.process_time() < 0.3: sum(range(9999))";
-        succeed(&mut scratch.recorder(&[&python.path, "-Sc", script]));
-        scratch.stacks(&[]).assert_never(r"_\[p\]");
-        assert!(!remove_perf_map(&scratch));
-        if python.minor < 12 {
-            assert!(
-                scratch
-                    .notes()
-                    .lines()
-                    .next()
-                    .unwrap()
-                    .contains("need the module")
-            );
-            continue;
-        }
-        assert_eq!(advised_command(&scratch), ["python", "-X", "perf"]);
-        let scratch = check_chains(&python, &["-X", "perf"]);
-        assert!(scratch.notes().contains("trampolines") && remove_perf_map(&scratch));
-    }
 }
 
 /// Records `program` without and then with the advised flags. Only the latter may match `pattern`.

@@ -9,7 +9,7 @@ CFLAGS = -O1 -Wall -Wextra -Werror -fno-omit-frame-pointer -pthread -I../../../s
 PLAIN = $(filter-out machine plugin,$(basename $(wildcard *.c)))
 VARIANTS = machine.so bad_disk.so $(addprefix known_stacks-,$(KNOWN_STACKS)) plugin-first.so plugin-second.so plugin-stripped.so
 VARIANTS += $(addprefix callers-,$(CALLERS)) payload.so payload-headerless.so scopes scopes-lto gopher discarded
-VARIANTS += $(addprefix stub-,$(LINKERS))
+VARIANTS += $(addprefix stub-,$(LINKERS)) interpreter-embedded interpreter-musl
 ifeq ($(MACHINE),x86_64)
 VARIANTS += classic-32 released-32 known_stacks-32
 else
@@ -67,6 +67,15 @@ $(addprefix $(OUT)/callers-,$(CALLERS)): $(OUT)/callers-%: callers.c work.h Make
 
 $(addprefix $(OUT)/stub-,$(LINKERS)): $(OUT)/stub-%: others/stub.c work.h Makefile | $(OUT)
 	$(CC) $(CFLAGS) $(known_stacks_nofp) -fuse-ld=$* -fPIE -pie $< -o $@
+
+$(OUT)/libinterpreter.so: others/interpreter.c Makefile | $(OUT)
+	$(CC) -O2 -DLIBRARY -shared -fPIC $< -o $@
+
+$(OUT)/interpreter-embedded: others/interpreter.c work.h $(OUT)/libinterpreter.so
+	$(CC) -O2 -D_GNU_SOURCE= -DPROGRAM -fno-PIE -no-pie $< -L$(OUT) -linterpreter '-Wl,-rpath,$$ORIGIN' -o $@
+
+$(OUT)/interpreter-musl: others/interpreter.c work.h Makefile | $(OUT)
+	$(MUSL_CC) -O2 -D_GNU_SOURCE= -static $< -o $@
 
 $(OUT)/payload.so: others/payload.c Makefile | $(OUT)
 	$(CC) -O2 -shared -fPIC -nostdlib -Wl,-Bsymbolic,-e,payload_entry $< -o $@

@@ -12,6 +12,9 @@
  *   FAKE_VM         KVM has a mediated PMU; opening cycles without exclude_guest fails if this is
  *                   `running`, and aborts the process if it is `starting`
  *   FAKE_BUILD_IDS  MMAP2 records have PERF_RECORD_MISC_MMAP_BUILD_ID left set by another perf session
+ *   FAKE_NO_READS   process_vm_readv is denied
+ *   FAKE_CPUSET     no thread can be pinned to a CPU
+ *   FAKE_OLD_SCHED  as for an ordinary user before Linux 6.12; and a woken holder never preempts
  *   FAKE_SLOW_PROC  opening /proc/ID/comm blocks until this Unix socket's listener, if any, hangs up
  */
 #define _GNU_SOURCE
@@ -23,6 +26,7 @@
 #include <limits.h>
 #include <linux/perf_event.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -31,6 +35,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
@@ -136,7 +141,22 @@ long syscall(long call, ...)
     va_end(list);
     if (call == SYS_perf_event_open)
         return open_counter((void *)a[0], a[1], a[2], a[3], a[4]);
+    if (call == SYS_sched_setattr && env_number("FAKE_OLD_SCHED"))
+        return sched_setscheduler(a[0], SCHED_IDLE, &(struct sched_param){0});
     return REAL(syscall)(call, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+ssize_t process_vm_readv(pid_t pid, const struct iovec *local, unsigned long n_local, const struct iovec *remote,
+                         unsigned long n_remote, unsigned long flags)
+{
+    if (env_number("FAKE_NO_READS"))
+        return errno = EPERM, -1;
+    return REAL(syscall)(SYS_process_vm_readv, pid, local, n_local, remote, n_remote, flags);
+}
+
+int sched_setaffinity(pid_t tid, size_t size, const cpu_set_t *cpus)
+{
+    return env_number("FAKE_CPUSET") ? errno = EINVAL, -1 : REAL(sched_setaffinity)(tid, size, cpus);
 }
 
 ssize_t read(int fd, void *buffer, size_t size)

@@ -5,6 +5,16 @@ use std::process::Command;
 use super::recording::Stacks;
 use super::{SOURCES, Scratch, stdout, succeed};
 
+pub const SPIN: &str = r"spin \(shapes\.py\)_\[p\]";
+/// Matches the kernel frames of the page faults that `shapes.py` takes on purpose.
+pub const IN_READV: &str = r"vfs_readv_\[k\];.*";
+
+pub fn with_shapes() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.install_script("shapes.py");
+    scratch
+}
+
 pub struct Python {
     pub path: String,
     pub minor: u32,

@@ -67,7 +67,7 @@ impl SyncedApp {
         self.is_waiting
     }
 
-    fn answer(&mut self) {
+    pub fn answer(&mut self) {
         self.socket.write_all(&[0]).unwrap();
         self.is_waiting = false;
     }
@@ -99,16 +99,25 @@ impl SyncedApp {
 
 /// Waits until the recorder is sampling with all its threads asleep, or has exited.
 pub fn wait_for_idle(recorder: &str) {
+    wait_for_sleep(recorder, "sysprof-drain");
+}
+
+pub fn wait_until_asleep(pid: &str) {
+    wait_for_sleep(pid, "");
+}
+
+/// Waits until a process has exited, or has a thread called `name` and all its threads asleep.
+fn wait_for_sleep(pid: &str, name: &str) {
     let mut last = Vec::new();
     poll_until(POLL_INTERVAL, || {
-        let threads = fs::read_dir(format!("/proc/{recorder}/task")).unwrap();
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
         let status = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("status")).ok();
         let all: Vec<String> = threads.flatten().filter_map(status).collect();
         // `status` includes the context switch counts, so it changes if a thread ran.
         let is_unchanged = std::mem::replace(&mut last, all) == last;
         let any = |text: &str| last.iter().any(|status| status.contains(text));
         let all_sleep = last.iter().all(|status| status.contains("S (sleeping)"));
-        any("Z (zombie)") || is_unchanged && all_sleep && any("sysprof-drain")
+        any("Z (zombie)") || is_unchanged && all_sleep && any(name)
     });
 }
 

@@ -5,7 +5,7 @@
 //! the garbage collector, the compiler and all code outside the interpreter's binary stay visible.
 
 use super::interpreter::EVAL_LOOP;
-use crate::profile::{FileId, Function, LocationId, Profile};
+use crate::profile::{File, FileId, Function, LocationId, Profile};
 
 /// Name prefixes of internal functions. This lists what to hide, not what to keep, because a
 /// program that embeds Python has its own functions in the same binary.
@@ -66,15 +66,17 @@ fn is_internal(name: &str) -> bool {
 }
 
 /// Returns whether a source file belongs to the standard library or to an installed package.
-pub fn is_library(path: &str) -> bool {
-    [
+pub fn is_library(file: &File) -> bool {
+    const PARTS: [&str; 4] = [
         "/lib/python3",
         "/lib64/python3",
         "/site-packages/",
         "<frozen ",
-    ]
-    .iter()
-    .any(|part| path.contains(part))
+    ];
+    file.kind.is_runtime()
+        && PARTS
+            .iter()
+            .any(|part| file.path.to_string_lossy().contains(part))
 }
 
 /// A binary whose eval loop appears in sampled stacks.
@@ -151,7 +153,7 @@ pub fn internal_functions(profile: &Profile) -> Vec<bool> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{Builder, EMPTY_STACK, File, FileKind, Language, Name};
+    use crate::profile::{Builder, EMPTY_STACK, FileKind, Language, Name};
 
     /// Returns the visible frames. A name with `+` is unsymbolized, and one with `(` is Python.
     fn shown(interpreter: &str, stack: &[&str]) -> Vec<String> {

@@ -1,4 +1,4 @@
-//! Tests the kernel module's frame walker and the struct layouts against running Python
+//! Tests the frame walker and the struct layouts against running Python
 //! interpreters.
 
 use std::fs::File;

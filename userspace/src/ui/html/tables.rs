@@ -165,6 +165,7 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         "kind": kind,
         "isWait": symbol.kind.is_wait(),
         "isUserSpace": symbol.kind.is_user_space(),
+        "isRuntime": matches!(symbol.kind, Kind::Runtime(_)),
         "isApplicationCode": symbol.is_application_code(),
     })
 }

@@ -13,7 +13,6 @@ use super::table::NumberColumns;
 use super::{Report, call_path};
 use crate::analysis::{Kind, Selection, Symbol, WaitSite, wait_sites};
 use crate::profile::{FunctionId, ThreadId, Unit};
-use crate::runtimes::python::is_library;
 
 /// The number of sites listed by total time. Sites with a stall are listed in addition.
 const MAX_SITES: usize = 8;
@@ -119,7 +118,7 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
         return "[preempted]".into();
     }
     let path = path(report, &site.functions);
-    if let Some(title) = runtime_title(report, site, width) {
+    if let Some(title) = runtime_title(&path, width) {
         return title;
     }
     let application = path.iter().rposition(|symbol| symbol.is_application_code());
@@ -136,17 +135,15 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
 
 /// Names a site after the program's own innermost function in a runtime, and the library function
 /// that it waits in. Without the latter, its caller comes first.
-fn runtime_title(report: &Report, site: &WaitSite, width: usize) -> Option<String> {
-    let profile = report.selection.profile;
-    let file = |id: FunctionId| &profile.files[profile.functions[id].file];
-    let mut functions = site.functions.clone();
-    functions.retain(|&id| file(id).kind.is_runtime());
+fn runtime_title(path: &[&Symbol], width: usize) -> Option<String> {
+    let mut functions = path.to_vec();
+    functions.retain(|symbol| matches!(symbol.kind, Kind::Runtime(_)));
     let innermost = functions.len().checked_sub(1)?;
     let own = functions
         .iter()
-        .rposition(|&id| !is_library(&file(id).name()));
+        .rposition(|symbol| symbol.is_application_code());
     let own = own.unwrap_or(innermost);
-    let label = |index: usize| report.call_tree.symbol(functions[index].0).label(width);
+    let label = |index: usize| functions[index].label(width);
     let first = if own < innermost {
         Some(own)
     } else {

@@ -87,4 +87,6 @@ def main():
 # The test attaches here.
 os.write(0, b".")
 os.read(0, 1)
+# With perf, frames are read only after a first sample on the CPU.
+spin(2)
 main()

@@ -16,7 +16,8 @@
  * @property {string} kind Such as `user` or `kernel`; `colorOf` in colors.js maps it to a colour.
  * @property {boolean} isWait A pseudo-frame for the reason of a wait, such as `[sleeping]`.
  * @property {boolean} isUserSpace Any user-space code, including libraries and JIT code.
- * @property {boolean} isApplicationCode User-space code other than libc and language runtimes.
+ * @property {boolean} isRuntime A function that a runtime executes, such as Python's.
+ * @property {boolean} isApplicationCode User-space code other than libc and a runtime's libraries.
  */
 
 /**

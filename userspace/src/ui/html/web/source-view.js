@@ -215,8 +215,8 @@ export class SourceView {
       selection,
       `Source of ${profile.symbols[symbol].short}`,
       lines,
-      profile.symbols[symbol].kind === "python"
-        ? "The profile holds only this Python function's name."
+      profile.symbols[symbol].isRuntime
+        ? "The profile holds only this function's name."
         : "The profile has no source lines for it: build with -g, or install the debug package.",
       lines.length > 0 ? [...notes, ...(code?.notes ?? [])] : [],
     );

@@ -18,12 +18,14 @@ const MAX_WAKERS = 5;
 
 /**
  * Returns the index of the frame that a wait site is named after: the innermost application frame,
- * else the innermost user-space frame, else 0.
+ * else the innermost user-space frame, else 0. A runtime's frames come before native ones.
  * @param {Profile} profile
  * @param {number[]} stack
  */
 function titleFrame({ symbols }, stack) {
   const found = [
+    stack.findLastIndex((it) => symbols[it].isRuntime && symbols[it].isApplicationCode),
+    stack.findLastIndex((symbol) => symbols[symbol].isRuntime),
     stack.findLastIndex((symbol) => symbols[symbol].isApplicationCode),
     stack.findLastIndex((symbol) => symbols[symbol].isUserSpace),
   ];
