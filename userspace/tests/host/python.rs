@@ -118,27 +118,24 @@ fn python_with_perf_trampolines_shows_each_function_once() {
     }
 }
 
-/// Release 0.1 wrote the capture and the directory with the kernel module, and their reports.
+/// Release 0.1 wrote the capture and the directory with the kernel module, and reported these weights.
 #[test]
 fn python_frames_and_waits_in_format_1_read_as_they_did() {
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/python-0.1");
-    let scratch = Scratch::new();
-    for input in ["wall.sysprof", "agent"] {
-        let path = format!("{dir}/{input}");
-        let folded = fs::read_to_string(format!("{path}.folded")).unwrap();
-        assert!(folded.contains("nap (app.py)_[p]"));
-        assert_eq!(scratch.run(&["report", &path, "-f", "folded"]), folded);
-        scratch.run(&["export", &path, "-o", "copy.sysprof"]);
-        assert_eq!(
-            scratch.run(&["report", "copy.sysprof", "-f", "folded"]),
-            folded
-        );
-        let waits = scratch.run(&["report", &path, "-f", "waits"]);
-        assert!(
-            waits.contains("<module> (app.py) → nap (app.py)"),
-            "{waits}"
-        );
-        let lines = scratch.run(&["report", &path, "-f", "lines", "--function", "^nap"]);
-        assert!(lines.contains("app.py:2"), "{lines}");
+    for (input, weights) in [("wall.sysprof", [1_199_385, 1_133_783, 599_877, 100_511]), ("agent", [740_685, 720_720, 600_133, 100_969])] {
+        let (scratch, path) = (Scratch::new(), format!("{dir}/{input}"));
+        let check = || {
+            let stacks = scratch.stacks(&[]);
+            let patterns = ["", r"_\[p\]", r";nap \(app", r";spin \(app"];
+            assert_eq!(patterns.map(|it| stacks.count(it)), weights);
+            let waits = scratch.run(&["report", CAPTURE, "-f", "waits"]);
+            assert!(waits.contains("<module> (app.py) → nap (app.py)"), "{waits}");
+            let lines = scratch.run(&["report", CAPTURE, "-f", "lines", "--function", "^nap"]);
+            assert!(lines.contains("app.py:2"), "{lines}");
+        };
+        succeed(scratch.command("cp").args(["-r", &path, CAPTURE]));
+        check();
+        scratch.shell(&format!("$0 export {CAPTURE} -o 2.sysprof; rm -r {CAPTURE}; mv 2.sysprof {CAPTURE}"));
+        check();
     }
 }

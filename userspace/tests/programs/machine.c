@@ -14,7 +14,7 @@
  *   FAKE_BUILD_IDS  MMAP2 records have PERF_RECORD_MISC_MMAP_BUILD_ID left set by another perf session
  *   FAKE_NO_READS   process_vm_readv is denied
  *   FAKE_CPUSET     no thread can be pinned to a CPU
- *   FAKE_OLD_SCHED  as for an ordinary user before Linux 6.12; and a woken holder never preempts
+ *   FAKE_OLD_SCHED  as for an ordinary user before Linux 6.12, and a woken holder does not preempt
  *   FAKE_SLOW_PROC  opening /proc/ID/comm blocks until this Unix socket's listener, if any, hangs up
  */
 #define _GNU_SOURCE
@@ -142,7 +142,7 @@ long syscall(long call, ...)
     if (call == SYS_perf_event_open)
         return open_counter((void *)a[0], a[1], a[2], a[3], a[4]);
     if (call == SYS_sched_setattr && env_number("FAKE_OLD_SCHED"))
-        return sched_setscheduler(a[0], SCHED_IDLE, &(struct sched_param){0});
+        return sched_setscheduler(a[0], SCHED_IDLE, &(struct sched_param){0}), errno = EPERM, -1;
     return REAL(syscall)(call, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
