@@ -68,6 +68,8 @@ pub enum ReadFailure {
     InKernel,
     /// The thread woke up before it was read.
     ShortWait,
+    /// The event is a tracepoint that cannot safely wake a holder.
+    Tracepoint,
     /// The CPU had no holder yet.
     Starting,
     /// The recorder's cpuset excludes the CPU.

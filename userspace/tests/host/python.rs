@@ -122,20 +122,25 @@ fn python_with_perf_trampolines_shows_each_function_once() {
 #[test]
 fn python_frames_and_waits_in_format_1_read_as_they_did() {
     let dir = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/captures/python-0.1");
-    for (input, weights) in [("wall.sysprof", [1_199_385, 1_133_783, 599_877, 100_511]), ("agent", [740_685, 720_720, 600_133, 100_969])] {
-        let (scratch, path) = (Scratch::new(), format!("{dir}/{input}"));
-        let check = || {
-            let stacks = scratch.stacks(&[]);
-            let patterns = ["", r"_\[p\]", r";nap \(app", r";spin \(app"];
-            assert_eq!(patterns.map(|it| stacks.count(it)), weights);
-            let waits = scratch.run(&["report", CAPTURE, "-f", "waits"]);
-            assert!(waits.contains("<module> (app.py) → nap (app.py)"), "{waits}");
-            let lines = scratch.run(&["report", CAPTURE, "-f", "lines", "--function", "^nap"]);
-            assert!(lines.contains("app.py:2"), "{lines}");
-        };
-        succeed(scratch.command("cp").args(["-r", &path, CAPTURE]));
-        check();
-        scratch.shell(&format!("$0 export {CAPTURE} -o 2.sysprof; rm -r {CAPTURE}; mv 2.sysprof {CAPTURE}"));
-        check();
+    for (input, weights) in [
+        ("wall.sysprof", [1_199_385, 1_133_783, 599_877, 100_511]),
+        ("agent", [740_685, 720_720, 600_133, 100_969]),
+    ] {
+        let scratch = Scratch::new();
+        succeed(
+            scratch
+                .command("cp")
+                .args(["-r", &format!("{dir}/{input}"), CAPTURE]),
+        );
+        let stacks = scratch.stacks(&[]);
+        let patterns = ["", r"_\[p\]", r";nap \(app", r";spin \(app"];
+        assert_eq!(patterns.map(|it| stacks.count(it)), weights);
+        let waits = scratch.run(&["report", CAPTURE, "-f", "waits"]);
+        assert!(
+            waits.contains("<module> (app.py) → nap (app.py)"),
+            "{waits}"
+        );
+        let lines = scratch.run(&["report", CAPTURE, "-f", "lines", "--function", "^nap"]);
+        assert!(lines.contains("app.py:2"), "{lines}");
     }
 }

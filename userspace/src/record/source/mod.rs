@@ -228,6 +228,7 @@ impl Source {
     }
 
     fn start_counters(&mut self, sampler: Sampler, wakers: Option<Wakers>) -> Result<()> {
+        let mut holding = None;
         match (&self.watcher, &sampler) {
             (Some(watcher), Sampler::Module(module)) => {
                 if let Some(session) = module.python_session() {
@@ -236,7 +237,7 @@ impl Source {
             }
             (Some(watcher), Sampler::Perf(perf)) => {
                 let interpreters = watcher.interpreters.clone();
-                self.holding = Some(Holding::new(
+                holding = Some(Holding::new(
                     &self.settings,
                     &self.scope,
                     perf,
@@ -251,6 +252,7 @@ impl Source {
         }
         self.sampler = Some(sampler);
         self.wakers = wakers;
+        self.holding = holding;
         Ok(())
     }
 

@@ -52,6 +52,9 @@ fn explain(cause: ReadFailure) -> &'static str {
              stayed in it: record as root, or use the module"
         }
         ReadFailure::ShortWait => "Waits ended before their thread was read: use the module",
+        ReadFailure::Tracepoint => {
+            "Of the tracepoints, only system calls and sched:sched_switch get such frames"
+        }
         ReadFailure::Starting => {
             "A CPU's frames are read only once Python has been sampled on it: record for longer, \
              pick the process with -p, or use the module"

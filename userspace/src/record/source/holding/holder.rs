@@ -24,6 +24,9 @@ use crate::sys::sched::{self, Preemption};
 
 /// How long a holder ignores a signal that it caused itself, which would wake it for ever.
 const BACKOFF: Duration = Duration::from_millis(1);
+/// A full ring drops the holder's own samples, but they still signal it. So it also backs off
+/// after this many wake-ups in a row without a new record.
+const MAX_EMPTY_WAKE_UPS: u32 = 3;
 /// Words copied from the start of a sample: enough for the callchain, registers and `PROBE_WORDS`.
 const PREFIX_WORDS: usize = 320;
 /// Words at the stack pointer that are compared with the sample's stack copy.
@@ -33,7 +36,8 @@ const PROBE_WORDS: usize = 64;
 #[derive(Clone, Copy)]
 pub struct HeldEvent {
     pub layout: RecordLayout,
-    pub signal: Signal,
+    /// `None` if sending a signal may cause another sample of this event.
+    pub signal: Option<Signal>,
     pub is_wait: bool,
 }
 
@@ -46,6 +50,8 @@ pub struct Read {
     pub same_stack_from: u64,
     /// Any sample on this CPU from this timestamp on woke the holder. `u64::MAX` if not known.
     pub listening_from: u64,
+    /// The timestamp of the sample that woke the holder.
+    pub woken_at: u64,
 }
 
 /// The reads that the drain thread has not taken yet, and their code objects.
@@ -86,6 +92,7 @@ impl Holder {
             samples: Vec::new(),
             signals: PERIODIC | OCCURRENCE,
             own_tid: None,
+            n_empty_wake_ups: 0,
         };
         let thread = SignalThread::start(format!("sysprof-hold{cpu}"), move || worker.step());
         let thread = thread.ok_or(ReadFailure::Resources)?;
@@ -141,6 +148,7 @@ struct Worker {
     /// The signals to wait for next.
     signals: SigSet,
     own_tid: Option<u32>,
+    n_empty_wake_ups: u32,
 }
 
 impl Worker {
@@ -149,7 +157,17 @@ impl Worker {
         let listening_from = if is_backing_off { u64::MAX } else { now() };
         sched::wait_for_signal(&self.signals, is_backing_off.then_some(BACKOFF));
         self.signals = PERIODIC | OCCURRENCE;
+        let position = self.ring.position();
         let is_filling = self.find_samples();
+        let is_empty = position == self.ring.position() && !is_backing_off;
+        self.n_empty_wake_ups = if is_empty {
+            self.n_empty_wake_ups + 1
+        } else {
+            0
+        };
+        if self.n_empty_wake_ups >= MAX_EMPTY_WAKE_UPS {
+            self.signals = SigSet::empty();
+        }
         self.read_threads(listening_from);
         self.shared.position.store(self.ring.position(), Release);
         if is_filling {
@@ -174,7 +192,10 @@ impl Worker {
                 return;
             };
             if sample.tid == own_tid {
-                return self.signals.remove(event.signal);
+                return event
+                    .signal
+                    .into_iter()
+                    .for_each(|it| self.signals.remove(it));
             }
             // The stack copy is between its size and the number of valid bytes.
             let probe = stack
@@ -194,6 +215,7 @@ impl Worker {
 
     /// Reads each sampled Python thread once.
     fn read_threads(&mut self, listening_from: u64) {
+        let woken_at = self.samples.first().map_or(0, |sample| sample.time);
         self.samples.sort_by_key(|sample| sample.tid);
         for samples in self.samples.chunk_by(|a, b| a.tid == b.tid) {
             let NewSample { pid, tid, .. } = samples[0];
@@ -215,6 +237,7 @@ impl Worker {
                 frames,
                 same_stack_from,
                 listening_from,
+                woken_at,
             };
             let mut outbox = self.shared.outbox.lock().expect("the drain does not panic");
             outbox.reads.push(read);

@@ -39,13 +39,18 @@ use super::perf::rings::CpuRing;
 use super::target_scope::TargetScope;
 use crate::pipeline::event::{Batch, Cause, Event, EventData, RuntimeEnd, RuntimeSpan};
 use crate::profile::ReadFailure;
-use crate::record::host::clock::now;
+use crate::record::host::clock::{SECOND, now};
 use crate::record::settings::{EventType, Settings};
 use crate::sys::sched;
 
 /// Samples without a Python thread after which a watched CPU, and a held CPU, become quiet.
 const WATCHED_SAMPLES: u64 = 16;
 const HELD_SAMPLES: u64 = 10_000;
+/// A system-wide recording also stops holding after this long without any Python sample.
+const SYSTEM_WIDE_IDLE_NS: u64 = 60 * SECOND;
+/// Prefixes of the tracepoints that may signal. Others, such as `ipi:ipi_exit`, can fire in the
+/// IRQ that sends the signal, which would then never end.
+const SAFE_TRACEPOINTS: [&str; 3] = ["syscalls:", "raw_syscalls:", "sched:sched_switch"];
 /// A drain waits this long, and at most this often, for the reads that are in progress.
 const READ_WAIT: Duration = Duration::from_micros(30);
 const READ_WAITS: usize = 3;
@@ -85,6 +90,8 @@ pub struct Holding {
     is_system_wide: bool,
     /// Whether an interpreter was found since the CPUs were last updated.
     has_new_interpreter: bool,
+    /// When an interpreter was last found or sampled.
+    last_active: u64,
     cpus: FxHashMap<u16, Cpu>,
     log: Option<SwitchLog>,
     /// Receives the signals of watched CPUs, and wakes the drain thread.
@@ -103,10 +110,15 @@ impl Holding {
         interpreters: Arc<Interpreters>,
     ) -> Self {
         let events = settings.events.iter().enumerate().map(|(index, event)| {
-            let is_periodic = event.is_hardware() || settings.counter(event, 1.0).is_clock();
+            let signal = if event.is_hardware() || settings.counter(event, 1.0).is_clock() {
+                Some(PERIODIC)
+            } else {
+                let is_safe = SAFE_TRACEPOINTS.iter().any(|it| event.name.starts_with(it));
+                (is_safe || !event.is_tracepoint()).then_some(OCCURRENCE)
+            };
             HeldEvent {
                 layout: sampler.rings.sample_layout(index),
-                signal: if is_periodic { PERIODIC } else { OCCURRENCE },
+                signal,
                 is_wait: event.event_type == EventType::OffCpu,
             }
         });
@@ -116,6 +128,7 @@ impl Holding {
             all_cpus: scope.all_cpus.clone(),
             is_system_wide: scope.is_per_cpu(),
             has_new_interpreter: false,
+            last_active: 0,
             cpus: FxHashMap::default(),
             log: None,
             relay: None,
@@ -134,7 +147,7 @@ impl Holding {
     fn cover_processes(&mut self) {
         let mut processes = self.interpreters.all();
         processes.retain(|process| process.denial.get().is_none());
-        if processes.is_empty() {
+        if processes.is_empty() || self.events.iter().all(|event| event.signal.is_none()) {
             return;
         }
         self.has_new_interpreter = true;
@@ -143,7 +156,6 @@ impl Holding {
         }
         for process in processes {
             let outcome = match &mut self.log {
-                Some(_) if self.is_system_wide => continue,
                 Some(log) => log.cover(process.layout.pid).map_err(|error| error.kind()),
                 None => Err(std::io::ErrorKind::OutOfMemory),
             };
@@ -162,8 +174,16 @@ impl Holding {
         if self.interpreters.take_news() || has_sample && self.log.is_none() {
             self.cover_processes();
         }
-        if self.log.is_none() {
+        let is_active = |cpu: &Cpu| matches!(cpu.state, CpuState::Watched | CpuState::Held(..));
+        if self.log.is_none() && !self.cpus.values().any(is_active) {
             return;
+        }
+        if has_sample || self.has_new_interpreter {
+            self.last_active = now();
+        }
+        let is_idle = self.is_system_wide && now() > self.last_active + SYSTEM_WIDE_IDLE_NS;
+        if is_idle || self.log.is_none() {
+            self.cpus.values_mut().for_each(|cpu| cpu.quiet_at = 0);
         }
         if self.relay.is_none() {
             let interpreters = self.interpreters.clone();
@@ -177,7 +197,6 @@ impl Holding {
         }
         self.has_new_interpreter = false;
         // A system-wide log slows down every context switch. A wait needs it from its start.
-        let is_active = |cpu: &Cpu| matches!(cpu.state, CpuState::Watched | CpuState::Held(..));
         if self.is_system_wide && !self.records_waits() && !self.cpus.values().any(is_active) {
             self.log = None;
         }
@@ -299,7 +318,9 @@ impl Holding {
             let Some(process) = process.filter(|_| !matches!(raw.cause, Cause::Wake { .. })) else {
                 return false;
             };
-            if let Some(&cause) = process.denial.get() {
+            let signal = self.events[usize::from(raw.event)].signal;
+            let failure = process.denial.get().copied();
+            if let Some(cause) = failure.or(signal.is_none().then_some(ReadFailure::Tracepoint)) {
                 raw.runtime.end = RuntimeEnd::Unknown(cause);
                 return false;
             }
@@ -310,6 +331,11 @@ impl Holding {
                 time: event.time,
                 is_wait: matches!(raw.cause, Cause::Switch),
                 in_kernel: raw.in_kernel,
+                is_periodic: signal == Some(PERIODIC),
+                is_covered: self
+                    .log
+                    .as_ref()
+                    .is_some_and(|it| it.covers(event.pid, event.time)),
             };
             match proof::judge(
                 sample,
@@ -385,6 +411,7 @@ impl Holding {
                     frames,
                     same_stack_from: u64::MAX,
                     listening_from: u64::MAX,
+                    woken_at: 0,
                 });
             }
         }

@@ -22,8 +22,12 @@ const MAX_SWITCH_DELAY_NS: u64 = 100_000;
 pub struct Sampled {
     pub tid: u32,
     pub time: u64,
+    /// Whether the thread's context switches were being recorded by then.
+    pub is_covered: bool,
     pub is_wait: bool,
     pub in_kernel: bool,
+    /// Whether an IRQ or NMI took the sample, as opposed to a page fault or a system call.
+    pub is_periodic: bool,
 }
 
 /// The holder of a sample's CPU.
@@ -52,6 +56,9 @@ pub fn judge<'a>(
     let Sampled { tid, time, .. } = sample;
     if time <= switches.lost_until {
         return Verdict::Refused(ReadFailure::Resources);
+    }
+    if !sample.is_covered {
+        return Verdict::Refused(hold.err().unwrap_or(ReadFailure::Starting));
     }
     let hold = hold.and_then(|it| {
         (it.since <= time)
@@ -89,7 +96,11 @@ pub fn judge<'a>(
                 && (has_same_stack || sample.in_kernel)
                 && is_real_time(tid) == Some(false)
         };
-        if has_same_stack && out - time <= MAX_SWITCH_DELAY_NS || is_certain() {
+        // Only the sample that woke the holder can have caused the switch-out. And a thread that was
+        // interrupted in user mode must have run on in order to block.
+        let is_prompt = out - time.min(read.woken_at) <= MAX_SWITCH_DELAY_NS
+            && (off_cpu.is_preempted || sample.in_kernel || !sample.is_periodic);
+        if has_same_stack && is_prompt || is_certain() {
             return Verdict::Exact(read);
         }
     }

@@ -16,8 +16,9 @@ use crate::sys::page_size;
 use crate::sys::perf::{Attr, Counter, PerfTarget, Ring, abi, dummy_attr};
 
 const SAMPLE_ID_FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
-/// Room for 2,700 records.
+/// Room for 2,700 records. Only the minimum is set aside from the locked-memory limit.
 const RING_BYTES: usize = 64 << 10;
+const MIN_RING_BYTES: usize = 8 << 10;
 /// With less free space, the kernel may have dropped a record and its `PERF_RECORD_LOST`.
 const MIN_FREE_BYTES: u64 = 128;
 /// Number of fds to leave free for opening mapped files, which matters more.
@@ -83,6 +84,10 @@ pub struct SwitchLog {
     counters: Vec<Counter>,
     /// The timestamp from which a process's threads and new children are all recorded, by pid.
     covered: FxHashMap<u32, u64>,
+    /// The same for all processes. `u64::MAX` unless the log is system-wide.
+    all_covered: u64,
+    /// Removed from `covered` only after their last samples have been judged.
+    exited: Vec<u32>,
 }
 
 fn attr() -> Attr {
@@ -93,14 +98,23 @@ fn attr() -> Attr {
 }
 
 impl SwitchLog {
-    /// Returns the locked memory per CPU.
+    /// Returns the least locked memory per CPU.
     pub fn locked_bytes() -> usize {
-        RING_BYTES.max(page_size()) + page_size()
+        MIN_RING_BYTES.max(page_size()) + page_size()
     }
 
     /// Opens the rings, and with `is_system_wide` starts to record every thread.
     pub fn open(cpus: &[u16], is_system_wide: bool) -> io::Result<Self> {
-        let bytes = RING_BYTES.max(page_size());
+        let mut bytes = RING_BYTES.max(page_size());
+        loop {
+            match Self::with_rings(cpus, is_system_wide, bytes) {
+                Err(_) if bytes > MIN_RING_BYTES.max(page_size()) => bytes /= 2,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn with_rings(cpus: &[u16], is_system_wide: bool, bytes: usize) -> io::Result<Self> {
         let mut owner_attr = attr();
         owner_attr.set_disabled(1);
         owner_attr.set_watermark(1);
@@ -120,9 +134,12 @@ impl SwitchLog {
             rings: cpus.iter().map(open_ring).collect::<io::Result<_>>()?,
             counters: Vec::new(),
             covered: FxHashMap::default(),
+            all_covered: u64::MAX,
+            exited: Vec::new(),
         };
         if is_system_wide {
             log.add_counters(PerfTarget::All)?;
+            log.all_covered = now();
         }
         Ok(log)
     }
@@ -151,9 +168,13 @@ impl SwitchLog {
         Ok(())
     }
 
+    pub fn covers(&self, pid: u32, time: u64) -> bool {
+        self.all_covered < time || self.covered.get(&pid).is_some_and(|&since| since < time)
+    }
+
     /// Starts to record a process and its future descendants, unless it inherited that.
     pub fn cover(&mut self, pid: u32) -> io::Result<()> {
-        if self.covered.contains_key(&pid) {
+        if self.covers(pid, u64::MAX) {
             return Ok(());
         }
         self.close_exited();
@@ -195,17 +216,16 @@ impl SwitchLog {
 
     /// Tracks which processes have inherited the counters. `side_band` is in timestamp order.
     pub fn observe(&mut self, side_band: &[Event]) {
+        for pid in self.exited.drain(..) {
+            self.covered.remove(&pid);
+        }
         for event in side_band.iter().filter(|event| event.pid == event.tid) {
             match event.data {
-                EventData::Fork { parent_pid, .. }
-                    if self
-                        .covered
-                        .get(&parent_pid)
-                        .is_some_and(|&it| it < event.time) =>
-                {
+                EventData::Fork { parent_pid, .. } if self.covers(parent_pid, event.time) => {
+                    self.exited.retain(|&pid| pid != event.pid);
                     self.covered.insert(event.pid, event.time);
                 }
-                EventData::Exit => drop(self.covered.remove(&event.pid)),
+                EventData::Exit => self.exited.push(event.pid),
                 _ => {}
             }
         }

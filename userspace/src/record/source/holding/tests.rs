@@ -44,6 +44,8 @@ fn verdict(change: impl FnOnce(&mut Scene)) -> Result<bool, ReadFailure> {
             time: 1000 * US,
             is_wait: false,
             in_kernel: false,
+            is_periodic: true,
+            is_covered: true,
         },
         hold: Ok(Hold {
             preemption: Preemption::Likely,
@@ -63,6 +65,7 @@ fn verdict(change: impl FnOnce(&mut Scene)) -> Result<bool, ReadFailure> {
             },
             same_stack_from: 1000 * US,
             listening_from: 0,
+            woken_at: 1000 * US,
         },
         is_real_time: false,
     };
@@ -104,6 +107,12 @@ fn a_read_is_exact_only_if_the_thread_did_not_run() {
     assert_eq!(verdict(|it| it.switches.clear()), Err(Crowded));
     assert_eq!(verdict(|it| it.read.tid += 1), Err(Crowded));
     assert_eq!(verdict(|it| it.read.same_stack_from += 1), Err(Crowded));
+    assert_eq!(verdict(|it| it.read.woken_at = 0), Err(Crowded));
+    assert_eq!(
+        verdict(|it| it.switches[0].2 = Direction::Blocked),
+        Err(Crowded)
+    );
+    assert_eq!(verdict(|it| it.sample.is_covered = false), Err(Starting));
     assert_eq!(verdict(|it| it.lost_until = 1030), Err(Resources));
 }
 

@@ -168,11 +168,14 @@ impl InterpreterWatcher {
         let _ = done.recv();
     }
 
-    /// Adds the forked processes at once, since their samples may be in the same batch.
-    pub fn add_children(&self, events: &[Event]) {
+    /// Adds the forked processes at once, since their samples may be in the same batch. If the
+    /// parent had called `exec` by then, [`Self::observe`] removes the child again.
+    pub fn add_children(&mut self, events: &[Event]) {
         for event in events.iter().filter(|event| event.pid == event.tid) {
-            if let EventData::Fork { parent_pid, .. } = event.data {
-                self.interpreters.add_child(event.pid, parent_pid);
+            if let EventData::Fork { parent_pid, .. } = event.data
+                && self.interpreters.add_child(event.pid, parent_pid).is_some()
+            {
+                self.tracked_pids.insert(event.pid);
             }
         }
     }
@@ -313,4 +316,41 @@ impl Worker {
 fn program_of(pid: u32) -> Option<(Image, u64)> {
     let program = Image::recorded(format!("/proc/{pid}/exe").into(), Vec::new(), None);
     Some((program, procfs::entry_point(pid)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pipeline::event::Batch;
+    use crate::profile::Name;
+
+    #[test]
+    fn only_children_forked_before_an_exec_are_interpreters() {
+        let mut watcher = InterpreterWatcher::start().unwrap();
+        watcher.tracked_pids.insert(1);
+        watcher.interpreters.add(SysprofPython {
+            pid: 1,
+            ..SysprofPython::default()
+        });
+        let fork = |parent_pid| EventData::Fork {
+            parent_pid,
+            parent_tid: parent_pid,
+        };
+        let exec = EventData::Exec(Name::new("sh"));
+        let mut batch = Batch::default();
+        for (time, (pid, data)) in (0..).zip([
+            (2, fork(1)),
+            (3, fork(2)),
+            (2, exec),
+            (4, fork(2)),
+            (5, fork(4)),
+        ]) {
+            batch.push(time, pid, pid, data);
+        }
+        watcher.add_children(&batch.events);
+        watcher.observe(&batch.events);
+        watcher.flush();
+        let is_known = [1, 2, 3, 4, 5].map(|pid| watcher.interpreters.process(pid).is_some());
+        assert_eq!(is_known, [true, false, true, false, false]);
+    }
 }

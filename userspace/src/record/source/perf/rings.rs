@@ -243,10 +243,10 @@ impl CpuRing {
     }
 
     /// Makes each sample signal one of our threads, or none. `signal_of` takes an attr's index.
-    pub fn signal_samples(&mut self, tid: Option<u32>, signal_of: impl Fn(u8) -> Signal) {
+    pub fn signal_samples(&mut self, tid: Option<u32>, signal_of: impl Fn(u8) -> Option<Signal>) {
         for (counter, &index) in self.counters.iter().zip(&self.attr_indices) {
             // This fails only for lack of memory, and the reads are then refused.
-            let _ = counter.signal_overflows(tid.map(|tid| (tid, signal_of(index))));
+            let _ = counter.signal_overflows(tid.zip(signal_of(index)));
         }
         self.is_signalling = tid.is_some();
     }
