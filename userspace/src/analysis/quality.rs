@@ -123,7 +123,16 @@ impl Quality {
                 if is_code(root) && root_callee.is_none_or(is_code) {
                     with_unknown_root += count;
                 }
-                let defect = truncation(profile, sample.status, root, root_callee);
+                let defect = if let Kind::Runtime(_) = Kind::of(profile, root) {
+                    // A runtime's frames are known beyond the point where unwinding stopped.
+                    let is_native = |it: &&Function| !profile.files[it.file].kind.is_runtime();
+                    let last = physical_frames(profile, sample.stack)
+                        .filter(is_native)
+                        .last();
+                    truncation(profile, sample.status, last.unwrap_or(root), None)
+                } else {
+                    truncation(profile, sample.status, root, root_callee)
+                };
                 *defects.entry(defect).or_default() += count;
             }
         }

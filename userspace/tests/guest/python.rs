@@ -1,6 +1,5 @@
 //! Tests Python's frames where that needs a whole machine.
 
-use crate::record::BACKENDS;
 use crate::support::python::{IN_READV, SPIN, with_shapes};
 use crate::support::recording::Running;
 use crate::support::sync::{FAULTS, SyncedApp};
@@ -56,19 +55,18 @@ fn a_renamed_interpreter_in_a_container_has_python_frames() {
         recorder.terminate();
         scratch.stacks(&[])
     };
-    for backend in BACKENDS {
-        for target in [&["-p", "app"][..], &["-a"]] {
-            let stacks = record(&[&["-b", backend], target].concat());
-            // With perf, the first sample starts the holder.
-            let unread = u64::from(backend == "perf");
-            let read = stacks.count(&format!("^app;.*{SPIN};.*{IN_READV}"));
-            assert!(read >= FAULTS - unread, "{stacks}");
-            stacks.assert_count(
-                &format!("^app;.*unknown Python frames.*{IN_READV}"),
-                FAULTS - read,
-            );
-        }
+    let in_spin = format!("^app;.*{SPIN};.*{IN_READV}");
+    for target in [&["-p", "app"][..], &["-a"]] {
+        record(target).assert_fault_samples(&in_spin);
     }
+    // With perf, the first sample starts the holder.
+    let stacks = record(&["-b", "perf", "-p", "app"]);
+    let read = stacks.count(&in_spin);
+    assert!(read >= FAULTS - 1, "{stacks}");
+    stacks.assert_count(
+        &format!("^app;.*unknown Python frames.*{IN_READV}"),
+        FAULTS - read,
+    );
     let stacks = record(&["--runtimes", "off", "-p", "app"]);
     stacks.assert_fault_samples(&format!(";_PyEval_.*{IN_READV}"));
     stacks.assert_never(r"_\[p\]");

@@ -216,8 +216,10 @@ impl Splicer {
                 .short_name()
                 .contains("greenlet")
         };
-        n_unpaired == 1 && self.is_in_prologue(native, n_groups) && python.len() > 1
-            || between.any(is_greenlet)
+        let is_module = |(code, _): &(CodeObject, u64)| code.name == "<module>";
+        let has_root =
+            python.len() > 1 || self.code_objects.get(&outermost[0]).is_some_and(is_module);
+        has_root && self.is_in_prologue(native, n_groups) || between.any(is_greenlet)
     }
 
     /// Returns whether the innermost call has no Python frames yet, or none left.

@@ -42,7 +42,7 @@ const INTERNAL: &[&str] = &[
     // Objects and their memory.
     "object_", "subtype_", "type_getattro", "find_name_in_mro", "module_getattro", "super_",
     "pymalloc_", "address_in_range", "arena_map_", "allocate_from_new_pool", "new_reference",
-    "gc_alloc", "get_state", "_get_running_loop",
+    "gc_alloc", "get_state", "has_own_state", "_get_running_loop",
 ];
 
 /// Exceptions to [`INTERNAL`]: C API functions that do substantial work themselves.
