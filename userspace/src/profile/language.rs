@@ -70,7 +70,7 @@ pub enum ReadFailure {
     ShortWait,
     /// The event is a tracepoint that cannot safely wake a holder.
     Tracepoint,
-    /// The CPU had no holder yet.
+    /// The CPU had no holder yet, or the process had not been found.
     Starting,
     /// The recorder's cpuset excludes the CPU.
     Cpuset,

@@ -37,8 +37,8 @@ pub fn advice(info: &Info, quality: &Quality, min_share: f64) -> Vec<String> {
 fn explain(cause: ReadFailure) -> &'static str {
     match cause {
         ReadFailure::Crowded => {
-            "The CPUs were crowded, so threads ran on before they could be read: record as root, \
-             which has real-time priority, or use the module"
+            "Threads ran on before they could be read, as happens on crowded CPUs and at the end of \
+             a time slice: record as root, which has real-time priority, or use the module"
         }
         ReadFailure::OldScheduler => {
             "Before Linux 6.12, an ordinary user cannot reliably preempt a thread to read it: \
@@ -56,8 +56,8 @@ fn explain(cause: ReadFailure) -> &'static str {
             "Of the tracepoints, only system calls and sched:sched_switch get such frames"
         }
         ReadFailure::Starting => {
-            "A CPU's frames are read only once Python has been sampled on it: record for longer, \
-             pick the process with -p, or use the module"
+            "The first samples of each process, and on each CPU, come before frames are read: \
+             record for longer, pick processes with -p instead of -a, or use the module"
         }
         ReadFailure::Cpuset => {
             "The recorder's cpuset excludes CPUs that the target ran on: record from a cgroup that \

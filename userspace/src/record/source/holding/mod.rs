@@ -337,12 +337,11 @@ impl Holding {
                     .as_ref()
                     .is_some_and(|it| it.covers(event.pid, event.time)),
             };
-            match proof::judge(
-                sample,
-                cpu.hold(),
-                (&self.reads, switches),
-                sched::is_real_time,
-            ) {
+            let hold = cpu.hold().map(|hold| Hold {
+                since: hold.since.max(process.found_at),
+                ..hold
+            });
+            match proof::judge(sample, hold, (&self.reads, switches), sched::is_real_time) {
                 Verdict::Exact(Read { frames, .. }) => {
                     raw.runtime = RuntimeSpan::append(words, &frames.words, frames.end);
                 }

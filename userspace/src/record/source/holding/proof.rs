@@ -34,7 +34,7 @@ pub struct Sampled {
 #[derive(Clone, Copy)]
 pub struct Hold {
     pub preemption: Preemption,
-    /// The timestamp from which samples signal it.
+    /// The timestamp from which the process's samples make it read.
     pub since: u64,
 }
 

@@ -25,6 +25,7 @@ use sysprof_abi::python::{PYTHON_NONE, SysprofPython};
 
 use crate::code::image::Image;
 use crate::pipeline::event::{Backing, Event, EventData, Mapping};
+use crate::record::host::clock::now;
 use crate::record::host::procfs;
 use crate::runtimes::python::{Interpreter, apply_copy_relocations};
 use crate::sys::device::Device;
@@ -101,8 +102,14 @@ impl Interpreters {
 
     /// Adds a process unless it is known, and returns its layout.
     fn add(&self, layout: SysprofPython) -> SysprofPython {
-        let denial = OnceLock::new();
-        let new = || Arc::new(Process { layout, denial });
+        let (denial, found_at) = (OnceLock::new(), now());
+        let new = || {
+            Arc::new(Process {
+                layout,
+                found_at,
+                denial,
+            })
+        };
         let layout = self.write().entry(layout.pid).or_insert_with(new).layout;
         self.has_news.store(true, Release);
         self.wake_drain();

@@ -25,6 +25,8 @@ const SEARCH_PAUSE_FACTOR: u64 = 50;
 /// A process that runs an interpreter.
 pub struct Process {
     pub layout: SysprofPython,
+    /// The timestamp from which holders know the process.
+    pub found_at: u64,
     /// Set by the first read that is denied. No other is tried, since the kernel logs each.
     pub denial: OnceLock<ReadFailure>,
 }
