@@ -101,13 +101,19 @@ fn a_tail_calling_or_embedded_interpreter_has_its_frames() {
     // The first program holds `PyCode_Type` itself, and the second has musl's `struct pthread`.
     for program in ["interpreter-embedded", "interpreter-musl"] {
         let scratch = Scratch::with_app(program);
-        scratch.install("libinterpreter.so", "libinterpreter.so");
+        for library in ["libinterpreter.so", "_greenlet.so"] {
+            scratch.install(library, library);
+        }
         let stacks = scratch.record(&["taskset", "1", "./app"]);
         let call = |name| format!(r"_PyEval_EvalFrameDefault;{name} \(app\.py\)_\[p\]");
-        let [outer, inner] = ["outer", "inner"].map(call);
+        let [outer, inner, task] = ["outer", "inner", "task"].map(call);
         stacks.assert_fault_samples(&format!(
             ";main;{outer};call_back;_PyEval_Vector;{inner};spin;"
         ));
+        if program == "interpreter-embedded" {
+            // The greenlet's frames belong to the inner call, though it is near the leaf.
+            stacks.assert_fault_samples(&format!(r";main;[^(]*;run_greenlet;{task};spin;"));
+        }
     }
 }
 

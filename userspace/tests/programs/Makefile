@@ -71,8 +71,11 @@ $(addprefix $(OUT)/stub-,$(LINKERS)): $(OUT)/stub-%: others/stub.c work.h Makefi
 $(OUT)/libinterpreter.so: others/interpreter.c Makefile | $(OUT)
 	$(CC) -O2 -DLIBRARY -shared -fPIC $< -o $@
 
-$(OUT)/interpreter-embedded: others/interpreter.c work.h $(OUT)/libinterpreter.so
-	$(CC) -O2 -D_GNU_SOURCE= -DPROGRAM -fno-PIE -no-pie $< -L$(OUT) -linterpreter '-Wl,-rpath,$$ORIGIN' -o $@
+$(OUT)/_greenlet.so: others/greenlet.c Makefile | $(OUT)
+	$(CC) -O2 -shared -fPIC $< -o $@
+
+$(OUT)/interpreter-embedded: others/interpreter.c work.h $(OUT)/libinterpreter.so $(OUT)/_greenlet.so
+	$(CC) -O2 -D_GNU_SOURCE= -DPROGRAM -fno-PIE -no-pie $< -L$(OUT) -Wl,--no-as-needed -l:_greenlet.so -linterpreter '-Wl,-rpath,$$ORIGIN' -o $@
 
 $(OUT)/interpreter-musl: others/interpreter.c work.h Makefile | $(OUT)
 	$(MUSL_CC) -O2 -D_GNU_SOURCE= -static $< -o $@

@@ -31,7 +31,8 @@ impl FunctionIndex {
             && let Some((name, source)) = trampoline_function(&found.name)
         {
             function.name = name;
-            function.file = find_or_add_file(profile, |it| *it == source, || source.clone());
+            let is_match = |it: &File| it.kind == source.kind && it.path == source.path;
+            function.file = find_or_add_file(profile, is_match, || source.clone());
         }
         let function = *self.0.entry(function).or_insert_with_key(|function| {
             profile.functions.push(function.clone());
@@ -55,4 +56,26 @@ fn find_or_add_file(
         files.push(make());
         files.len() - 1
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::{Builder, Language, Name, SymbolStatus};
+
+    #[test]
+    fn a_perf_trampoline_and_a_frame_read_from_memory_are_one_function() {
+        let mut builder = Builder::default();
+        let jit = builder.file(File::new(FileKind::JIT, "/tmp/perf-1.map"));
+        let own = builder.file(File {
+            symbol_status: SymbolStatus::Found,
+            ..File::new(FileKind::runtime(Language::Python, "f"), "/a.py")
+        });
+        let mut index = FunctionIndex::of(&builder.profile);
+        let functions = [(own, "f (a.py)"), (jit, "py::f:/a.py")].map(|(file, name)| {
+            let found = ResolvedFrame::with_name(Name::new(name));
+            index.frame(&mut builder.profile, file, &found).function
+        });
+        assert_eq!(functions[0], functions[1]);
+    }
 }

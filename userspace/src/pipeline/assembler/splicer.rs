@@ -48,6 +48,8 @@ enum FrameRole {
     Unclassified,
     Other,
     Jit,
+    /// In the greenlet extension, which starts a new list of Python frames for its callees.
+    Greenlet,
     /// Holds the location of the eval loop's first instruction.
     EvalLoop(LocationId, EvalPart),
 }
@@ -69,7 +71,7 @@ pub struct Splicer {
     /// Indexed by [`LocationId`].
     roles: Vec<FrameRole>,
     eval_loops: FxHashMap<FileId, Option<EvalLoop>>,
-    /// The sample's eval loop calls, outermost first, as indices of their native frames.
+    /// The eval loop calls of the current greenlet or thread, outermost first, as indices of their native frames.
     calls: Vec<Range<usize>>,
     /// The stack being built, innermost first.
     frames: Vec<LocationId>,
@@ -137,7 +139,7 @@ impl Splicer {
         });
         self.find_calls(stacks, cache, callers);
         let is_complete = native.status == UnwindStatus::Complete;
-        if end == RuntimeEnd::Outermost && !self.fits(stacks, callers, is_complete, python) {
+        if end == RuntimeEnd::Outermost && !self.fits(callers, is_complete, python) {
             end = RuntimeEnd::Unknown(ReadFailure::Inconsistent);
         }
         let is_too_deep = end == RuntimeEnd::TooDeep;
@@ -172,6 +174,7 @@ impl Splicer {
     fn find_calls(&mut self, stacks: &mut Stacks, cache: &CodeCache, native: &[LocationId]) {
         self.calls.clear();
         let mut caller = FrameRole::Other;
+        let mut is_new_list = false;
         for (index, &location) in native.iter().enumerate() {
             let role = self.role(stacks, cache, location);
             match (caller, role, self.calls.last_mut()) {
@@ -180,7 +183,13 @@ impl Splicer {
                     FrameRole::EvalLoop(_, EvalPart::Handler),
                     Some(call),
                 ) => call.end += 1,
-                (_, FrameRole::EvalLoop(..), _) => self.calls.push(index..index + 1),
+                (_, FrameRole::EvalLoop(..), _) => {
+                    if std::mem::take(&mut is_new_list) {
+                        self.calls.clear();
+                    }
+                    self.calls.push(index..index + 1);
+                }
+                (_, FrameRole::Greenlet, _) => is_new_list = true,
                 _ => {}
             }
             caller = role;
@@ -189,13 +198,7 @@ impl Splicer {
 
     /// Returns whether Python frames that end in null fit the native stack. They do not if the
     /// interpreter was halfway through linking or unlinking a frame.
-    fn fits(
-        &self,
-        stacks: &Stacks,
-        native: &[LocationId],
-        is_complete: bool,
-        python: &PythonFrames,
-    ) -> bool {
+    fn fits(&self, native: &[LocationId], is_complete: bool, python: &PythonFrames) -> bool {
         let Some(outermost) = python.last().filter(|it| is_entry(it)) else {
             return false;
         };
@@ -203,23 +206,14 @@ impl Splicer {
         let Some(n_unpaired) = self.calls.len().checked_sub(n_groups) else {
             return !is_complete;
         };
-        // Up to 3.11 a generator that is being unlinked looks like an outermost frame. Real ones
-        // leave calls unpaired only if an extension such as greenlet started another frame list.
+        // Up to 3.11, a generator that is being unlinked looks like an outermost frame.
         if n_unpaired == 0 || outermost[1] & PYTHON_NO_CODE != 0 {
             return true;
         }
-        let file_of = |&id: &LocationId| stacks.builder.profile.locations[id].file;
-        let last_call = self.calls[self.calls.len() - 1].start;
-        let mut between = native[self.calls[0].start..last_call].iter().map(file_of);
-        let is_greenlet = |file: FileId| {
-            stacks.builder.profile.files[file]
-                .short_name()
-                .contains("greenlet")
-        };
         let is_module = |(code, _): &(CodeObject, u64)| code.name == "<module>";
         let has_root =
             python.len() > 1 || self.code_objects.get(&outermost[0]).is_some_and(is_module);
-        has_root && self.is_in_prologue(native, n_groups) || between.any(is_greenlet)
+        has_root && self.is_in_prologue(native, n_groups)
     }
 
     /// Returns whether the innermost call has no Python frames yet, or none left.
@@ -349,6 +343,7 @@ impl Splicer {
                 FrameRole::EvalLoop(builder.location(location.file, start), part)
             }
             _ if file.kind.is_jit() => FrameRole::Jit,
+            _ if file.short_name().starts_with("_greenlet") => FrameRole::Greenlet,
             _ => FrameRole::Other,
         };
         if id.index() >= self.roles.len() {

@@ -54,6 +54,13 @@ __attribute__((noipa)) void _PyEval_EvalFrameDefault(const struct code *code, vo
     evaluate(code, builtin);
 }
 
+__attribute__((noipa)) const void *swap_frames(const void *frames)
+{
+    const void *old = thread.frame;
+    thread.frame = frames;
+    return old;
+}
+
 /* With LTO, the eval loop's entry function is small enough to be inlined. */
 __attribute__((noipa)) void _PyEval_Vector(const struct code *code, void (*builtin)(void))
 {
@@ -65,6 +72,8 @@ __attribute__((noipa)) void _PyEval_Vector(const struct code *code, void (*built
 #include "../work.h"
 
 void _PyEval_Vector(const struct code *code, void (*builtin)(void));
+
+__attribute__((weak)) void run_greenlet(const struct code *code, void (*builtin)(void));
 
 #define STRING(text) (&(struct string){.length = sizeof text - 1, 0, 0x64, text})
 #define CODE(name) (&(struct code){.type = PyCode_Type, 0, STRING(name), STRING("app.py"), STRING(""), 1})
@@ -78,9 +87,17 @@ static NOINLINE void call_back(void)
     NO_TAIL_CALL();
 }
 
+static NOINLINE void switch_away(void)
+{
+    run_greenlet(CODE("task"), spin);
+    NO_TAIL_CALL();
+}
+
 int main(void)
 {
     warm_up();
     _PyEval_EvalFrameDefault(CODE("outer"), call_back);
+    if (run_greenlet)
+        _PyEval_EvalFrameDefault(CODE("outer"), switch_away);
 }
 #endif

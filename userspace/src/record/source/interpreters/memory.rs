@@ -30,6 +30,12 @@ struct Block {
 #[derive(Default)]
 pub struct WorkingSet(Vec<Block>);
 
+impl WorkingSet {
+    pub fn n_blocks(&self) -> usize {
+        self.0.len()
+    }
+}
+
 /// A cache of one process's memory, valid while one of its threads is off its CPU.
 pub struct RemoteMemory<'a> {
     tid: u32,

@@ -12,15 +12,16 @@ use sysprof_abi::runtimes::python::{WORKSPACE_WORDS, Walk};
 use super::memory::{RemoteMemory, WorkingSet};
 use crate::pipeline::event::RuntimeEnd;
 use crate::profile::ReadFailure;
-use crate::record::host::clock::{SECOND, now};
+use crate::record::host::clock::now;
 use crate::record::host::procfs;
 
 /// The cache of threads is emptied at this size, as no exit is reported to it.
 const MAX_THREADS: usize = 4096;
-/// A thread that runs no Python code is searched for in vain. If that takes longer than this, ..
-const SLOW_SEARCH_NS: u64 = 100_000;
-/// .. the next search waits for this many times as long.
-const SEARCH_PAUSE_FACTOR: u64 = 50;
+/// A thread that runs no Python code is searched for in vain. If that touches more blocks of
+/// memory than this, as with many threads, the next search waits for `SEARCH_PAUSE_NS` per block.
+const SMALL_SEARCH_BLOCKS: usize = 64;
+/// About 50 times what it takes to fetch a block.
+const SEARCH_PAUSE_NS: u64 = 75_000;
 
 /// A process that runs an interpreter.
 pub struct Process {
@@ -107,14 +108,15 @@ impl FrameReader {
         if memory.is_denied {
             return Frames::unknown(*process.denial.get_or_init(|| denial_cause(tid)));
         }
+        let n_blocks = thread.working_set.n_blocks();
         // A search touches every thread's state, which the next walk does not need.
         if walked.is_none() || thread.state.load(Relaxed) != known_state {
             thread.working_set = WorkingSet::default();
         }
         let Some(walked) = walked else {
             if may_walk {
-                let pause = (now() - began).saturating_sub(SLOW_SEARCH_NS) * SEARCH_PAUSE_FACTOR;
-                thread.next_search = began + pause.min(SECOND);
+                let n_extra = n_blocks.saturating_sub(SMALL_SEARCH_BLOCKS) as u64;
+                thread.next_search = began + n_extra * SEARCH_PAUSE_NS;
                 // The tid may have been reused, by a thread with another inner ID.
                 thread.inner_id.take_if(|&mut id| id != tid);
             }
