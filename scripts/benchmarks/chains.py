@@ -1,10 +1,10 @@
 """Runs two equally expensive chains of calls of 1 to 10 us in a 3:1 ratio, and prints the elapsed seconds.
 
-    chains.py plain|recursive|exec|native|threads|processes ROUNDS [DEPTH]
+    chains.py plain|recursive|exec|native|clock|threads|processes ROUNDS [DEPTH]
 
 The chains never mix, so a stack that has both is impossible. With `exec`, each chain's leaf is compiled anew for every
-call, and reuses the other's memory. With `native`, each leaf calls another function of zlib. The chains run below DEPTH
-distinct functions, or one `recursive` function.
+call, and reuses the other's memory. With `native`, each leaf calls another function of zlib. With `clock`, each round
+reads the thread's CPU clock. The chains run below DEPTH distinct functions, or one `recursive` function.
 """
 import os
 import sys
@@ -40,6 +40,7 @@ def b1() -> None: b2(); b2()
 def work() -> None:
     for _ in range(ROUNDS):
         a1(); a1(); a1(); b1()
+        if MODE == "clock": time.thread_time()
 
 
 def nested(depth: int) -> Callable[[], None]:

@@ -302,7 +302,7 @@ impl<'a, F: FnMut(u64, &[AtomicU64]) -> usize> Walk<'a, F> {
     fn is_thread(&mut self, pthread: u64, thread: Thread) -> bool {
         match thread {
             Thread::Pointer(pointer) => {
-                pointer.wrapping_sub(pthread) <= MAX_ID_BELOW_THREAD_POINTER
+                (0..=MAX_ID_BELOW_THREAD_POINTER).contains(&pointer.wrapping_sub(pthread))
             }
             Thread::Id(id) => {
                 let mut id_at = |offset| Some(self.read_word(pthread.wrapping_add(offset))? as u32);
