@@ -1,11 +1,15 @@
-"""Runs two equally expensive chains of calls of 1 to 10 us in a 3:1 ratio, and prints the elapsed seconds.
+"""Runs two equally expensive chains of calls of 1 to 10 us in a 3:1 ratio.
 
     chains.py plain|recursive|exec|native|clock|threads|processes ROUNDS [DEPTH]
 
 The chains never mix, so a stack that has both is impossible. With `exec`, each chain's leaf is compiled anew for every
 call, and reuses the other's memory. With `native`, each leaf calls another function of zlib. With `clock`, each round
 reads the thread's CPU clock. The chains run below DEPTH distinct functions, or one `recursive` function.
+
+The first two modes print how many times longer the rounds took than they would have without interruption. The machine's
+speed drifts by more than a profiler costs, so the latter is the median time of the 1,000 rounds around each.
 """
+import array
 import os
 import sys
 import threading
@@ -38,9 +42,9 @@ def b1() -> None: b2(); b2()
 
 
 def work() -> None:
-    for _ in range(ROUNDS):
+    for number in range(ROUNDS):
         a1(); a1(); a1(); b1()
-        if MODE == "clock": time.thread_time()
+        ends[number] = clock()
 
 
 def nested(depth: int) -> Callable[[], None]:
@@ -57,7 +61,8 @@ def descend(depth: int) -> None:
     descend(depth - 1) if depth > 1 else work()
 
 
-start = time.perf_counter()
+clock = time.thread_time if MODE == "clock" else time.perf_counter
+ends = array.array("d", bytes(8 * ROUNDS))
 if MODE == "threads":
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads: thread.start()
@@ -71,4 +76,7 @@ elif MODE == "recursive":
     descend(DEPTH)
 else:
     nested(DEPTH)()
-print(f"elapsed {time.perf_counter() - start}")
+if MODE in ("plain", "recursive"):
+    rounds = [end - start for start, end in zip(ends, ends[1:])]
+    windows = (sorted(rounds[first:first + 1000]) for first in range(0, len(rounds), 1000))
+    print("stretch", sum(rounds) / sum(len(window) * window[len(window) // 2] for window in windows))
