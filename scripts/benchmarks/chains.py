@@ -11,6 +11,7 @@ speed drifts by more than a profiler costs, so the latter is the median time of 
 """
 import array
 import os
+import random
 import sys
 import threading
 import time
@@ -41,9 +42,13 @@ def a1() -> None: a2(); a2()
 def b1() -> None: b2(); b2()
 
 
+# In a fixed order, periodic work such as garbage collection would always fall on the same chain.
+ORDERS = [(b1, a1, a1, a1), (a1, b1, a1, a1), (a1, a1, b1, a1), (a1, a1, a1, b1)]
+
+
 def work() -> None:
     for number in range(ROUNDS):
-        a1(); a1(); a1(); b1()
+        for chain in ORDERS[random.getrandbits(2)]: chain()
         ends[number] = clock()
 
 

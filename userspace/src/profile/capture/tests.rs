@@ -211,9 +211,9 @@ fn corruption_of_any_byte_is_detected() {
 #[test]
 fn a_newer_format_version_is_reported() {
     let mut bytes = saved(&profile(1));
-    bytes[8] = 2;
+    bytes[8] = 3;
     let message = read(&bytes[..], Detail::Totals).unwrap_err().to_string();
-    assert!(message.contains("format 2") && message.contains("newer sysprof-rs"));
+    assert!(message.contains("format 3") && message.contains("newer sysprof-rs"));
 }
 
 #[test]
