@@ -10,7 +10,7 @@ use super::address::FileOffset;
 use super::address_cache::AddressCache;
 use super::image::{CfiRow, RowScratch};
 use super::symbols::CodeSource;
-use super::unwind::Trampolines;
+use super::trampolines::Trampolines;
 use super::unwind::{Rule, Site, SiteId};
 use crate::profile::File;
 

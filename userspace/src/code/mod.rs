@@ -5,4 +5,5 @@ pub mod address_cache;
 pub mod cache;
 pub mod image;
 pub mod symbols;
+mod trampolines;
 pub mod unwind;

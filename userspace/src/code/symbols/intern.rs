@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::ResolvedFrame;
-use crate::code::unwind::trampoline_function;
+use super::jit::perf_map::trampoline_function;
 use crate::profile::name::CANDIDATE_SEPARATOR;
 use crate::profile::{File, FileId, FileKind, Frame, Function, FunctionId, Profile};
 

@@ -20,7 +20,6 @@ mod stack_copy;
 mod table;
 #[cfg(test)]
 mod tests;
-mod trampolines;
 
 use fast::unwind_fast;
 use frame::{Frame, UnwindError};
@@ -29,7 +28,6 @@ pub use rule::{CalleeSavedSlots, CompactRule, Rule};
 pub use stack_copy::StackCopy;
 use sysprof_abi::table::{self as abi, Base};
 pub use table::table_page;
-pub use trampolines::{Trampolines, trampoline_function};
 
 use crate::arch::{Machine, Registers};
 use crate::code::address::{Address, ElfAddress};

@@ -465,7 +465,12 @@ impl EventSource for Source {
             self.take_events(until, batch);
             send(batch, until);
         }
-        if self.holding.is_some() {
+        // Python frames are attached only to the samples of a regular drain.
+        let has_python = self
+            .watcher
+            .as_ref()
+            .is_some_and(|it| !it.interpreters.is_empty());
+        if self.holding.is_some() && has_python {
             self.take_events(end, batch);
         }
         let first_sample = batch.events.len();

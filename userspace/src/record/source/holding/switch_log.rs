@@ -194,7 +194,10 @@ impl SwitchLog {
                 return Err(error);
             }
         }
-        self.covered.insert(pid, now());
+        // A process that has exited already will have no event that removes it.
+        if !known.is_empty() {
+            self.covered.insert(pid, now());
+        }
         Ok(())
     }
 

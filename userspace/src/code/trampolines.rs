@@ -6,24 +6,14 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::{CalleeSavedSlots, CompactRule, Rule};
+use super::unwind::{CalleeSavedSlots, CompactRule, Rule};
 use crate::arch::Machine;
-use crate::code::symbols::jit::perf_map;
-use crate::profile::language::function_name;
-use crate::profile::{self, FileKind, Language, Name};
+use crate::code::symbols::jit::perf_map::{self, TRAMPOLINE_PREFIX};
 
-const TRAMPOLINE_PREFIX: &str = "py::";
 const READ_BYTES: usize = 64 << 10;
 /// The rest of a longer perf map is ignored.
 const MAX_MAP_BYTES: u64 = 256 << 20;
 const ENDBR_BYTES: u64 = 4;
-
-/// Parses a trampoline's symbol into the name and file entry that the function's own frames have.
-pub fn trampoline_function(symbol: &str) -> Option<(Name, profile::File)> {
-    let (function, path) = symbol.strip_prefix(TRAMPOLINE_PREFIX)?.split_once(':')?;
-    let file = profile::File::new(FileKind::runtime(Language::Python, function), path);
-    Some((function_name(function, path), file))
-}
 
 /// One process's trampolines, from the part of its perf map read so far.
 #[derive(Default)]
@@ -137,10 +127,11 @@ mod tests {
 
     #[test]
     fn trampoline_names_match_python_frames() {
-        let (name, file) = trampoline_function("py::A.b.<locals>.c:/x/y:z/app.py").unwrap();
+        let (name, file) =
+            perf_map::trampoline_function("py::A.b.<locals>.c:/x/y:z/app.py").unwrap();
         assert_eq!(&*name, "A.b.<locals>.c (app.py)");
         assert_eq!(&*file.name(), "/x/y:z/app.py");
-        assert!(trampoline_function("JS:*f a.js:1").is_none());
+        assert!(perf_map::trampoline_function("JS:*f a.js:1").is_none());
     }
 
     #[test]
