@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use super::symbols::TRAMPOLINE_PREFIX;
+use super::symbols::jit::perf_map;
 use super::unwind::{CalleeSavedSlots, CompactRule, Rule};
 use crate::arch::Machine;
-use crate::code::symbols::jit::perf_map::{self, TRAMPOLINE_PREFIX};
 
 const READ_BYTES: usize = 64 << 10;
 /// The rest of a longer perf map is ignored.
@@ -124,15 +125,6 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-
-    #[test]
-    fn trampoline_names_match_python_frames() {
-        let (name, file) =
-            perf_map::trampoline_function("py::A.b.<locals>.c:/x/y:z/app.py").unwrap();
-        assert_eq!(&*name, "A.b.<locals>.c (app.py)");
-        assert_eq!(&*file.name(), "/x/y:z/app.py");
-        assert!(perf_map::trampoline_function("JS:*f a.js:1").is_none());
-    }
 
     #[test]
     #[cfg(target_arch = "x86_64")]

@@ -3,9 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::ResolvedFrame;
-use super::jit::perf_map::trampoline_function;
+use crate::profile::language::function_name;
 use crate::profile::name::CANDIDATE_SEPARATOR;
-use crate::profile::{File, FileId, FileKind, Frame, Function, FunctionId, Profile};
+use crate::profile::{
+    File, FileId, FileKind, Frame, Function, FunctionId, Language, Name, Profile,
+};
 
 pub struct FunctionIndex(FxHashMap<Function, FunctionId>);
 
@@ -46,6 +48,16 @@ impl FunctionIndex {
     }
 }
 
+/// In a perf map, the trampoline of a Python function is `py::QUALNAME:PATH`.
+pub const TRAMPOLINE_PREFIX: &str = "py::";
+
+/// Parses a trampoline's symbol into the name and file entry that the function's own frames have.
+fn trampoline_function(symbol: &str) -> Option<(Name, File)> {
+    let (function, path) = symbol.strip_prefix(TRAMPOLINE_PREFIX)?.split_once(':')?;
+    let file = File::new(FileKind::runtime(Language::Python, function), path);
+    Some((function_name(function, path), file))
+}
+
 fn find_or_add_file(
     profile: &mut Profile,
     is_match: impl Fn(&File) -> bool,
@@ -61,7 +73,7 @@ fn find_or_add_file(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{Builder, Language, Name, SymbolStatus};
+    use crate::profile::{Builder, SymbolStatus};
 
     #[test]
     fn a_perf_trampoline_and_a_frame_read_from_memory_are_one_function() {
@@ -69,10 +81,10 @@ mod tests {
         let jit = builder.file(File::new(FileKind::JIT, "/tmp/perf-1.map"));
         let own = builder.file(File {
             symbol_status: SymbolStatus::Found,
-            ..File::new(FileKind::runtime(Language::Python, "f"), "/a.py")
+            ..File::new(FileKind::runtime(Language::Python, "f"), "/x/y:z/a.py")
         });
         let mut index = FunctionIndex::of(&builder.profile);
-        let functions = [(own, "f (a.py)"), (jit, "py::f:/a.py")].map(|(file, name)| {
+        let functions = [(own, "f (a.py)"), (jit, "py::f:/x/y:z/a.py")].map(|(file, name)| {
             let found = ResolvedFrame::with_name(Name::new(name));
             index.frame(&mut builder.profile, file, &found).function
         });

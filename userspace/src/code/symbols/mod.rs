@@ -28,6 +28,7 @@ pub use debug_files::{has_local_symbols, installed_debug_file};
 pub use debuginfod::Downloads;
 pub use demangle::demangle;
 pub use file_symbols::FileSymbols;
+pub(super) use intern::TRAMPOLINE_PREFIX;
 pub use kernel::{Kallsyms, boot_id, kernel_address, open_kallsyms, running_kernel, scan_kallsyms};
 pub use symbolizer::{RawProfile, SymbolSource, SymbolizeMode, Symbolizer};
 

@@ -7,8 +7,7 @@ use std::io::{BufRead, BufReader, Read};
 
 use super::history::{History, HistoryBuilder};
 use crate::code::image::Checkpoint;
-use crate::profile::language::function_name;
-use crate::profile::{self, FileKind, Language, Name};
+use crate::profile::Name;
 
 /// Longer files and lines are truncated.
 const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -55,16 +54,6 @@ pub fn parse(line: &[u8]) -> Option<(u64, u64, &[u8])> {
         u64::from_str_radix(word.strip_prefix("0x").unwrap_or(word), 16).ok()
     };
     Some((number()?, number()?, rest))
-}
-
-/// In a perf map, the trampoline of a Python function is `py::QUALNAME:PATH`.
-pub const TRAMPOLINE_PREFIX: &str = "py::";
-
-/// Parses a trampoline's symbol into the name and file entry that the function's own frames have.
-pub fn trampoline_function(symbol: &str) -> Option<(Name, profile::File)> {
-    let (function, path) = symbol.strip_prefix(TRAMPOLINE_PREFIX)?.split_once(':')?;
-    let file = profile::File::new(FileKind::runtime(Language::Python, function), path);
-    Some((function_name(function, path), file))
 }
 
 #[cfg(test)]
