@@ -100,9 +100,9 @@ pub enum Field {
 /// Flag: the thread state points to its frame through a `_PyCFrame`, as in 3.11 and 3.12.
 pub const PYTHON_INDIRECT: u32 = 1 << 0;
 /// Flag: every object's header is 16 bytes longer, as in a free-threaded build.
-pub const PYTHON_LONG_HEADER: u32 = 1 << 1;
+pub const PYTHON_LONG_HEADER: u32 = 1 << 8;
 /// Flag: a string's `interned` is a byte and not two bits, as in free-threaded builds from 3.14 on.
-pub const PYTHON_INTERNED_BYTE: u32 = 1 << 2;
+pub const PYTHON_INTERNED_BYTE: u32 = 1 << 9;
 
 /// The argument of [`IOCTL_SET_PYTHON`](super::IOCTL_SET_PYTHON): one process's interpreter layout.
 #[repr(C)]

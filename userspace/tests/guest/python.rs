@@ -49,25 +49,23 @@ fn a_renamed_interpreter_in_a_container_has_python_frames() {
     ]);
     let mut script = SyncedApp::start_blocked(command.env("FAULTS", "100"));
     script.resume(3);
-    let mut record = |arguments: &[&str]| {
+    let mut record = |arguments: &[&str], faults| {
         let mut recorder = scratch.start_recording(arguments);
-        script.resume_when_idle(FAULTS, &recorder);
+        script.resume_when_idle(faults, &recorder);
         recorder.terminate();
         scratch.stacks(&[])
     };
     let in_spin = format!("^app;.*{SPIN};.*{IN_READV}");
     for target in [&["-p", "app"][..], &["-a"]] {
-        record(target).assert_fault_samples(&in_spin);
+        record(target, FAULTS).assert_fault_samples(&in_spin);
     }
-    // With perf, the first sample starts the holder.
-    let stacks = record(&["-b", "perf", "-p", "app"]);
+    // With perf, the first samples start the holder and page in its code.
+    let stacks = record(&["-b", "perf", "-p", "app"], 2 * FAULTS);
     let read = stacks.count(&in_spin);
-    assert!(read >= FAULTS - 1, "{stacks}");
-    stacks.assert_count(
-        &format!("^app;.*unknown Python frames.*{IN_READV}"),
-        FAULTS - read,
-    );
-    let stacks = record(&["--runtimes", "off", "-p", "app"]);
+    assert!(read >= FAULTS, "{stacks}");
+    let unknown = format!("^app;.*unknown Python frames.*{IN_READV}");
+    stacks.assert_count(&unknown, 2 * FAULTS - read);
+    let stacks = record(&["--runtimes", "off", "-p", "app"], FAULTS);
     stacks.assert_fault_samples(&format!(";_PyEval_.*{IN_READV}"));
     stacks.assert_never(r"_\[p\]");
     assert!(scratch.notes().contains("--runtimes off"));
