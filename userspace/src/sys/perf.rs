@@ -14,6 +14,9 @@ use nix::sys::signal::Signal;
 pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
+/// The fields that `sample_id_all` appends to the records of dummy counters.
+pub const DUMMY_SAMPLE_TYPE: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
+
 #[derive(Clone, Copy)]
 pub enum PerfTarget<'a> {
     All,

@@ -8,6 +8,9 @@ use std::fs::File;
 use anyhow::anyhow;
 use nix::sys::resource::{Resource, getrlimit};
 
+/// Number of fds that optional counters leave free for opening mapped files, which matters more.
+pub const RESERVED_FDS: usize = 64;
+
 pub fn can_open(count: usize) -> bool {
     let opened: std::io::Result<Vec<File>> = (0..count).map(|_| File::open("/")).collect();
     let errno = opened.err().and_then(|error| error.raw_os_error());

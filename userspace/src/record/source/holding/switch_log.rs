@@ -13,16 +13,13 @@ use crate::pipeline::perf_record::{RecordLayout, SideBandRecord};
 use crate::record::host::clock::now;
 use crate::record::host::{fd_limit, procfs};
 use crate::sys::page_size;
-use crate::sys::perf::{Attr, Counter, PerfTarget, Ring, abi, dummy_attr};
+use crate::sys::perf::{Attr, Counter, DUMMY_SAMPLE_TYPE, PerfTarget, Ring, dummy_attr};
 
-const SAMPLE_ID_FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
 /// Room for 2,700 records. Only the minimum is set aside from the locked-memory limit.
 const RING_BYTES: usize = 64 << 10;
 const MIN_RING_BYTES: usize = 8 << 10;
 /// With less free space, the kernel may have dropped a record and its `PERF_RECORD_LOST`.
 const MIN_FREE_BYTES: u64 = 128;
-/// Number of fds to leave free for opening mapped files, which matters more.
-const RESERVED_FDS: usize = 64;
 /// Limit on relisting the threads of a process that keeps creating them.
 const MAX_LISTINGS: usize = 4;
 
@@ -92,7 +89,7 @@ pub struct SwitchLog {
 
 fn attr() -> Attr {
     let mut attr = dummy_attr();
-    attr.sample_type = SAMPLE_ID_FIELDS;
+    attr.sample_type = DUMMY_SAMPLE_TYPE;
     attr.set_sample_id_all(1);
     attr
 }
@@ -161,7 +158,7 @@ impl SwitchLog {
                 }
             }
         }
-        if !fd_limit::can_open(RESERVED_FDS) {
+        if !fd_limit::can_open(fd_limit::RESERVED_FDS) {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
         self.counters.append(&mut counters);
@@ -241,7 +238,7 @@ impl SwitchLog {
     /// Takes all new records. The kernel writes a switch-in record before the thread runs.
     pub fn drain(&mut self) {
         let layout = RecordLayout {
-            sample_type: SAMPLE_ID_FIELDS,
+            sample_type: DUMMY_SAMPLE_TYPE,
             ..RecordLayout::default()
         };
         let Switches {

@@ -20,8 +20,6 @@ const BURST_POLL_INTERVAL: Duration = Duration::from_millis(2);
 const FREE_BYTES: usize = 768;
 /// More counters would use too many fds, and slow down the target's `fork` too much.
 const MAX_COUNTERS: usize = 1024;
-/// Number of fds to leave free for opening mapped files, which matters more.
-const RESERVED_FDS: usize = 64;
 
 pub struct MmapNotifier {
     pub rings: PerfRings,
@@ -51,7 +49,7 @@ impl MmapNotifier {
         };
         let rings = PerfRings::open(config).ok()?;
         rings.set_enabled(true).ok()?;
-        fd_limit::can_open(RESERVED_FDS).then_some(Self {
+        fd_limit::can_open(fd_limit::RESERVED_FDS).then_some(Self {
             rings,
             is_busy: false,
         })

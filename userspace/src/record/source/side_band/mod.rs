@@ -31,9 +31,8 @@ use crate::record::host::clock::{SECOND, now, should_defer};
 use crate::record::host::{fd_limit, procfs};
 use crate::record::settings::{EventType, Settings, Target};
 use crate::sys::page_size;
-use crate::sys::perf::{abi, dummy_attr};
+use crate::sys::perf::{DUMMY_SAMPLE_TYPE, dummy_attr};
 
-const SAMPLE_ID_FIELDS: u64 = (abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME) as u64;
 const RING_BYTES: usize = 512 << 10;
 const SWITCH_RING_BYTES: usize = 2 << 20;
 /// Ring size under a low memlock limit, provided that it is at most a quarter of that limit.
@@ -94,7 +93,7 @@ impl SideBand {
         self.process_info.with_command_lines = settings.with_command_lines;
         let with_switches = settings.has_event(EventType::OffCpu);
         let mut attr = dummy_attr();
-        attr.sample_type = SAMPLE_ID_FIELDS;
+        attr.sample_type = DUMMY_SAMPLE_TYPE;
         attr.set_sample_id_all(1);
         attr.set_mmap(1);
         attr.set_mmap2(1);
@@ -296,7 +295,7 @@ impl SideBand {
             return (Vec::new(), true);
         };
         let layout = RecordLayout {
-            sample_type: SAMPLE_ID_FIELDS,
+            sample_type: DUMMY_SAMPLE_TYPE,
             no_build_ids: true,
             ..RecordLayout::default()
         };
