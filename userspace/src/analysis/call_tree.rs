@@ -31,7 +31,7 @@ pub struct CallTree {
 impl CallTree {
     pub fn new(selection: &Selection, grouping: Grouping) -> Self {
         let profile = selection.profile;
-        let mut symbols = Symbol::of_functions(profile);
+        let mut symbols = Symbol::of_functions(selection);
         let canonical = canonical_ids(&symbols, grouping);
         let root_symbol = symbols.len() as SymbolId;
         symbols.push(Symbol::without_file(
@@ -105,7 +105,7 @@ impl CallTree {
             return Self::new(selection, grouping);
         }
         let short_names = || {
-            let mut symbols = Symbol::of_functions(selection.profile);
+            let mut symbols = Symbol::of_functions(selection);
             shorten(&mut symbols);
             symbols
         };

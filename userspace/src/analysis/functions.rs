@@ -84,6 +84,26 @@ impl CallTree {
         costs
     }
 
+    /// Returns the self weight of each own function that has any once its library calls count
+    /// too, as with [`super::Filter::mine`]. Heaviest first.
+    pub fn own_weights(&self) -> Vec<(SymbolId, u64)> {
+        let mut weights = vec![0; self.symbols.len()];
+        // Per node: the innermost own function on its path. Parents precede their children.
+        let mut nearest: Vec<Option<SymbolId>> = Vec::with_capacity(self.tree.ids().len());
+        for id in self.tree.ids() {
+            let node = &self.tree[id];
+            let own = Some(node.call.symbol()).filter(|&it| self.symbol(it).is_own);
+            let own = own.or_else(|| *nearest.get(node.parent as usize)?);
+            if let Some(symbol) = own {
+                weights[symbol as usize] += node.self_weight;
+            }
+            nearest.push(own);
+        }
+        let mut weights: Vec<_> = (0..).zip(weights).filter(|it| it.1 > 0).collect();
+        weights.sort_by_key(|&(symbol, weight)| (Reverse(weight), &self.symbol(symbol).name));
+        weights
+    }
+
     /// Returns the direct callers of `symbol`, each with its part of the symbol's weights.
     pub fn callers(&self, symbol: SymbolId) -> Vec<CallerCost> {
         // The `u32` is the number of times that this caller calls `symbol` on the current path.

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::annotation::physical_function_at;
 use super::runtimes::{JitSamples, Runtime, jit_samples};
-use super::{Kind, Selection};
+use super::{Kind, Selection, Toolchain};
 use crate::profile::{FileId, Function, Language, Profile, StackId, ThreadId, UnwindStatus};
 use crate::runtimes::python::internal_functions;
 
@@ -35,7 +35,7 @@ const SIGNAL_TRAMPOLINES: [&str; 4] = [
     "__kernel_sigreturn",
 ];
 
-/// The reason why a sample is unsymbolized or truncated.
+/// The reason why a sample is unsymbolized, truncated or without inlined functions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Defect {
     /// The leaf frame is in this file and is unsymbolized.
@@ -44,6 +44,8 @@ pub enum Defect {
     Truncated(UnwindStatus, Option<FileId>),
     /// The stack is truncated at a signal frame, because the handler ran on a `sigaltstack`.
     SignalStack,
+    /// The leaf frame is in this binary of the user's, whose inlined functions are unknown.
+    NoDebugInfo(FileId, Toolchain),
 }
 
 /// Counts are numbers of samples, unless they are called weights.
@@ -73,6 +75,7 @@ impl Quality {
         let mut defects: FxHashMap<Defect, u64> = FxHashMap::default();
         let mut with_unknown_root = 0;
         let is_internal = internal_functions(profile);
+        let without_debug_info = &selection.ownership().without_debug_info;
         for (sample, weight) in selection.samples() {
             quality.weight += weight;
             let count = selection.count(sample).min(u64::MAX - quality.samples);
@@ -85,7 +88,13 @@ impl Quality {
                 .filter(|id| !is_internal[id.index()])
                 .map(|id| &profile.functions[id]);
             match functions.find(|function| !Kind::of(profile, function).is_wait()) {
-                Some(function) if function.has_symbol => quality.symbolized += count,
+                Some(function) if function.has_symbol => {
+                    quality.symbolized += count;
+                    if let Some(&toolchain) = without_debug_info.get(&function.file) {
+                        let defect = Defect::NoDebugInfo(function.file, toolchain);
+                        *defects.entry(defect).or_default() += count;
+                    }
+                }
                 Some(function) => {
                     let defect = Defect::Unsymbolized(function.file);
                     *defects.entry(defect).or_default() += count;
@@ -146,7 +155,7 @@ impl Quality {
         quality.defects.sort_by_key(|&(defect, count)| {
             let tie = match defect {
                 Defect::Truncated(status, file) => (status as u32, file),
-                Defect::Unsymbolized(file) => (u32::MAX, Some(file)),
+                Defect::Unsymbolized(file) | Defect::NoDebugInfo(file, _) => (u32::MAX, Some(file)),
                 Defect::SignalStack => (u32::MAX, None),
             };
             (Reverse(count), tie)

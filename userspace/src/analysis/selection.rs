@@ -1,11 +1,13 @@
 //! Defines the sample filters that all views share, and applies them to a profile.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
+use super::ownership::Ownership;
 use super::{Kind, LabelFilter, Measure, bare_name};
 use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
 use crate::runtimes::python::internal_functions;
@@ -27,6 +29,8 @@ pub struct Filter {
     pub ignore: Option<Regex>,
     /// Removes matching frames, so that their time goes to their callers.
     pub hide: Option<Regex>,
+    /// Removes the functions that are not the user's own, so that their time goes to one that is.
+    pub mine: bool,
     pub cpu_mode: Option<CpuMode>,
     pub no_inline: bool,
     pub full_names: bool,
@@ -60,6 +64,7 @@ pub struct Selection<'a> {
     /// Per-stack flags. Empty if no filter needs them.
     flags: Vec<u8>,
     hidden: Vec<bool>,
+    ownership: OnceLock<Ownership>,
 }
 
 impl<'a> Selection<'a> {
@@ -79,6 +84,15 @@ impl<'a> Selection<'a> {
                 *hidden |= is_internal;
             }
         }
+        let ownership = OnceLock::new();
+        if filter.mine {
+            let is_own = &ownership.get_or_init(|| Ownership::of(profile)).is_own;
+            for (index, function) in profile.functions.iter().enumerate() {
+                let kind = Kind::of(profile, function);
+                let is_code = kind.is_user_space() || kind == Kind::Kernel;
+                hidden[index] |= is_code && !is_own[index];
+            }
+        }
         let threads = profile.threads.iter().map(|thread| {
             required_flags(filter, thread)
                 .filter(|_| filter.labels.passes(&profile.labels_of(thread)))
@@ -89,6 +103,7 @@ impl<'a> Selection<'a> {
             threads: threads.collect(),
             flags: stack_flags(profile, filter),
             hidden,
+            ownership,
             filter: filter.clone(),
         })
     }
@@ -151,6 +166,10 @@ impl<'a> Selection<'a> {
             })
         };
         Measure::of_events(&self.profile.info).map(of).collect()
+    }
+
+    pub(super) fn ownership(&self) -> &Ownership {
+        self.ownership.get_or_init(|| Ownership::of(self.profile))
     }
 
     pub fn filter(&self) -> &Filter {

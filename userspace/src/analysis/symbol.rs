@@ -1,10 +1,10 @@
 //! [`Symbol`]: a function or pseudo-frame, as shown in a table row or a flame graph box.
 
+use super::Selection;
 use super::short_name::{ShortName, elide_scope};
 use crate::profile::{
     FileKind, Function, KERNEL, Language, Name, PREEMPTED, Profile, SLEEPING, SWAP,
 };
-use crate::runtimes::python::is_library;
 
 /// An index into [`super::CallTree::symbols`]. For a function it equals the `FunctionId`.
 pub type SymbolId = u32;
@@ -15,8 +15,9 @@ pub struct Symbol {
     /// The short name of the binary that contains the code, or empty.
     pub file: Name,
     pub kind: Kind,
-    /// Whether a runtime's function is part of its standard library or of an installed package.
-    is_library: bool,
+    pub has_symbol: bool,
+    /// Whether the function is the user's own, as opposed to a library's or the kernel's.
+    pub is_own: bool,
     /// `None` if names are shown in full.
     pub(super) short: Option<ShortName>,
 }
@@ -27,22 +28,6 @@ impl PartialEq for Symbol {
         (&self.name, &self.file, self.kind) == (&other.name, &other.file, other.kind)
     }
 }
-
-/// File name prefixes of the C and C++ runtime libraries.
-const RUNTIME_LIBS: [&str; 8] = [
-    "libc.",
-    "libc-",
-    "libpthread",
-    "ld-",
-    "libstdc++",
-    "libc++",
-    "libgcc_s",
-    "[vdso]",
-];
-/// Name prefixes of runtime functions that are statically linked or inlined into a program.
-const RUNTIME_PREFIXES: [&str; 9] = [
-    "_", "std::", "core::", "alloc::", "<std::", "<core::", "<alloc::", "runtime.", "pthread_",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Kind {
@@ -97,37 +82,31 @@ impl Symbol {
             name,
             file,
             kind,
-            is_library: false,
+            has_symbol: false,
+            is_own: false,
             short: None,
         }
     }
 
     /// Returns one symbol per function, in `FunctionId` order.
-    pub(super) fn of_functions(profile: &Profile) -> Vec<Self> {
+    pub(super) fn of_functions(selection: &Selection) -> Vec<Self> {
+        let profile = selection.profile;
         let files: Vec<Name> = (profile.files.iter())
             .map(|file| match &file.kind {
                 FileKind::Pseudo | FileKind::Data => Name::default(),
                 _ => file.short_name(),
             })
             .collect();
-        let symbol = |function: &Function| Self {
+        let symbol = |(function, &is_own): (&Function, &bool)| Self {
             name: function.name.clone(),
             file: files[function.file.index()].clone(),
             kind: Kind::of(profile, function),
-            is_library: is_library(&profile.files[function.file]),
+            has_symbol: function.has_symbol,
+            is_own,
             short: None,
         };
-        profile.functions.iter().map(symbol).collect()
-    }
-
-    /// Returns whether this is application code, as opposed to runtime or kernel code.
-    pub fn is_application_code(&self) -> bool {
-        if let Kind::Runtime(_) = self.kind {
-            return !self.is_library;
-        }
-        self.kind.is_user_space()
-            && !RUNTIME_LIBS.iter().any(|it| self.file.starts_with(it))
-            && !RUNTIME_PREFIXES.iter().any(|it| self.name.starts_with(it))
+        let functions = profile.functions.iter().zip(&selection.ownership().is_own);
+        functions.map(symbol).collect()
     }
 
     /// Returns the display name for a column of `width` cells. Full names are not truncated.

@@ -80,6 +80,9 @@ pub struct InputArgs {
     /// Remove matching functions from stacks, and charge their time to their callers
     #[arg(long, value_name = "REGEX")]
     hide: Option<Regex>,
+    /// Show only your own functions, and charge them the time of the libraries that they call
+    #[arg(long)]
+    mine: bool,
     /// Only samples taken in the kernel
     #[arg(long, visible_alias = "kernel-only", conflicts_with = "user")]
     kernel: bool,
@@ -157,6 +160,7 @@ impl InputArgs {
             focus: self.focus.clone(),
             ignore: self.ignore.clone(),
             hide: self.hide.clone(),
+            mine: self.mine,
             cpu_mode: mode.iter().find(|(set, _)| *set).map(|&(_, mode)| mode),
             no_inline: self.no_inline,
             show_interpreter: self.interpreter,

@@ -166,6 +166,6 @@ pub fn encode_symbol(symbol: &Symbol) -> Value {
         "isWait": symbol.kind.is_wait(),
         "isUserSpace": symbol.kind.is_user_space(),
         "isRuntime": matches!(symbol.kind, Kind::Runtime(_)),
-        "isApplicationCode": symbol.is_application_code(),
+        "isApplicationCode": symbol.is_own,
     })
 }

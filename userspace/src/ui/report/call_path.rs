@@ -51,7 +51,7 @@ fn starts_thread(symbol: &Symbol) -> bool {
     let name = symbol.name.trim_start_matches("__GI_");
     let name = name.trim_start_matches('_');
     symbol.kind == Kind::User
-        && !symbol.is_application_code()
+        && !symbol.is_own
         && (matches!(name, "start" | "start_thread" | "clone" | "clone3")
             || name.starts_with("libc_start_"))
 }
@@ -65,11 +65,11 @@ fn ranks(path: &[&Symbol]) -> Vec<Rank> {
     let kernel_leaf = path.iter().rposition(is_kernel_work);
     let rank = |(index, symbol): (usize, &&Symbol)| match symbol.kind {
         _ if starts_thread(symbol) => Rank::Boilerplate,
-        _ if symbol.is_application_code() => Rank::Application,
+        _ if symbol.is_own => Rank::Application,
         Kind::Kernel if is_internal(symbol) => Rank::Boilerplate,
         Kind::Kernel if Some(index) == kernel_entry => Rank::Entry,
         Kind::Kernel if Some(index) == kernel_leaf => Rank::KernelLeaf,
-        _ if index > 0 && path[index - 1].is_application_code() => Rank::Entry,
+        _ if index > 0 && path[index - 1].is_own => Rank::Entry,
         _ => Rank::Inner,
     };
     path.iter().enumerate().map(rank).collect()

@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::{Report, json_parts, quality, table};
@@ -53,6 +54,9 @@ struct Function<'a> {
     #[serde(rename = "self")]
     self_weight: u64,
     total: u64,
+    /// For an own function, its self weight with `--mine`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    mine: Option<u64>,
     #[serde(skip_serializing_if = "is_zero")]
     sleeping: u64,
     #[serde(skip_serializing_if = "is_zero")]
@@ -75,6 +79,7 @@ fn is_zero(number: &u64) -> bool {
 pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<()> {
     let (selection, call_tree) = (report.selection, report.call_tree);
     let info = &selection.profile.info;
+    let own = FxHashMap::from_iter(call_tree.own_weights());
     let function = |cost: &FunctionCost| {
         let symbol = call_tree.symbol(cost.symbol);
         Function {
@@ -84,6 +89,7 @@ pub fn write(report: &Report, quality: &Quality, out: &mut dyn Write) -> Result<
             python: symbol.kind == Kind::Runtime(crate::profile::Language::Python),
             self_weight: cost.self_weight,
             total: cost.total,
+            mine: (symbol.is_own).then(|| own.get(&cost.symbol).copied().unwrap_or(0)),
             sleeping: cost.sleeping,
             preempted: cost.preempted,
             bytes: cost.bytes,

@@ -218,6 +218,7 @@ impl<'a> Report<'a> {
             recorded_line(&selection.profile.info),
             other_events(selection),
             busiest.flatten(),
+            summary::unowned_line(selection, self.call_tree),
         ];
         for line in lines.into_iter().flatten() {
             writeln!(out, "{}", style.wrap(&line))?;
@@ -236,7 +237,11 @@ impl<'a> Report<'a> {
         }
         match options.format {
             Format::Tree => {
-                table::write_functions(call_tree, &self.hot_functions(MAX_HOTTEST), style, out)?;
+                let hottest = self.hot_functions(MAX_HOTTEST);
+                table::write_functions(call_tree, &hottest, style, out)?;
+                if !self.has_function_filter && !self.selection.filter().mine {
+                    table::write_own_functions(call_tree, &hottest, style, out)?;
+                }
                 table::write_files(call_tree, options.limit.unwrap_or(MAX_HOTTEST), style, out)?;
                 let roots: Vec<SymbolId> = match options.function {
                     Some(_) => self
@@ -276,6 +281,7 @@ pub fn write_hottest(
     functions.retain(|cost| cost.self_weight > 0);
     functions.truncate(count);
     table::write_functions(&call_tree, &functions, style, out)?;
+    table::write_own_functions(&call_tree, &functions, style, out)?;
     table::write_files(&call_tree, count, style, out)?;
     write_quality(profile, &Quality::new(&selection), style, out)
 }

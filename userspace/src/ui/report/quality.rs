@@ -5,7 +5,7 @@
 
 use super::numbers::{percent, pluralize, with_commas};
 use super::{failed_reads, loss_advice, runtime_advice};
-use crate::analysis::{Coverage, Defect, Quality};
+use crate::analysis::{Coverage, Defect, Quality, Toolchain};
 use crate::profile::{File, FileKind, Info, Losses, Profile, SymbolStatus, UnwindStatus};
 use crate::runtimes::python::NO_FRAMES_NOTE;
 
@@ -78,6 +78,9 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
             }
             Defect::Unsymbolized(id) => why_unsymbolized(file(id)),
             Defect::Truncated(end, id) => why_truncated(&profile.info, end, id.map(file))?,
+            Defect::NoDebugInfo(id, toolchain) => {
+                why_not_inlined(&profile.info, file(id), toolchain)?
+            }
             Defect::SignalStack => "were taken in a signal handler on a sigaltstack: only that \
                 stack is copied, so the interrupted code's callers are missing"
                 .into(),
@@ -151,6 +154,30 @@ fn why_unsymbolized(file: &File) -> String {
             format!("were taken in code of {name} that has no symbol: {DEBUG_FILES}")
         }
     }
+}
+
+fn why_not_inlined(info: &Info, file: &File, toolchain: Toolchain) -> Option<String> {
+    let name = file.short_name();
+    // Other formats may have lost the lines, and the agent notes debug info that it skips.
+    let has_read_binary = matches!(&*info.backend, "module" | "perf" | "perf.data")
+        && file.symbol_status == SymbolStatus::Found
+        && !(info.notes.iter()).any(|it| it.starts_with(&format!("{name} has no lines")));
+    let is_packaged = ["/usr/bin", "/usr/sbin", "/usr/lib", "/usr/libexec"]
+        .iter()
+        .any(|dir| file.path.starts_with(dir));
+    let remedy = match toolchain {
+        _ if is_packaged => "install its debug package",
+        Toolchain::Rust => {
+            "set `debug = true` under [profile.release] in Cargo.toml, or pass rustc -g"
+        }
+        Toolchain::Other => "build it with -g",
+    };
+    has_read_binary.then(|| {
+        format!(
+            "were taken in {name}, which has no debug info, so inlined functions are hidden in \
+             their callers: {remedy}"
+        )
+    })
 }
 
 fn why_past_stack_copy(info: &Info) -> String {

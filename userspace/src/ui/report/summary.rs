@@ -99,6 +99,18 @@ pub fn busiest_line(selection: &Selection, total: u64) -> Option<String> {
     kinds.into_iter().find_map(line)
 }
 
+/// With `--mine`, says where the stacks without an own function went, if they matter.
+pub fn unowned_line(selection: &Selection, call_tree: &CallTree) -> Option<String> {
+    const MIN_ONE_IN: u64 = 50;
+    let whole = call_tree.total_weight();
+    let own = selection.filter().mine.then(|| call_tree.own_weights())?;
+    let rest = whole - own.iter().map(|(_, weight)| weight).sum::<u64>();
+    (rest > whole / MIN_ONE_IN).then(|| {
+        let share = percent(rest, whole);
+        format!("{share} has no function of yours on its stack, and counts for its [process].")
+    })
+}
+
 pub fn other_events(selection: &Selection) -> Option<String> {
     let profile = selection.profile;
     let mut counts = [0u64; 256];

@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{percent, size, unit_name, weight_cell};
 use super::{Style, truncated};
-use crate::analysis::{CallTree, FunctionCost, Kind, Symbol};
+use crate::analysis::{CallTree, FunctionCost, Kind, Symbol, SymbolId};
 use crate::profile::KERNEL;
 
 /// The name column's width if the output has no width limit. A longer name is printed in full, and
@@ -15,6 +15,10 @@ const MAX_NAME_WIDTH: usize = 60;
 /// The File column shrinks to leave names this width. Below [`MIN_FILE_WIDTH`] it is omitted.
 const MIN_NAME_WIDTH: usize = 32;
 const MIN_FILE_WIDTH: usize = 9;
+
+/// The most own functions that the overview adds, and their least share.
+const MAX_OWN: usize = 5;
+const MIN_OWN_ONE_IN: u64 = 100;
 
 /// The widths of a table's right-aligned numeric columns.
 pub struct NumberColumns(Vec<usize>);
@@ -148,6 +152,39 @@ pub fn write_functions(
         headings,
         name_heading: "Function",
         rows: functions.iter().filter(|c| !is_file(c)).map(row).collect(),
+    };
+    table.write(style, out)
+}
+
+/// Writes the user's hottest own functions, unless the first of them leads `hottest` already.
+pub fn write_own_functions(
+    call_tree: &CallTree,
+    hottest: &[FunctionCost],
+    style: Style,
+    out: &mut dyn Write,
+) -> io::Result<()> {
+    let (whole, unit) = (call_tree.total_weight(), call_tree.measure.unit);
+    let mut own = call_tree.own_weights();
+    own.truncate(MAX_OWN);
+    own.retain(|&(_, weight)| weight >= whole / MIN_OWN_ONE_IN);
+    // A function is not on top if its library calls are most of its time.
+    let is_on_top = |&(symbol, weight): &(SymbolId, u64)| {
+        (hottest.first()).is_some_and(|it| it.symbol == symbol && it.self_weight >= weight / 2)
+    };
+    let is_named = |&(symbol, _): &(SymbolId, u64)| call_tree.symbol(symbol).has_symbol;
+    if own.first().is_none_or(|it| is_on_top(it) || !is_named(it)) {
+        return Ok(());
+    }
+    let row = |&(symbol, weight): &(SymbolId, u64)| {
+        let cells = vec![percent(weight, whole), weight_cell(weight, unit)];
+        (cells, call_tree.symbol(symbol))
+    };
+    let title = "Your own functions, with their library calls (--mine):";
+    writeln!(out, "{}", style.wrap(title))?;
+    let table = Table {
+        headings: vec!["Self", unit_name(unit)],
+        name_heading: "Function",
+        rows: own.iter().map(row).collect(),
     };
     table.write(style, out)
 }

@@ -121,14 +121,14 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
     if let Some(title) = runtime_title(&path, width) {
         return title;
     }
-    let application = path.iter().rposition(|symbol| symbol.is_application_code());
+    let application = path.iter().rposition(|symbol| symbol.is_own);
     let user = path.iter().rposition(|symbol| symbol.kind.is_user_space());
     let Some(innermost) = application.or(user) else {
         return call_path::lines(&path, false, width.min(60), 1).concat();
     };
     let name = path[innermost].label(width);
     let caller = innermost.checked_sub(1).map(|it| path[it]);
-    let caller = caller.filter(|it| it.is_application_code());
+    let caller = caller.filter(|it| it.is_own);
     let both = caller.map(|caller| format!("{} → {name}", caller.label(width)));
     both.filter(|it| it.width() <= width).unwrap_or(name)
 }
@@ -139,9 +139,7 @@ fn runtime_title(path: &[&Symbol], width: usize) -> Option<String> {
     let mut functions = path.to_vec();
     functions.retain(|symbol| matches!(symbol.kind, Kind::Runtime(_)));
     let innermost = functions.len().checked_sub(1)?;
-    let own = functions
-        .iter()
-        .rposition(|symbol| symbol.is_application_code());
+    let own = functions.iter().rposition(|symbol| symbol.is_own);
     let own = own.unwrap_or(innermost);
     let label = |index: usize| functions[index].label(width);
     let first = if own < innermost {

@@ -1,6 +1,5 @@
 //! The state of the `view` UI and its key handling. This module does no terminal I/O.
 
-use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -43,8 +42,7 @@ pub enum Mode {
 
 /// The view state that the Back key restores.
 struct HistoryEntry {
-    event: Option<String>,
-    time: Option<Range<u64>>,
+    filter: Filter,
     selected: Option<SymbolId>,
     focus: Pane,
     search: String,
@@ -185,7 +183,8 @@ impl App {
                 self.mode = Mode::PickingTime(self.strip.picker(self.filter.time.as_ref()));
             }
             Command::Time => self.message = Some("This profile has no timestamps.".into()),
-            Command::AllTime => self.change_filter(self.filter.event.clone(), None)?,
+            Command::AllTime => self.change_filter(|it| it.time = None)?,
+            Command::Mine => self.change_filter(|it| it.mine = !it.mine)?,
             Command::Event => self.next_event()?,
             Command::Info => self.mode = Mode::Popup("This profile", self.info_lines()?),
             Command::Help => {
@@ -201,14 +200,14 @@ impl App {
     }
 
     fn press_in_picker(&mut self, mut picker: RangePicker, command: Option<Command>) -> Result<()> {
-        let event = self.filter.event.clone();
         match command {
             Some(Command::Move(motion)) => self.strip.step(&mut picker, motion),
             Some(Command::Toggle) => picker.toggle_anchor(),
             Some(Command::Enter) => {
-                return self.change_filter(event, Some(self.strip.time(picker)));
+                let time = self.strip.time(picker);
+                return self.change_filter(|it| it.time = Some(time));
             }
-            Some(Command::AllTime) => return self.change_filter(event, None),
+            Some(Command::AllTime) => return self.change_filter(|it| it.time = None),
             Some(Command::Time | Command::Back | Command::Quit) => return Ok(()),
             _ => {}
         }
@@ -294,22 +293,30 @@ impl App {
             .iter()
             .position(|other| *other == self.call_tree.measure);
         let next = &all[current.map_or(0, |index| (index + 1) % all.len())];
-        self.change_filter(Some(next.name.to_string()), self.filter.time.clone())
+        self.change_filter(|it| it.event = Some(next.name.to_string()))
     }
 
-    fn change_filter(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
-        if (&event, &time) != (&self.filter.event, &self.filter.time) {
+    fn change_filter(&mut self, change: impl FnOnce(&mut Filter)) -> Result<()> {
+        let mut filter = self.filter.clone();
+        change(&mut filter);
+        if self.differs(&filter) {
             self.push_history();
         }
-        self.refilter(event, time)
+        self.refilter(filter)
     }
 
-    fn refilter(&mut self, event: Option<String>, time: Option<Range<u64>>) -> Result<()> {
-        let is_new_event = event != self.filter.event;
-        if !is_new_event && time == self.filter.time {
+    /// Compares the parts of the filter that keys can change.
+    fn differs(&self, new: &Filter) -> bool {
+        let old = &self.filter;
+        (&old.event, &old.time, old.mine) != (&new.event, &new.time, new.mine)
+    }
+
+    fn refilter(&mut self, filter: Filter) -> Result<()> {
+        if !self.differs(&filter) {
             return Ok(());
         }
-        (self.filter.event, self.filter.time) = (event, time);
+        let is_new_event = filter.event != self.filter.event;
+        self.filter = filter;
         if is_new_event {
             self.strip = activity_strip(&self.profile, &self.filter)?;
         }
@@ -322,8 +329,7 @@ impl App {
 
     fn push_history(&mut self) {
         self.history.push(HistoryEntry {
-            event: self.filter.event.clone(),
-            time: self.filter.time.clone(),
+            filter: self.filter.clone(),
             selected: self.panes.selected(),
             focus: self.panes.focus,
             search: self.search.query.clone(),
@@ -338,7 +344,7 @@ impl App {
             return Ok(());
         };
         // The same filter yields the same tree, so the saved flame graph node ids are valid again.
-        self.refilter(entry.event, entry.time)?;
+        self.refilter(entry.filter)?;
         self.set_search(&entry.search);
         self.panes.select(entry.selected);
         (self.panes.focus, self.flame, self.shows_flame_graph) =

@@ -47,6 +47,7 @@ pub enum Command {
     Lines,
     Groups,
     Waits,
+    Mine,
     Time,
     AllTime,
     Event,
@@ -58,7 +59,7 @@ pub enum Command {
     Quit,
 }
 
-pub const HELP: [(&str, &str); 20] = [
+pub const HELP: [(&str, &str); 21] = [
     ("↑ ↓ j k", "move; also PgUp, PgDn, Home, End"),
     ("Tab", "next pane: functions, descendants, callers"),
     ("Enter", "go to that function; in the flame graph, zoom"),
@@ -80,9 +81,10 @@ pub const HELP: [(&str, &str); 20] = [
     ),
     (
         "p",
-        "group by process; press again for thread, library, CPU, …",
+        "group by process; press again for thread, time, library, …",
     ),
-    ("W", "show where threads block, and who woke them"),
+    ("W", "show where threads block, and who held them up"),
+    ("m", "switch between all functions and only your own"),
     (
         "t",
         "select a time range: ← → move, Space marks, Enter applies",
@@ -130,6 +132,7 @@ pub fn command(key: KeyEvent) -> Option<Command> {
         KeyCode::Char('L') => Command::Lines,
         KeyCode::Char('p') => Command::Groups,
         KeyCode::Char('W') => Command::Waits,
+        KeyCode::Char('m') => Command::Mine,
         KeyCode::Char('t') => Command::Time,
         KeyCode::Char('a') => Command::AllTime,
         KeyCode::Char('e') => Command::Event,

@@ -111,6 +111,9 @@ fn draw_headline(app: &App, mut line: Rect, context: &DrawContext, buffer: &mut 
         let text = format!("{}: ", app.strip.describe(time));
         line = draw_text(buffer, line, &text, context.accent());
     }
+    if app.filter.mine {
+        line = draw_text(buffer, line, "Own functions: ", context.accent());
+    }
     // If the headline does not fit, drop the recorded command, which the user already knows.
     let fits = Span::raw(&app.headline).width() <= usize::from(line.width);
     let target = format!("{}: ", app.profile.info.target);
