@@ -3,7 +3,8 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Kind, Selection};
 use crate::profile::{
@@ -19,6 +20,10 @@ pub enum GroupBy {
     /// The process, with its command line and its start and end times
     Process,
     Thread,
+    /// The thread's name without its number, which merges a pool
+    ThreadName,
+    /// Stretches of time, with the CPUs busy and any spikes
+    Time,
     /// The program, library or kernel module that a sample was taken in
     Library,
     /// The source file that a sample was taken in
@@ -47,6 +52,8 @@ pub struct Group<'a> {
     pub process_name: Option<Name>,
     pub process: Option<&'a Process>,
     pub tid: Option<u32>,
+    /// The number of threads, when grouping by their name.
+    pub threads: Option<usize>,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,6 +65,7 @@ enum Key {
 }
 
 /// Returns the groups, heaviest first. `label` restricts [`GroupBy::Label`] to that key.
+/// [`GroupBy::Time`] gives a single group, which [`super::stretches`] divides.
 pub fn groups<'a>(selection: &Selection<'a>, by: GroupBy, label: Option<&str>) -> Vec<Group<'a>> {
     // Merge samples first, so that the slower work runs once per distinct stack.
     let mut merged: FxHashMap<(u32, StackId), (&Sample, u64, u64)> = FxHashMap::default();
@@ -74,9 +82,14 @@ pub fn groups<'a>(selection: &Selection<'a>, by: GroupBy, label: Option<&str>) -
         sums.2 = sums.2.saturating_add(selection.count(sample));
     }
     let mut groups: FxHashMap<Key, (Group, FxHashMap<FunctionId, u64>)> = FxHashMap::default();
+    let mut members: FxHashMap<Key, FxHashSet<(u32, &Name)>> = FxHashMap::default();
     for (sample, weight, count) in merged.into_values().filter(|sums| sums.1 > 0) {
         let frame = selection.self_frame(sample.stack).map(|(_, it)| it);
         let key = key(selection.profile, by, label, sample, frame);
+        if by == GroupBy::ThreadName {
+            let thread = &selection.profile.threads[sample.thread];
+            (members.entry(key.clone()).or_default()).insert((thread.tid, &thread.name));
+        }
         let (group, functions) = groups.entry(key).or_insert_with_key(|key| {
             (
                 empty_group(selection.profile, key, sample),
@@ -88,6 +101,14 @@ pub fn groups<'a>(selection: &Selection<'a>, by: GroupBy, label: Option<&str>) -
         if let Some(frame) = frame {
             *functions.entry(frame.function).or_default() += weight;
         }
+    }
+    for (key, threads) in members {
+        groups.entry(key).and_modify(|(group, _)| {
+            group.threads = Some(threads.iter().unique_by(|it| it.0).count());
+            if let Ok(name) = threads.iter().map(|it| it.1).all_equal_value() {
+                group.name = or_unknown(Some(name.clone()));
+            }
+        });
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by(|(a_key, (a, _)), (b_key, (b, _))| (b.weight, a_key).cmp(&(a.weight, b_key)));
@@ -141,6 +162,8 @@ fn key(
             thread.process_id.ok_or_else(|| thread.process.clone()),
         ),
         GroupBy::Thread => Key::Thread(thread.pid, thread.tid, thread.name.clone()),
+        GroupBy::ThreadName => Key::Named(pool_name(&thread.name)),
+        GroupBy::Time => Key::Named(Name::default()),
         GroupBy::Cpu => Key::Cpu(sample.cpu),
         GroupBy::Cgroup => name_or(labels.cgroup, UNKNOWN),
         GroupBy::Unit => name_or(labels.unit(), fallback),
@@ -153,6 +176,15 @@ fn key(
         GroupBy::Library => Key::Named(or_unknown(frame.map(|frame| library(profile, frame)))),
         GroupBy::Source => Key::Named(or_unknown(frame.map(|frame| source(profile, frame)))),
     }
+}
+
+/// Replaces the last number in a thread's name by `*`: `pool-2-thread-*`.
+fn pool_name(name: &Name) -> Name {
+    let Some((before, after)) = name.rsplit_once(|c: char| c.is_ascii_digit()) else {
+        return name.clone();
+    };
+    let before = before.trim_end_matches(|c: char| c.is_ascii_digit());
+    Name::new(format!("{before}*{after}"))
 }
 
 fn or_unknown(name: Option<Name>) -> Name {

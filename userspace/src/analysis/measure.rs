@@ -33,7 +33,7 @@ impl Measure {
         })
     }
 
-    fn wall(info: &Info) -> Option<Self> {
+    pub(super) fn wall(info: &Info) -> Option<Self> {
         let find = |name: &str| info.events.iter().position(|event| &*event.name == name);
         let (on, off) = (find("cpu")?, find("off-cpu")?);
         let mut factors = vec![0; info.events.len()];
@@ -73,6 +73,10 @@ impl Measure {
             );
         };
         Ok(all.swap_remove(index))
+    }
+
+    pub fn has_cpu_time(&self) -> bool {
+        self.period_ns.is_some() || &*self.name == WALL
     }
 
     /// Returns the largest weight of a single clock sample.

@@ -6,7 +6,9 @@
 //! A function's *self* weight is the weight of the samples taken in it. Its *total* is the weight
 //! of the samples with the function anywhere on their stack. Recursion counts once towards total.
 
+mod absence;
 mod annotation;
+mod blame;
 mod brackets;
 mod call_tree;
 mod coverage;
@@ -14,6 +16,7 @@ mod diff;
 mod flame;
 mod functions;
 mod groups;
+mod idle_threads;
 mod label_filter;
 mod lines;
 mod measure;
@@ -24,17 +27,22 @@ mod run;
 mod runtimes;
 mod selection;
 mod short_name;
+mod spikes;
+mod stretches;
 mod symbol;
 mod tree;
 mod waits;
 
+pub use absence::Absence;
 pub use annotation::{Annotation, Annotator, InstructionCost, physical_functions};
+pub use blame::{Blame, WakerGraph};
 pub use call_tree::{CallTree, Grouping};
 pub use coverage::{Coverage, UnsampledCause};
 pub use diff::{Basis, Change, Comparison, Scale, UNSAMPLED};
 pub use flame::Omitted;
 pub use functions::{CallerCost, FunctionCost};
 pub use groups::{Group, GroupBy, busiest, groups};
+pub use idle_threads::idle_threads;
 pub use label_filter::LabelFilter;
 pub use lines::{Position, PositionCost, hot_lines};
 pub use measure::{Measure, WALL};
@@ -45,6 +53,7 @@ pub use run::{Run, UnattributedTime};
 pub use runtimes::{JitSamples, Runtime};
 pub use selection::{CpuMode, Filter, Selection};
 pub use short_name::{bare_name, elide_scope};
+pub use stretches::{Stretch, Stretches, stretches};
 pub use symbol::{Kind, Symbol, SymbolId};
 pub use tree::{Call, NodeId, ROOT, Step, Tree};
 pub use waits::{WaitSite, merged_waits, wait_sites};

@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 use super::annotation::physical_function_at;
 use super::runtimes::{JitSamples, Runtime, jit_samples};
 use super::{Kind, Selection, Toolchain};
-use crate::profile::{FileId, Function, Language, Profile, StackId, ThreadId, UnwindStatus};
+use crate::profile::{
+    FileId, Function, Language, Profile, StackId, ThreadId, UNREAD, UnwindStatus,
+};
 use crate::runtimes::python::internal_functions;
 
 /// Functions found only at the root of a process's or thread's stack.
@@ -59,6 +61,8 @@ pub struct Quality {
     pub defects: Vec<(Defect, u64)>,
     pub jit: BTreeMap<Runtime, JitSamples>,
     pub weight: u64,
+    /// The weight of the waits whose stack was not read. No other figure includes them.
+    pub unread: u64,
     /// The weight of the samples in which a language's frames could not be read. Never 0.
     pub unknown_frames: Vec<(Language, u64)>,
 }
@@ -78,6 +82,12 @@ impl Quality {
         let without_debug_info = &selection.ownership().without_debug_info;
         for (sample, weight) in selection.samples() {
             quality.weight += weight;
+            if selection.is_wait(sample)
+                && leaf_function(profile, sample.stack).is_some_and(|it| &*it.name == UNREAD)
+            {
+                quality.unread += weight;
+                continue;
+            }
             let count = selection.count(sample).min(u64::MAX - quality.samples);
             quality.samples += count;
             // An interpreter's internal frames count for their caller, so they need no symbols.

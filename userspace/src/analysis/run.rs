@@ -34,7 +34,7 @@ impl UnattributedTime {
         let recorded: f64 = profile.samples.iter().map(|it| f64::from(it.count)).sum();
         let selected: u64 = selection.samples().map(|(_, weight)| weight).sum();
         let is_accounted = usage.cpu_ns > 0
-            && (measure.period_ns.is_some() || &*measure.name == WALL)
+            && measure.has_cpu_time()
             && selection.filter().cpu_mode.is_none()
             && selected == selection.unfiltered_weight();
         let call_tree = CallTree::new(&selection.without_preemption(), Grouping::Name);

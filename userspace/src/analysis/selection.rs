@@ -9,7 +9,9 @@ use rustc_hash::FxHashMap;
 
 use super::ownership::Ownership;
 use super::{Kind, LabelFilter, Measure, bare_name};
-use crate::profile::{Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, Unit};
+use crate::profile::{
+    Frame, FunctionId, LocationId, Profile, Sample, StackId, Thread, ThreadId, Unit,
+};
 use crate::runtimes::python::internal_functions;
 
 /// The default filter selects all samples of the profile's default [`Measure`].
@@ -185,6 +187,17 @@ impl<'a> Selection<'a> {
     pub fn start(&self, sample: &Sample) -> u64 {
         let earliest = self.filter.time.as_ref().map_or(0, |time| time.start);
         sample.time.max(earliest)
+    }
+
+    /// Returns the selected part of the recording.
+    pub fn time_range(&self) -> Range<u64> {
+        let duration = self.profile.info.duration;
+        let time = self.filter.time.clone().unwrap_or(0..duration);
+        time.start.min(duration)..time.end.min(duration)
+    }
+
+    pub(super) fn has_thread(&self, thread: ThreadId) -> bool {
+        self.threads[thread.index()].is_some()
     }
 
     pub fn stack_weights(&self) -> FxHashMap<StackId, u64> {

@@ -6,6 +6,7 @@
 use std::cmp::Reverse;
 
 use indexmap::IndexSet;
+use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Kind, Selection};
@@ -25,7 +26,14 @@ pub struct Wait {
     pub length: u64,
     pub thread: ThreadId,
     pub stack: StackId,
+    pub is_preempted: bool,
     pub wake: Option<Wakeup>,
+}
+
+impl Wait {
+    pub fn end(&self) -> u64 {
+        self.start.saturating_add(self.length)
+    }
 }
 
 /// Statistics of those waits at one site that were woken from the same stack.
@@ -45,6 +53,8 @@ pub struct Waker {
 #[derive(Clone, Debug)]
 pub struct WaitSite {
     pub preempted: bool,
+    /// How many idle threads wait here. The other threads at the same stack form another site.
+    pub idle_threads: usize,
     /// Outermost first. For preemption, the stack of the longest wait.
     pub functions: Vec<FunctionId>,
     pub count: u64,
@@ -62,27 +72,33 @@ impl WaitSite {
     }
 }
 
-/// Returns the selected wait sites, by descending total. Requires sample timestamps.
-pub fn wait_sites(selection: &Selection) -> Vec<WaitSite> {
+/// Returns the sites of `waits` by descending total, except that those of `idle` tids come last.
+pub fn wait_sites(selection: &Selection, waits: Vec<Wait>, idle: &FxHashSet<u32>) -> Vec<WaitSite> {
     let mut paths = PathInterner {
         selection,
         by_stack: FxHashMap::default(),
         by_functions: IndexSet::default(),
     };
-    let mut sites: FxHashMap<Option<usize>, Vec<Wait>> = FxHashMap::default();
-    for wait in merged_waits(selection) {
-        let is_asleep = !is_preempted(selection.profile, wait.stack);
-        let site = is_asleep.then(|| paths.intern(wait.stack));
-        sites.entry(site).or_default().push(wait);
+    let tid = |wait: &Wait| selection.profile.threads[wait.thread].tid;
+    let mut sites: FxHashMap<(Option<usize>, bool), Vec<Wait>> = FxHashMap::default();
+    for wait in waits {
+        let path = (!wait.is_preempted).then(|| paths.intern(wait.stack));
+        let is_idle = idle.contains(&tid(&wait));
+        sites.entry((path, is_idle)).or_default().push(wait);
     }
-    let mut sites: Vec<WaitSite> = (sites.into_iter())
-        .map(|(site, waits)| summarize(site.is_none(), waits, &mut paths))
-        .collect();
-    sites.sort_by_key(|it| (Reverse(it.total), it.longest.start, it.longest.thread));
+    let site = |((_, is_idle), waits): ((_, bool), Vec<Wait>)| WaitSite {
+        idle_threads: waits.iter().filter(|_| is_idle).map(tid).unique().count(),
+        ..summarize(waits, &mut paths)
+    };
+    let mut sites: Vec<WaitSite> = sites.into_iter().map(site).collect();
+    sites.sort_by_key(|it| {
+        let Wait { start, thread, .. } = it.longest;
+        (it.idle_threads > 0, Reverse(it.total), start, thread)
+    });
     sites
 }
 
-fn summarize(preempted: bool, mut waits: Vec<Wait>, paths: &mut PathInterner) -> WaitSite {
+fn summarize(mut waits: Vec<Wait>, paths: &mut PathInterner) -> WaitSite {
     waits.sort_unstable_by_key(|wait| (Reverse(wait.length), wait.start));
     let mut wakers: FxHashMap<(bool, usize), Waker> = FxHashMap::default();
     let mut others = FxHashSet::default();
@@ -106,7 +122,8 @@ fn summarize(preempted: bool, mut waits: Vec<Wait>, paths: &mut PathInterner) ->
     let mut wakers: Vec<Waker> = wakers.into_values().collect();
     wakers.sort_by(|a, b| (b.total, &a.functions).cmp(&(a.total, &b.functions)));
     WaitSite {
-        preempted,
+        preempted: waits[0].is_preempted,
+        idle_threads: 0,
         functions: paths.selection.functions(waits[0].stack),
         count: waits.len() as u64,
         total: waits.iter().map(|wait| wait.length).sum(),
@@ -142,6 +159,7 @@ pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
                     length,
                     thread: sample.thread,
                     stack: sample.stack,
+                    is_preempted: is_preempted(profile, sample.stack),
                     wake: None,
                 };
                 waits.push((wait, end));
@@ -158,7 +176,7 @@ pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
         let wake = after.checked_sub(1).map(|last| *wakes[last]);
         let ends_wait = |wake: &Wakeup| wake.wakee_tid == tid && wake.time >= wait.start;
         Wait {
-            wake: wake.filter(|wake| ends_wait(wake) && !is_preempted(profile, wait.stack)),
+            wake: wake.filter(|wake| ends_wait(wake) && !wait.is_preempted),
             ..wait
         }
     };

@@ -185,6 +185,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         dir.display(),
         args.every
     ));
+    let dir = dir.display();
+    log.info(&format!(
+        "`sysprof-rs report {dir} --by time` shows when CPU time was spent"
+    ));
     if let Some(why) = &collector.source_info().fallback {
         log_fallback(log, why);
     }

@@ -171,7 +171,13 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         if args.has_two_ranges() {
             name += &format!(" {range}");
         }
-        durations.extend(profile.info.summed_duration);
+        durations.extend(
+            profile
+                .info
+                .gaps
+                .as_ref()
+                .map(|_| profile.info.recorded_time(0..u64::MAX)),
+        );
         recordings.push(recording(&args, name, &profile)?);
         if is_html || index >= count_before && format == Some(Format::Svg) {
             args.export.redact(&mut profile);

@@ -17,7 +17,7 @@ use super::sampling::{TargetArgs, set_command};
 use super::supervisor::{Supervisor, WakeReason};
 use super::units::parse_duration;
 use crate::formats::Format::Svg;
-use crate::profile::{Name, Profile};
+use crate::profile::{EventKind, Name, Profile};
 use crate::record::settings::Settings;
 use crate::record::{Collector, SinkKind};
 use crate::sys::child::Child;
@@ -235,6 +235,9 @@ fn summarize(profile: &Profile, path: &Path) -> Result<()> {
             format!("'{}'", shell_arg.replace('\'', r"'\''"))
         };
         match Format::of_path(path) {
+            None if profile.info.events.iter().any(EventKind::is_interval) => {
+                writeln!(text, "Next: sysprof-rs report -f waits {shell_arg}")?
+            }
             None => writeln!(
                 text,
                 "Next: sysprof-rs report {shell_arg}, or sysprof-rs view {shell_arg}"

@@ -11,6 +11,7 @@ use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 
 use super::input::{InputArgs, parse_percent};
 use crate::analysis::{GroupBy, Selection};
+use crate::profile::Detail;
 use crate::sys::stderr;
 use crate::ui::report::{self, Format, Options, Style};
 
@@ -38,7 +39,7 @@ pub struct Args {
     /// Hide entries below this percentage [default: chosen to fit a screen or two]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     min_percent: Option<f64>,
-    /// Maximum number of functions, groups or wait sites (stacks that end in a sleep) to list
+    /// Maximum number of functions, groups or wait sites to list; with --by time, of stretches
     #[arg(short = 'n', long, value_name = "COUNT")]
     limit: Option<usize>,
     #[command(flatten)]
@@ -96,7 +97,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         args.depth.is_none() || args.format == Format::Callers,
         "--depth is for --format callers"
     );
-    let profile = args.input.load_all(&args.files, args.format.detail())?;
+    let detail = match args.by.as_ref().map(|it| it.by) {
+        Some(GroupBy::Time) => Detail::Timeline,
+        _ => args.format.detail(),
+    };
+    let profile = args.input.load_all(&args.files, detail)?;
     let mut filter = args.input.filter();
     filter.show_interpreter |= args.json || matches!(args.format, Format::Folded | Format::Json);
     let selection = Selection::new(&profile, &filter)?;
@@ -112,6 +117,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         style: Style::of(&io::stdout()),
         read_source: report::read_source,
         search: args.input.search()?,
+        ..Options::default()
     };
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     report::write(&selection, &options, &mut out)?;

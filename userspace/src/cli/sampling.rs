@@ -11,7 +11,7 @@ use crate::analysis::WALL;
 use crate::profile::Name;
 use crate::record::host::procfs;
 use crate::record::settings::{
-    Backend, DEFAULT_RATE, EventSpec, Runtimes, Settings, Target, Unwind,
+    Backend, DEFAULT_RATE, EventSpec, MIN_STACK_BYTES, Runtimes, Settings, Target, Unwind,
 };
 
 #[derive(Args)]
@@ -191,6 +191,6 @@ fn parse_stack_size(text: &str) -> Result<u32, String> {
     let bytes = super::units::parse_size(text)
         .ok()
         .and_then(|it| it.try_into().ok());
-    (bytes.filter(|bytes| (256..=sysprof_abi::MAX_STACK_BYTES).contains(bytes)))
+    (bytes.filter(|bytes| (MIN_STACK_BYTES..=sysprof_abi::MAX_STACK_BYTES).contains(bytes)))
         .ok_or_else(|| "expected from 256 bytes to 256k".into())
 }

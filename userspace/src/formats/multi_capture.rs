@@ -17,7 +17,7 @@ use crate::profile::{Detail, Info, Name, Profile, Totals, capture};
 
 /// Extension of the files that are loaded from a directory.
 pub const CAPTURE_EXTENSION: &str = "sysprof";
-/// Minimum unrecorded time that is reported in a note, in microseconds.
+/// The shortest gap in microseconds. A start time may have only whole seconds.
 const NOTABLE_GAP: u64 = 1_000_000;
 
 /// A recording that overlaps the time range.
@@ -169,7 +169,7 @@ impl Loader<'_> {
         let mut merger = Merger::new(&inputs.iter().map(|it| &it.info).collect::<Vec<_>>())?;
         let mut totals = Totals::default();
         let mut first_start = None;
-        let (mut end, mut recorded, mut summed, mut count) = (0u64, 0, 0u64, 0);
+        let (mut end, mut gaps, mut count) = (0u64, Vec::new(), 0);
         for input in inputs {
             let profile = match self.read(input, detail) {
                 Ok(profile) => profile,
@@ -185,11 +185,9 @@ impl Loader<'_> {
                 let samples = merger.builder.profile.samples.drain(..);
                 samples.for_each(|sample| totals.add(&sample));
             }
-            // Recordings from different hosts may overlap. `recorded` counts such time only once.
-            let input_end = start.saturating_add(profile.info.duration);
-            recorded += input_end.saturating_sub(start.max(end));
-            end = end.max(input_end);
-            summed = summed.saturating_add(profile.info.duration);
+            // Recordings from different hosts may overlap.
+            gaps.extend((start.saturating_sub(end) >= NOTABLE_GAP).then_some(end..start));
+            end = end.max(start.saturating_add(profile.info.duration));
             count += 1;
         }
         let Some(first_start) = first_start else {
@@ -200,14 +198,15 @@ impl Loader<'_> {
         let info = &mut profile.info;
         info.set_start_time(first_start);
         info.duration = end;
-        info.summed_duration = Some(summed);
+        info.gaps = Some(gaps);
+        let recorded = info.recorded_time(0..end);
         let covered = TimeRange {
             since: Some(first_start),
             until: Some(first_start.saturating_add(end)),
         };
         let files = if count == 1 { "file" } else { "files" };
         let mut note = format!("Merged from {count} {files}, covering the time {covered}");
-        if end - recorded >= NOTABLE_GAP {
+        if recorded < end {
             let seconds = (end - recorded) / 1_000_000;
             note += &format!("; {seconds} s of that time were not recorded");
         }
@@ -279,7 +278,7 @@ mod tests {
             assert_eq!(as_folded(&profile), "a 3\nb 10\nc 2\n");
             let info = &profile.info;
             assert_eq!((info.started, info.duration), (107, 25 * SECOND));
-            assert_eq!(info.summed_duration, Some(15 * SECOND));
+            assert_eq!(info.recorded_time(0..u64::MAX), 15 * SECOND);
             assert_eq!((info.losses.overrun, info.usage.cpu_ns), (15, 1500));
             assert!(info.notes[0].contains("10 s of that time were not recorded"));
             if detail == Detail::Timeline {

@@ -140,6 +140,8 @@ pub enum EventData {
     Exit,
     SwitchOut {
         preempted: bool,
+        /// Known only while recording.
+        cpu: u16,
     },
     SwitchIn,
 }
@@ -186,6 +188,25 @@ pub struct RawSample {
 }
 
 impl RawSample {
+    pub fn without_frames(event: u8, cpu: u16, cause: Cause) -> Self {
+        Self {
+            event,
+            cpu,
+            cause,
+            in_kernel: false,
+            first_word: 0,
+            n_kernel_frames: 0,
+            unwound: InKernelUnwind::default(),
+            runtime: RuntimeSpan::default(),
+            n_user_fp_frames: 0,
+            n_stack_words: 0,
+            fp_chain_truncated: false,
+            stack_copy_ended_early: false,
+            registers: None,
+            stack_base: 0,
+        }
+    }
+
     /// Returns the kernel frames, the frame-pointer chain and the stack copy.
     #[inline]
     pub fn parts<'a>(&self, words: &'a [u64]) -> (&'a [u64], &'a [u64], &'a [u64]) {
@@ -304,6 +325,8 @@ pub enum Cause {
     Read(Box<FileRead>),
     /// The thread is being switched out. The weight is the time until its next `SwitchIn`.
     Switch,
+    /// The thread is still in the wait that its last `Switch` began, and this is its stack.
+    Asleep,
     /// The thread, or an IRQ that interrupted it, wakes another thread.
     Wake {
         woken_tid: u32,

@@ -177,7 +177,9 @@ impl Pipeline {
                 self.assembler.exit(tid);
                 self.update_process(pid);
             }
-            &EventData::SwitchOut { preempted } => self.assembler.switch_out(tid, time, preempted),
+            &EventData::SwitchOut { preempted, .. } => {
+                self.assembler.switch_out(tid, time, preempted)
+            }
             EventData::SwitchIn => self.assembler.switch_in(tid, time),
         }
     }
@@ -193,6 +195,7 @@ impl Pipeline {
         let Event { pid, tid, .. } = events[0];
         let (process, thread) = self.tracker.get_or_add(pid, tid);
         self.unwinder.skips_table_requests = self.excluded_pid == Some(pid);
+        process.lifetime.is_sampled = true;
         let has_exited = thread.exited.is_some();
         let last_callers = &mut thread.cached.last_callers;
         let mut sampled = SampledThread {
@@ -210,7 +213,7 @@ impl Pipeline {
             let is_exiting = has_exited && raw.in_kernel;
             let is_wanted = match raw.cause {
                 // A wait that began before the profile still counts from the profile's start.
-                Cause::Switch => !is_exiting,
+                Cause::Switch | Cause::Asleep => !has_exited,
                 Cause::Wake { woken_tid, .. } => {
                     event.time >= self.discard_before && self.assembler.awaits_waker(woken_tid)
                 }

@@ -302,7 +302,7 @@ impl RecordLayout {
                 let preempted = misc & abi::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0;
                 SideBandRecord::Change(match misc & abi::PERF_RECORD_MISC_SWITCH_OUT {
                     0 => EventData::SwitchIn,
-                    _ => EventData::SwitchOut { preempted },
+                    _ => EventData::SwitchOut { preempted, cpu: 0 },
                 })
             }
             (abi::PERF_RECORD_LOST, &[_, count, ..]) => SideBandRecord::Lost(count),

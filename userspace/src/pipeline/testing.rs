@@ -62,20 +62,13 @@ pub fn counter_sample<'a>(
 
 fn raw_sample(batch: &mut Batch, cause: Cause, chain: &[u64]) -> RawSample {
     let sample = RawSample {
-        event: matches!(cause, Cause::Switch).into(),
-        cpu: 0,
-        cause,
-        in_kernel: false,
         first_word: batch.words.len(),
-        n_kernel_frames: 0,
-        unwound: Default::default(),
-        runtime: Default::default(),
         n_user_fp_frames: chain.len() as u16,
-        n_stack_words: 0,
-        fp_chain_truncated: false,
-        stack_copy_ended_early: false,
-        registers: None,
-        stack_base: 0,
+        ..RawSample::without_frames(
+            matches!(cause, Cause::Switch | Cause::Asleep).into(),
+            0,
+            cause,
+        )
     };
     batch.words.extend(chain);
     sample

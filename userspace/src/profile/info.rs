@@ -1,10 +1,14 @@
 //! Metadata of a recording: backend, events, machine, and loss and unwinding statistics.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use crate::profile::{Labels, Name, ReadFailure, Setup, Usage};
+
+/// The [`Info::target`] of a system-wide recording.
+pub const ALL_PROCESSES: &str = "all processes";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -24,10 +28,9 @@ pub struct Info {
     pub started_fraction: u32,
     /// Duration in microseconds; 0 if the samples have no timestamps.
     pub duration: u64,
-    /// For recordings merged by wall-clock time, the sum of their durations. Unlike `duration`, it
-    /// excludes gaps, and counts overlapping time once per recording.
+    /// For recordings merged by wall-clock time, the parts of `duration` that none of them covers.
     #[serde(skip)]
-    pub summed_duration: Option<u64>,
+    pub gaps: Option<Vec<Range<u64>>>,
     pub host: Name,
     #[serde(skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
@@ -85,6 +88,20 @@ impl Info {
     pub fn set_start_time(&mut self, microseconds: u64) {
         self.started = microseconds / 1_000_000;
         self.started_fraction = (microseconds % 1_000_000) as u32;
+    }
+
+    /// Returns how much of `range` was recorded, in microseconds.
+    pub fn recorded_time(&self, range: Range<u64>) -> u64 {
+        let (start, end) = (range.start, range.end.min(self.duration));
+        let gaps = self.gaps.as_deref().unwrap_or_default();
+        let gaps = gaps[gaps.partition_point(|gap| gap.end <= start)..].iter();
+        let inside = |gap: &Range<u64>| gap.end.min(end).saturating_sub(gap.start.max(start));
+        let missing: u64 = gaps.take_while(|gap| gap.start < end).map(inside).sum();
+        end.saturating_sub(start) - missing
+    }
+
+    pub fn is_system_wide(&self) -> bool {
+        &*self.target == ALL_PROCESSES
     }
 
     pub fn take_stats(&mut self) -> RecordingStats {

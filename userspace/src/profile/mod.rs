@@ -33,7 +33,9 @@ pub use file::{File, FileKind, FileStamp, RelocSymbol, Segment, SymbolStatus};
 pub use ids::{
     EMPTY_STACK, FileId, FunctionId, LocationId, NO_LOCATION, ProcessId, StackId, ThreadId,
 };
-pub use info::{EventKind, Info, Losses, RecordingStats, Semantics, Unit, UnwindStats};
+pub use info::{
+    ALL_PROCESSES, EventKind, Info, Losses, RecordingStats, Semantics, Unit, UnwindStats,
+};
 pub use labels::{Labels, Origin, ThreadLabels, labels_as_text};
 pub use language::{Language, ReadFailure};
 pub use name::Name;
@@ -45,6 +47,8 @@ pub use totals::Totals;
 pub const TRUNCATED: &str = "[truncated]";
 /// Pseudo-frame for an address that cannot be attributed to any file.
 pub const UNKNOWN: &str = "[unknown]";
+/// Pseudo-frame in place of the stack of a wait that could not be read.
+pub const UNREAD: &str = "[stack not read]";
 /// Path of the kernel's [`File`], and the only kernel frame if kernel addresses are hidden.
 pub const KERNEL: &str = "[kernel]";
 /// Leaf pseudo-frame of a thread that was running a VM guest.

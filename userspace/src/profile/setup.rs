@@ -1,5 +1,5 @@
 //! A recording's effective settings and its target's CPU time. The report's Quality section uses
-//! them to explain missing samples. All fields are zero in an imported profile.
+//! them to explain missing samples. An imported profile lacks them.
 
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,8 @@ pub struct Setup {
     pub user_only: bool,
     /// Whether [`Usage::cpu_ns`] comes from tick-based accounting, and so is itself sampled.
     pub accounted_by_ticks: bool,
+    /// Whether the kernel could not have loaded the module, so that advice must not offer it.
+    pub lacks_module: bool,
 }
 
 /// The target's CPU time as the kernel accounts it, and how much of it was sampled. All fields are
@@ -52,7 +54,11 @@ pub struct Usage {
 
 impl Setup {
     pub fn is_unknown(&self) -> bool {
-        *self == Self::default()
+        // An import may know the size of its stack copies.
+        Self {
+            stack_bytes: 0,
+            ..*self
+        } == Self::default()
     }
 }
 

@@ -123,24 +123,13 @@ impl Replay {
 
 fn add_sample(batch: &mut Batch, time: u64, cpu: u16, chain: &[u64]) {
     let sample = RawSample {
-        event: 0,
-        cpu,
-        cause: Cause::Count(1),
-        in_kernel: false,
         first_word: batch.words.len(),
-        n_kernel_frames: 0,
         unwound: InKernelUnwind {
             n_frames: chain.len() as u16,
             end: UnwindEnd::Outermost,
             ..InKernelUnwind::default()
         },
-        runtime: Default::default(),
-        n_user_fp_frames: 0,
-        n_stack_words: 0,
-        fp_chain_truncated: false,
-        stack_copy_ended_early: false,
-        registers: None,
-        stack_base: 0,
+        ..RawSample::without_frames(0, cpu, Cause::Count(1))
     };
     batch.words.extend_from_slice(chain);
     let pid = FIRST_PID + u32::from(cpu);

@@ -25,20 +25,6 @@ pub fn is_module_missing(error: &io::Error) -> bool {
     )
 }
 
-/// Returns the cause and remedy if opening `path` failed for a missing module or permission.
-pub fn explain_open_error(path: &Path, error: &io::Error) -> Option<String> {
-    let path = path.display();
-    match error.kind() {
-        _ if is_module_missing(error) => Some(format!(
-            "the module is not loaded: there is no {path}. Load it with `make insert-module`"
-        )),
-        io::ErrorKind::PermissionDenied => Some(format!(
-            "no permission to open {path}: run as root, or with CAP_PERFMON and access to that file"
-        )),
-        _ => None,
-    }
-}
-
 pub fn modprobe(options: &[&str]) -> bool {
     let run = |program| {
         let mut command = Command::new(program);

@@ -6,7 +6,6 @@ use nix::errno::Errno::{self, EACCES, ENOENT, EPERM};
 use super::Machine;
 use super::machine::Probe;
 
-const OLDEST_LINUX: (u32, u32) = (6, 18);
 const SUDO: &str = "run with sudo";
 
 pub struct Finding {
@@ -80,27 +79,10 @@ fn module(machine: &Machine) -> Finding {
 fn missing_module(machine: &Machine) -> Finding {
     const OTHER_KERNEL: [&str; 1] = ["boot Debian's 7.3 or the like, or try `make demo`"];
     let kernel = &machine.kernel;
-    let mut numbers = machine
-        .release
-        .split(|c: char| !c.is_ascii_digit())
-        .map(str::parse);
-    let is_old = matches!((numbers.next(), numbers.next()),
-        (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
-    if !machine.is_supported_arch {
-        return no("it supports x86-64 and arm64 only", []);
-    } else if !kernel.supports_modules {
-        return no("this kernel cannot load modules", OTHER_KERNEL);
-    } else if is_old {
-        let (major, minor) = OLDEST_LINUX;
-        return no(
-            format!("it supports Linux {major}.{minor} and later"),
-            OTHER_KERNEL,
-        );
-    } else if let Some(option) = kernel.missing_option {
-        return no(
-            format!("this kernel was built without {option}"),
-            OTHER_KERNEL,
-        );
+    match kernel.obstacle(&machine.release) {
+        Some(why) if !kernel.is_supported_arch => return no(why, []),
+        Some(why) => return no(why, OTHER_KERNEL),
+        None => {}
     }
     let state = if !kernel.has_config {
         "not installed; it needs a kernel with CONFIG_RUST"
@@ -221,8 +203,8 @@ fn debug_files(machine: &Machine) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::super::kernel::Kernel;
     use super::*;
+    use crate::record::host::kernel::Kernel;
     use crate::record::host::privileges::Privileges;
     use crate::record::host::tracefs::Unavailable;
     use crate::ui::report::Style;
@@ -232,11 +214,11 @@ mod tests {
         Machine {
             release: "7.3.8+deb13-amd64".into(),
             is_root: false,
-            is_supported_arch: true,
             has_apt: true,
             module: Err(ENOENT),
             is_module_installed: false,
             kernel: Kernel {
+                is_supported_arch: true,
                 supports_modules: true,
                 modules_disabled: false,
                 has_config: true,
@@ -310,7 +292,10 @@ mod tests {
                 changed(|it| it.release = "6.12.9-amd64".into()),
                 "6.18 and later",
             ),
-            (changed(|it| it.is_supported_arch = false), "arm64 only"),
+            (
+                changed(|it| it.kernel.is_supported_arch = false),
+                "arm64 only",
+            ),
         ] {
             assert!(finding.state.contains(cause), "{}", finding.state);
             assert!(!finding.remedies.concat().contains("insert-module"));

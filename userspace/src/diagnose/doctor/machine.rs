@@ -6,8 +6,8 @@ use std::{env, fs, io};
 use nix::errno::Errno;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent};
 
-use super::kernel::Kernel;
 use crate::code::symbols;
+use crate::record::host::kernel::Kernel;
 use crate::record::host::privileges::Privileges;
 use crate::record::host::procfs::sysctl;
 use crate::record::host::tracefs;
@@ -21,7 +21,6 @@ pub type Probe = Result<(), Errno>;
 pub struct Machine {
     pub release: String,
     pub is_root: bool,
-    pub is_supported_arch: bool,
     pub has_apt: bool,
 
     /// The result of configuring a session of the kernel module: `Ok(true)` if it may also sample
@@ -59,7 +58,6 @@ impl Machine {
         let clock = perf::abi::PERF_TYPE_SOFTWARE;
         Self {
             is_root: nix::unistd::geteuid().is_root(),
-            is_supported_arch: cfg!(any(target_arch = "x86_64", target_arch = "aarch64")),
             has_apt: Path::new("/etc/debian_version").exists(),
             module: try_module().map_err(|error| {
                 if device::is_module_missing(&error) {

@@ -1,7 +1,6 @@
 //! Prints `doctor`'s report: which features work on this machine, and how to fix the others.
 
 mod advice;
-mod kernel;
 mod machine;
 
 use std::io::{self, Write};

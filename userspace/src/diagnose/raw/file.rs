@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use crate::record::host::kernel;
 use crate::sys::device::{self, Device};
 
 /// Opens the device, loading the module if the default device node is missing.
@@ -21,7 +22,7 @@ pub fn open(path: &Path) -> Result<Device> {
         true => Device::load_and_open(),
         false => Device::open(path),
     };
-    outcome.map_err(|error| match device::explain_open_error(path, &error) {
+    outcome.map_err(|error| match kernel::explain_open_error(path, &error) {
         Some(reason) => anyhow!(reason),
         None => anyhow!("cannot open {}: {error}", path.display()),
     })

@@ -23,7 +23,7 @@ use crate::code::cache::{ClosedFile, CodeCache};
 use crate::code::symbols::CodeSource;
 use crate::profile::{
     Builder, Copier, EMPTY_STACK, File, FileId, Info, Name, Profile, SWAP, Sample, StackCursor,
-    Thread, ThreadId, UNKNOWN, UnwindStatus, Wakeup,
+    Thread, ThreadId, UNKNOWN, UNREAD, UnwindStatus, Wakeup,
 };
 
 /// The assembler's per-thread cache. Its ids are valid only in the current profile.
@@ -119,6 +119,8 @@ impl Assembler {
                 let frames = raw.parts(words).0;
                 self.stacks
                     .with_kernel_frames(sample.stack, &self.kernel, frames)
+            } else if matches!(raw.cause, Cause::Switch | Cause::Asleep) {
+                self.stacks.with_pseudo(EMPTY_STACK, UNREAD)
             } else {
                 self.stacks.with_pseudo(EMPTY_STACK, UNKNOWN)
             };
@@ -133,6 +135,7 @@ impl Assembler {
                 in_interrupt,
             } => return self.add_wake(time, woken_tid, in_interrupt, &sample),
             Cause::Switch => return self.waits.begin(event.tid, time, sample),
+            Cause::Asleep => return self.waits.set_stack(event.tid, &sample),
             cause => sample = self.with_io(sample, cause, event.tid, thread.process, cache),
         }
         self.profile().samples.push(sample);
@@ -156,10 +159,12 @@ impl Assembler {
         self.waits.awaits_waker(tid)
     }
 
-    /// Updates a process's entry in the profile. Only sampled processes have one.
+    /// Updates a process's entry in the profile. Only sampled processes have one, but a later cut
+    /// must also record their end.
     pub fn update_process(&mut self, pid: u32, lifetime: &ProcessLifetime) {
         let entry = lifetime.to_process(pid, self.start);
-        if self.stacks.builder.has_process(&entry) {
+        let has_ended = lifetime.is_sampled && lifetime.end.is_some();
+        if has_ended || self.stacks.builder.has_process(&entry) {
             self.stacks.builder.process(entry);
         }
     }
@@ -196,7 +201,7 @@ impl Assembler {
         cache: &CodeCache,
     ) -> Sample {
         match cause {
-            Cause::Count(_) | Cause::Switch | Cause::Wake { .. } => {}
+            Cause::Count(_) | Cause::Switch | Cause::Asleep | Cause::Wake { .. } => {}
             &Cause::MajorFault(address) => {
                 sample.weight = 1;
                 if !self.in_counted_fault.remove(&tid) {

@@ -48,7 +48,10 @@ impl Thread {
     fn wait(&mut self, length: u64) {
         let time = self.now * MICROSECOND;
         sample(&mut self.batch, time, 1, Cause::Switch, &[0x20]);
-        let out = EventData::SwitchOut { preempted: false };
+        let out = EventData::SwitchOut {
+            preempted: false,
+            cpu: 0,
+        };
         self.batch.push(time, 1, 1, out);
         self.now += length;
         (self.batch).push(self.now * MICROSECOND, 1, 1, EventData::SwitchIn);

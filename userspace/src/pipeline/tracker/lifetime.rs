@@ -10,6 +10,8 @@ pub struct ProcessLifetime {
     /// `None` if no event reported it.
     pub start: Option<u64>,
     pub end: Option<u64>,
+    /// Whether this or an earlier cut has samples of the process.
+    pub is_sampled: bool,
 }
 
 impl ProcessLifetime {

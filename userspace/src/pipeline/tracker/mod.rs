@@ -167,6 +167,7 @@ impl<T: Default> Tracker<T> {
         process.n_running = 1;
         process.lifetime.start = Some(time);
         process.lifetime.end = None;
+        process.lifetime.is_sampled = false;
         process.lifetime.info.command_line = Name::default();
     }
 

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod clock;
 pub mod fd_limit;
 pub mod kallsyms;
+pub mod kernel;
 pub mod mounts;
 pub mod privileges;
 pub mod procfs;

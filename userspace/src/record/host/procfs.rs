@@ -147,6 +147,11 @@ pub fn innermost_id(tid: u32) -> Option<u32> {
     )
 }
 
+/// Returns false for a kernel thread, and for a thread that is exiting or gone.
+pub fn has_memory(tid: u32) -> bool {
+    fs::read(format!("/proc/{tid}/statm")).is_ok_and(|sizes| !sizes.starts_with(b"0 "))
+}
+
 /// Returns how often a thread has been switched out.
 pub fn context_switches(tid: u32) -> Option<u64> {
     let status = status(tid)?;

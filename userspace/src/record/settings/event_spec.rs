@@ -134,11 +134,6 @@ impl EventSpec {
         )
     }
 
-    /// Returns whether all samples of this event are taken in kernel mode.
-    pub fn needs_kernel(&self) -> bool {
-        !self.in_user || self.event_type == EventType::OffCpu
-    }
-
     /// Returns the `cpu` event with this event's `:u` or `:k` suffix.
     pub fn to_cpu_clock(&self) -> Self {
         let name = match (self.in_user, self.in_kernel) {

@@ -10,9 +10,13 @@ pub use event_spec::{CounterSpec, EventSpec, EventType, is_hardware};
 
 use super::host::procfs;
 use crate::code::symbols::SearchOptions;
-use crate::profile::Name;
+use crate::profile::{ALL_PROCESSES, Name};
 
 pub const DEFAULT_RATE: u32 = 1000;
+/// A perf record's size field has 16 bits, and the kernel truncates the stack copy to fit.
+pub const PERF_MAX_STACK_BYTES: u32 = 65_528;
+/// The smallest stack copy.
+pub const MIN_STACK_BYTES: u32 = 256;
 
 /// The tasks to sample.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -191,7 +195,7 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list = |ids: &[u32]| ids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
         match self {
-            Self::System => write!(f, "all processes"),
+            Self::System => f.write_str(ALL_PROCESSES),
             Self::Processes(pids) => write!(f, "pid {}", list(pids)),
             Self::Threads(tids) => write!(f, "thread {}", list(tids)),
             Self::Cgroup(path) => write!(f, "cgroup {}", path.display()),

@@ -1,35 +1,68 @@
-//! Synthesises samples for threads that are already blocked when an `off-cpu` recording starts.
+//! Reads the stack of a blocked thread from `/proc/TID`, without disturbing it: `syscall` has its
+//! user SP and IP, `mem` its user stack and Python frames, and `stack` its kernel frames.
 //!
-//! Such a thread produces no sample until it runs and blocks again, which a hung thread never does.
-//! So its sample is built from `/proc/TID`, without disturbing it: `syscall` has its user SP and
-//! IP, `mem` its user stack and Python frames, and `stack` its kernel frames.
+//! A thread that is already blocked when an `off-cpu` recording starts produces no sample until it
+//! runs and blocks again, which a hung thread never does. So its sample is built this way.
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::interpreters::{FrameReader, Frames, Interpreters};
+use super::memory_budget;
 use super::target_scope::TargetScope;
-use super::{SourceInfo, memory_budget};
 use crate::arch::{Machine, RegisterSet, Registers};
-use crate::pipeline::event::{Batch, Cause, EventData, InKernelUnwind, RawSample, RuntimeSpan};
-use crate::pipeline::perf_record::MapEntry;
-use crate::profile::ReadFailure;
+use crate::pipeline::event::{Batch, Cause, Event, EventData, RawSample, RuntimeSpan};
+use crate::profile::{Name, ReadFailure};
 use crate::record::host::clock::now;
 use crate::record::host::kallsyms::KernelFunctions;
 use crate::record::host::{cgroup, procfs};
-use crate::record::settings::{EventType, Settings, Unwind};
+use crate::record::settings::{EventType, Settings};
 
 /// The stack copy size. It can be large, because these copies do not pass through a ring.
 const DEFAULT_STACK_BYTES: u32 = 128 << 10;
 
 pub struct BlockedThreads {
     /// Index of the `off-cpu` event.
-    event: u8,
-    /// Empty unless kernel stacks are readable, which requires `CAP_SYS_ADMIN`.
-    kernel_functions: KernelFunctions,
+    pub event: u8,
+    /// `None` unless kernel stacks are wanted and readable, which requires `CAP_SYS_ADMIN`.
+    kernel_functions: Option<KernelFunctions>,
+    stack_bytes: usize,
+    /// By pid. They may be stale, and are reread if none contains a thread's SP.
+    mappings: FxHashMap<u32, Vec<Range<u64>>>,
+    /// The processes that may not be read. The kernel may log each attempt.
+    denied: FxHashSet<u32>,
+    frame_reader: Option<FrameReader>,
+}
+
+/// A thread's sample, with its own storage for [`Batch::words`].
+pub struct Snapshot {
+    pid: u32,
+    tid: u32,
+    sample: RawSample,
+    words: Vec<u64>,
+}
+
+impl Snapshot {
+    pub fn new(pid: u32, tid: u32, sample: RawSample) -> Self {
+        let words = Vec::new();
+        Self {
+            pid,
+            tid,
+            sample,
+            words,
+        }
+    }
+
+    pub fn add_to(mut self, batch: &mut Batch, time: u64) {
+        self.sample.first_word = batch.words.len();
+        self.sample.runtime.first_word += batch.words.len() as u32;
+        batch.words.append(&mut self.words);
+        batch.push(time, self.pid, self.tid, EventData::Sample(self.sample));
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,128 +72,156 @@ struct UserRegs {
 }
 
 impl BlockedThreads {
-    /// Does the slow kallsyms read before the rings start. Returns `None` if no sample is needed.
+    /// Does the slow kallsyms read before the rings start. Returns `None` without `off-cpu`.
     pub fn prepare(settings: &Settings) -> Option<Self> {
         let event = settings.event_index(EventType::OffCpu)?;
         // A command that the recorder launches has no threads from before the recording.
-        if settings.launched_command.is_some() {
-            return None;
-        }
-        let kernel_functions = fs::read("/proc/thread-self/stack").map(|_| KernelFunctions::read());
+        let has_kernel_stacks =
+            settings.launched_command.is_none() && fs::read("/proc/thread-self/stack").is_ok();
         Some(Self {
             event,
-            kernel_functions: kernel_functions.unwrap_or_default(),
+            kernel_functions: has_kernel_stacks.then(KernelFunctions::read),
+            stack_bytes: settings.stack_copy_bytes(DEFAULT_STACK_BYTES) as usize,
+            mappings: FxHashMap::default(),
+            denied: FxHashSet::default(),
+            frame_reader: None,
         })
     }
 
     /// Adds a sample per blocked thread. Call it once context switches are being recorded, or a
     /// wake-up could be missed.
     pub fn add_threads(
-        &self,
-        settings: &Settings,
+        &mut self,
         scope: &TargetScope,
         interpreters: Option<&Interpreters>,
         batch: &mut Batch,
-        info: &mut SourceInfo,
     ) {
         let threads = threads(scope);
         let max_bytes = memory_budget::heap_budget() / threads.len().max(1);
-        let stack_bytes = max_bytes.min(settings.stack_copy_bytes(DEFAULT_STACK_BYTES) as usize);
-        let mut maps: FxHashMap<u32, Vec<MapEntry>> = FxHashMap::default();
-        let mut was_denied = false;
-        let mut reader = None;
+        self.stack_bytes = self.stack_bytes.min(max_bytes);
         for (pid, tid) in threads {
             // Read the clock first, so that a later context switch ends this off-CPU interval.
             let time = now();
             let python = interpreters.and_then(|it| it.process(pid));
-            let python = python.map(|process| (process, procfs::context_switches(tid)));
+            let switches = python.map(|_| procfs::context_switches(tid));
             let Some(stat) = procfs::thread_stat(pid, tid) else {
                 continue;
             };
             let cpu = stat.processor.unwrap_or(0) as u16;
-            if matches!(stat.state, 'R' | 'Z' | 'X') || !scope.cpus.contains(&cpu) {
+            if matches!(stat.state, 'R' | 'Z' | 'X') || !scope.samples(tid, cpu) {
                 continue;
             }
-            let syscall = fs::read_to_string(format!("/proc/{tid}/syscall"));
-            let user_regs = match syscall.map(|line| parse_user_regs(&line)) {
-                Ok(None) => continue,
-                Ok(user_regs) => user_regs.filter(|it| it.sp != 0),
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                    was_denied = true;
-                    None
-                }
-                Err(_) => continue,
+            let sample = RawSample::without_frames(self.event, cpu, Cause::Switch);
+            let Some(mut snapshot) = self.read(pid, tid, sample, interpreters, batch) else {
+                continue;
             };
-            let mut sample = self.kernel_sample(tid, cpu, &mut batch.words);
-            if let Some(user_regs) = user_regs {
-                batch.words.push(user_regs.ip);
-                sample.n_user_fp_frames = 1;
+            // If the thread has run, it is still running or has been switched out again.
+            let is_blocked = || procfs::thread_stat(pid, tid).is_some_and(|it| it.state != 'R');
+            if switches.is_some_and(|it| !is_blocked() || procfs::context_switches(tid) != it) {
+                let Frames { words, end } = Frames::unknown(ReadFailure::ShortWait);
+                snapshot.sample.runtime = RuntimeSpan::append(&mut snapshot.words, &words, end);
             }
-            if let Some(user_regs) = user_regs.filter(|_| settings.unwind != Unwind::Fp) {
-                let maps = maps.entry(pid).or_insert_with(|| procfs::maps(tid));
-                let stack = copy_stack(tid, user_regs.sp, stack_bytes, maps);
-                let is_32_bit = maps.last().is_some_and(|last| last.end <= 1 << 32);
-                sample.n_stack_words = stack.len() as u32;
-                sample.stack_base = user_regs.sp;
-                sample.registers = Machine::NATIVE.of_task(is_32_bit).map(|machine| Registers {
-                    ip: user_regs.ip,
-                    sp: user_regs.sp,
-                    bp: Registers::UNKNOWN,
-                    bx: Registers::UNKNOWN,
-                    machine,
-                    others: RegisterSet::NONE,
-                });
-                batch.words.extend(stack);
-            }
-            if let Some((process, switches)) = python {
-                let reader = reader.get_or_insert_with(FrameReader::new);
-                let mut frames = reader.read(&process, tid, |_| {});
-                batch.python_code.append(&mut reader.descriptions);
-                // If the thread has run, it is still running or has been switched out again.
-                let is_blocked = procfs::thread_stat(pid, tid).is_some_and(|it| it.state != 'R');
-                if !is_blocked || procfs::context_switches(tid) != switches {
-                    frames = Frames::unknown(ReadFailure::ShortWait);
-                }
-                sample.runtime = RuntimeSpan::append(&mut batch.words, &frames.words, frames.end);
-            }
-            batch.push(time, pid, tid, EventData::Sample(sample));
-        }
-        if was_denied {
-            info.note(
-                "Threads that were blocked before the recording began have no stacks, as reading \
-                 them requires ptrace permission: run as root, or see kernel.yama.ptrace_scope.",
-            );
+            snapshot.add_to(batch, time);
         }
     }
 
-    /// Appends the thread's kernel frames to `words`, and returns a sample with only those.
-    fn kernel_sample(&self, tid: u32, cpu: u16, words: &mut Vec<u64>) -> RawSample {
-        let first_word = words.len();
+    /// Gives `sample` the thread's frames. Returns `None` if the thread is runnable or gone. The
+    /// caller must establish that it did not run meanwhile.
+    pub fn read(
+        &mut self,
+        pid: u32,
+        tid: u32,
+        sample: RawSample,
+        interpreters: Option<&Interpreters>,
+        batch: &mut Batch,
+    ) -> Option<Snapshot> {
+        let user_regs = self.user_regs(pid, tid, batch)?;
+        let mut snapshot = Snapshot::new(pid, tid, sample);
+        let Snapshot { sample, words, .. } = &mut snapshot;
+        *words = self.kernel_frames(tid);
+        sample.n_kernel_frames = words.len() as u16;
+        sample.in_kernel = !words.is_empty();
+        let Some(UserRegs { sp, ip }) = user_regs else {
+            return Some(snapshot);
+        };
+        words.push(ip);
+        sample.n_user_fp_frames = 1;
+        if self.stack_bytes > 0 {
+            let mappings = self.mappings.entry(pid).or_default();
+            if bytes_above(sp, mappings).is_none() {
+                let entries = procfs::maps(tid).into_iter();
+                *mappings = entries.map(|it| it.start..it.end).collect();
+            }
+            let bytes = bytes_above(sp, mappings).unwrap_or(0);
+            let stack = copy_stack(tid, sp, bytes.min(self.stack_bytes));
+            let is_32_bit = mappings.last().is_some_and(|last| last.end <= 1 << 32);
+            sample.n_stack_words = stack.len() as u32;
+            sample.stack_base = sp;
+            sample.registers = Machine::NATIVE.of_task(is_32_bit).map(|machine| Registers {
+                ip,
+                sp,
+                bp: Registers::UNKNOWN,
+                bx: Registers::UNKNOWN,
+                machine,
+                others: RegisterSet::NONE,
+            });
+            words.extend(stack);
+        }
+        if let Some(process) = interpreters.and_then(|it| it.process(pid)) {
+            let reader = self.frame_reader.get_or_insert_with(FrameReader::new);
+            let frames = reader.read(&process, tid, |_| {});
+            batch.python_code.append(&mut reader.descriptions);
+            sample.runtime = RuntimeSpan::append(words, &frames.words, frames.end);
+        }
+        Some(snapshot)
+    }
+
+    /// Forgets the processes that have exited or called `exec`.
+    pub fn observe(&mut self, side_band: &[Event]) {
+        for event in side_band.iter().filter(|event| event.pid == event.tid) {
+            if matches!(event.data, EventData::Exit | EventData::Exec(_)) {
+                self.mappings.remove(&event.pid);
+                self.denied.remove(&event.pid);
+            }
+        }
+    }
+
+    /// Returns `None` unless the thread is blocked, and `Some(None)` if it has no readable
+    /// registers.
+    fn user_regs(&mut self, pid: u32, tid: u32, batch: &mut Batch) -> Option<Option<UserRegs>> {
+        if self.denied.contains(&pid) {
+            return Some(None);
+        }
+        match fs::read_to_string(format!("/proc/{tid}/syscall")) {
+            Ok(line) => Some(Some(parse_user_regs(&line)?).filter(|it| it.sp != 0)),
+            // The files of a thread that is exiting belong to root.
+            Err(error)
+                if error.kind() == io::ErrorKind::PermissionDenied && procfs::has_memory(tid) =>
+            {
+                self.denied.insert(pid);
+                batch.notes.push(Name::new(
+                    "Some blocked threads have no stacks, as reading them requires ptrace \
+                     permission: run as root, or see kernel.yama.ptrace_scope.",
+                ));
+                Some(None)
+            }
+            Err(error) => (error.kind() == io::ErrorKind::PermissionDenied).then_some(None),
+        }
+    }
+
+    fn kernel_frames(&self, tid: u32) -> Vec<u64> {
+        let Some(functions) = &self.kernel_functions else {
+            return Vec::new();
+        };
         // Each line is a return address, printed as `[<0>] NAME+0xOFFSET/0xSIZE`.
         let text = fs::read_to_string(format!("/proc/{tid}/stack")).unwrap_or_default();
-        let address = |line: &str| self.kernel_functions.address(line.split(' ').nth(1)?);
-        words.extend(text.lines().map_while(address));
+        let address = |line: &str| functions.address(line.split(' ').nth(1)?);
+        let mut frames: Vec<u64> = text.lines().map_while(address).collect();
         // A sample's first frame is an IP, not a return address, so move it back into the call.
-        if let Some(first) = words.get_mut(first_word) {
+        if let Some(first) = frames.first_mut() {
             *first -= 1;
         }
-        let n_kernel_frames = (words.len() - first_word) as u16;
-        RawSample {
-            event: self.event,
-            cpu,
-            cause: Cause::Switch,
-            in_kernel: n_kernel_frames != 0,
-            first_word,
-            n_kernel_frames,
-            unwound: InKernelUnwind::default(),
-            runtime: Default::default(),
-            n_user_fp_frames: 0,
-            n_stack_words: 0,
-            fp_chain_truncated: false,
-            stack_copy_ended_early: false,
-            registers: None,
-            stack_base: 0,
-        }
+        frames
     }
 }
 
@@ -172,9 +233,8 @@ fn threads(scope: &TargetScope) -> Vec<(u32, u32)> {
             .collect();
     }
     let of_process = |pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid));
-    let is_sampled = |tid| scope.inherits || scope.is_per_cpu() || scope.threads.contains(&tid);
     let threads = scope.current_processes().into_iter().flat_map(of_process);
-    threads.filter(|&(_, tid)| is_sampled(tid)).collect()
+    threads.collect()
 }
 
 /// Parses `/proc/TID/syscall`: `NUMBER [ARGUMENT..] SP IP`, or `running`, which gives `None`. SP
@@ -187,10 +247,14 @@ fn parse_user_regs(line: &str) -> Option<UserRegs> {
     Some(UserRegs { sp, ip })
 }
 
-fn copy_stack(tid: u32, sp: u64, max_bytes: usize, maps: &[MapEntry]) -> Vec<u64> {
-    let mapping = maps.get(maps.partition_point(|entry| entry.end <= sp));
-    let above_sp = mapping.map_or(0, |entry| entry.end - sp);
-    let mut bytes = vec![0; above_sp.min(max_bytes as u64) as usize];
+/// Returns the size of the rest of the mapping that contains `sp`.
+fn bytes_above(sp: u64, mappings: &[Range<u64>]) -> Option<usize> {
+    let mapping = mappings.get(mappings.partition_point(|it| it.end <= sp))?;
+    mapping.contains(&sp).then(|| (mapping.end - sp) as usize)
+}
+
+fn copy_stack(tid: u32, sp: u64, size: usize) -> Vec<u64> {
+    let mut bytes = vec![0; size];
     let memory = File::open(format!("/proc/{tid}/mem"));
     let count = memory.and_then(|memory| memory.read_at(&mut bytes, sp));
     let (words, _) = bytes[..count.unwrap_or(0)].as_chunks();

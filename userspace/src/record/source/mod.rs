@@ -13,6 +13,7 @@ mod multiplexing;
 pub mod perf;
 mod sampler;
 mod side_band;
+mod sleepers;
 mod target_scope;
 #[cfg(test)]
 mod tests;
@@ -33,11 +34,12 @@ use perf::wakers::Wakers;
 use sampler::Sampler;
 use side_band::SideBand;
 pub use side_band::process_info::cgroup_of;
+use sleepers::Sleepers;
 use target_scope::TargetScope;
 
 use super::host::cgroup::CgroupState;
 use super::host::clock::now;
-use super::host::{cgroup, fd_limit, procfs};
+use super::host::{cgroup, fd_limit, kernel, procfs};
 use super::settings::{Backend, EventType, Runtimes, Settings, Target};
 use crate::pipeline::event::Batch;
 use crate::profile::{EventKind, Name, Setup};
@@ -104,6 +106,8 @@ pub struct Source {
     /// Only for the perf backend.
     holding: Option<Holding>,
     wakers: Option<Wakers>,
+    /// Only for `off-cpu` without permission to sample the kernel.
+    sleepers: Option<(Sleepers, BlockedThreads)>,
     accounting: Accounting,
     next_cgroup_check: u64,
     max_drain_bytes: usize,
@@ -127,6 +131,7 @@ impl Source {
             side_band: SideBand::default(),
             hotplug: HotplugWatcher::default(),
             wakers: None,
+            sleepers: None,
             watcher: None,
             holding: None,
             accounting: Accounting::default(),
@@ -162,15 +167,14 @@ impl Source {
             backend => attempt(backend)?,
         };
 
-        if let Some(blocked) = blocked {
-            let interpreters = source.watcher.as_ref().map(|it| &*it.interpreters);
-            blocked.add_threads(
-                &source.settings,
-                &source.scope,
-                interpreters,
-                batch,
-                &mut info,
-            );
+        if let Some(mut blocked) = blocked {
+            if !source.scope.awaits_exec {
+                let interpreters = source.watcher.as_ref().map(|it| &*it.interpreters);
+                blocked.add_threads(&source.scope, interpreters, batch);
+            }
+            if info.backend == Backend::Perf && source.perf_caps.kernel_access.is_err() {
+                source.sleepers = Some((Sleepers::new(blocked.event), blocked));
+            }
         }
         if let Some(side_band_error) = side_band_error {
             info.note(format!(
@@ -183,6 +187,8 @@ impl Source {
                  to sample all.",
             );
         }
+        info.setup.lacks_module =
+            info.backend == Backend::Perf && kernel::why_no_module().is_some();
         source.settings.backend = info.backend;
         Ok((source, info))
     }
@@ -297,9 +303,28 @@ impl Source {
     }
 
     fn take_side_band(&mut self, until: u64, batch: &mut Batch, first_sample: usize) {
-        let first_record = batch.events.len();
+        let mut first_record = batch.events.len();
         self.side_band.drain(until, batch, first_sample);
         self.accounting.observe(&batch.events[first_record..]);
+        let mut reads = Vec::new();
+        if let Some((sleepers, blocked)) = &mut self.sleepers {
+            let records = &batch.events[first_record..];
+            blocked.observe(records);
+            let waits = sleepers.observe(records, &self.scope, &mut reads);
+            sleepers.prove(until, &mut reads);
+            let at = first_record;
+            first_record += waits.len();
+            batch.events.splice(at..at, waits);
+        }
+        self.follow_runtimes(until, batch, (first_sample, first_record));
+        for (time, snapshot) in reads {
+            snapshot.add_to(batch, time);
+        }
+    }
+
+    /// Takes the indices in `batch` of the new samples, and of the side-band records after them.
+    fn follow_runtimes(&mut self, until: u64, batch: &mut Batch, firsts: (usize, usize)) {
+        let (first_sample, first_record) = firsts;
         let Some(watcher) = &mut self.watcher else {
             return;
         };
@@ -382,6 +407,7 @@ impl EventSource for Source {
         }
         let max_wait = limits
             .chain(ring_limit)
+            .chain(self.sleepers.as_ref().map(|_| sleepers::POLL_INTERVAL))
             .chain(self.side_band.arm())
             .fold(max_wait, Duration::min);
 
@@ -424,6 +450,10 @@ impl EventSource for Source {
             }
         };
         self.is_behind = until < time;
+        if let Some((sleepers, blocked)) = self.sleepers.as_mut().filter(|_| !self.is_behind) {
+            let interpreters = self.watcher.as_ref().map(|it| &*it.interpreters);
+            sleepers.read(blocked, interpreters, batch);
+        }
         if until >= self.accounting.due {
             let began = now();
             self.take_samples(batch, Sampler::count_drops);

@@ -99,6 +99,12 @@ impl TargetScope {
         self.threads.is_empty()
     }
 
+    /// Returns whether a thread that has side-band records is also sampled, on this CPU.
+    pub fn samples(&self, tid: u32, cpu: u16) -> bool {
+        let has_thread = self.inherits || self.is_per_cpu() || self.threads.contains(&tid);
+        has_thread && self.cpus.contains(&cpu)
+    }
+
     /// Returns the target's pids, or those of all processes for a system-wide or cgroup target.
     pub fn current_processes(&self) -> Vec<u32> {
         if self.is_per_cpu() {

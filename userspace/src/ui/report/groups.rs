@@ -47,6 +47,8 @@ pub fn write(report: &Report, by: GroupBy, out: &mut dyn Write) -> io::Result<()
     let (id_heading, subject) = match by {
         GroupBy::Process => (Some("PID"), "Process"),
         GroupBy::Thread => (Some("TID"), "Thread"),
+        GroupBy::ThreadName => (Some("Threads"), "Name"),
+        GroupBy::Time => (None, "Time"),
         GroupBy::Library => (None, "Library"),
         GroupBy::Source => (None, "Source file"),
         GroupBy::Cpu => (None, "CPU"),
@@ -65,6 +67,7 @@ pub fn write(report: &Report, by: GroupBy, out: &mut dyn Write) -> io::Result<()
         let share = percent(group.weight, call_tree.total_weight());
         let mut cells = vec![share, weight_cell(group.weight, call_tree.measure.unit)];
         let id = group.tid.or(group.pid).map(|id| id.to_string());
+        let id = id.or(group.threads.map(|count| with_commas(count as u64)));
         cells.extend(id_heading.map(|_| id.unwrap_or_default()));
         if has_lifetimes {
             let lifetime = group.process.map_or([None; 2], |it| [it.start, it.end]);
@@ -121,7 +124,7 @@ pub fn note(info: &Info, by: GroupBy, groups: &[Group]) -> Option<&'static str> 
     let has_command = |group: &Group| group.process.is_some_and(|it| !it.command_line.is_empty());
     let has_no_source = |group: &Group| group.name.starts_with("[no source");
     Some(match by {
-        GroupBy::Process | GroupBy::Thread if is_only(UNKNOWN) => {
+        GroupBy::Process | GroupBy::Thread | GroupBy::ThreadName if is_only(UNKNOWN) => {
             "The profile identifies no processes or threads."
         }
         GroupBy::Process if !groups.iter().any(has_command) => {

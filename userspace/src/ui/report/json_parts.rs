@@ -4,16 +4,19 @@
 use serde_json::{Map, Value, json};
 
 use super::sources::Sources;
-use super::{Format, MAX_DETAILED, Report, annotate, groups, waits};
+use super::{Format, MAX_DETAILED, Report, annotate, groups, stretches, waits};
 use crate::analysis::{
-    Annotation, FunctionCost, Group, InstructionCost, NodeId, Position, PositionCost, ROOT,
-    WaitSite, hot_lines,
+    Annotation, Blame, FunctionCost, Group, GroupBy, InstructionCost, NodeId, Position,
+    PositionCost, ROOT, WaitSite, hot_lines,
 };
 use crate::profile::{FunctionId, ThreadId};
 
 pub fn parts(report: &Report) -> Map<String, Value> {
     let mut parts = Map::new();
-    if let Some(by) = report.options.by {
+    if report.options.by == Some(GroupBy::Time) {
+        let all = stretches::json(report).into_iter();
+        parts.insert("groups".into(), all.map(without_nulls).collect());
+    } else if let Some(by) = report.options.by {
         let (all, _) = groups::groups_to_show(report, by, usize::MAX);
         let all = all.iter().map(|it| group(report, it));
         parts.insert("groups".into(), all.collect());
@@ -33,8 +36,14 @@ pub fn parts(report: &Report) -> Map<String, Value> {
             )
         }
         Format::Waits => {
-            let sites = waits::sites_to_show(report, usize::MAX).0.into_iter();
-            ("waits", sites.map(|it| wait_site(report, &it)).collect())
+            let shown = waits::sites_to_show(report, usize::MAX);
+            parts.insert("idle_threads".into(), shown.idle_threads.into());
+            let idle = shown.idle.into_iter().map(|site| (site, None));
+            let limit = report.options.limit.unwrap_or(usize::MAX);
+            let sites = shown.sites.into_iter().chain(idle).take(limit);
+            let sites = sites.filter(|(site, _)| site.total >= report.min_weight.unwrap_or(0));
+            let encode = |(site, blame)| wait_site(report, &site, blame);
+            ("waits", sites.map(encode).collect())
         }
         Format::Tree | Format::Flat | Format::Folded | Format::Json => return parts,
     };
@@ -63,6 +72,7 @@ fn group(report: &Report, group: &Group) -> Value {
         "hottest": group.hottest.map(|(function, _)| name(report, function)),
         "pid": group.pid,
         "tid": group.tid,
+    "threads": group.threads,
         "process": group.process_name,
         "parent": process.map(|it| it.parent).filter(|&pid| pid != 0),
         "start_us": process.and_then(|it| it.start),
@@ -140,7 +150,7 @@ fn annotation(report: &Report, annotation: &Annotation) -> Value {
     })
 }
 
-fn wait_site(report: &Report, site: &WaitSite) -> Value {
+fn wait_site(report: &Report, site: &WaitSite, blame: Option<Blame>) -> Value {
     let names = |functions: &[FunctionId]| -> Vec<String> {
         functions.iter().map(|&id| name(report, id)).collect()
     };
@@ -166,6 +176,7 @@ fn wait_site(report: &Report, site: &WaitSite) -> Value {
     json!({
         "stack": names(&site.functions),
         "preempted": site.preempted,
+    "idle": site.idle_threads > 0,
         "count": site.count,
         "total_us": site.total,
         "median_us": site.median,
@@ -175,6 +186,11 @@ fn wait_site(report: &Report, site: &WaitSite) -> Value {
             "duration_us": longest.length,
             "thread": thread(longest.thread),
             "waker": waker,
+            "held_by": blame.map(|it| json!({
+                "thread": thread(it.thread),
+                "stack": names(&it.functions),
+                "duration_us": it.duration,
+            })),
         },
         "wakers": wakers.collect::<Vec<_>>(),
     })

@@ -1,8 +1,11 @@
 //! Explains why samples were lost or never taken, and suggests remedies.
 
+use itertools::Itertools;
+
 use super::numbers::{duration, percent, pluralize};
 use crate::analysis::{Coverage, UnsampledCause};
 use crate::profile::{Info, Profile, Unit};
+use crate::record::settings::MIN_STACK_BYTES;
 
 /// Above this rate in Hz, the kernel module itself throttles sampling that costs too much.
 const SELF_THROTTLE_HZ: u32 = 2000;
@@ -10,9 +13,33 @@ const SELF_THROTTLE_HZ: u32 = 2000;
 const NOTABLE_CHILDREN_NS: u64 = 20_000_000;
 /// The shortest recording that is reported as idle: in less, even a busy target may get no samples.
 const MIN_IDLE_MICROSECONDS: u64 = 100_000;
+/// A target is reported as idle if it ran for less than this part of the time.
+const BUSY_ONE_IN: u64 = 4;
 
 const MORE_LOCKED_MEMORY: &str = "raise `ulimit -l` or kernel.perf_event_mlock_kb, or run as root";
 const MORE_MEMORY: &str = "free some memory, or pick CPUs with -C";
+
+/// Offers the module, unless the recorded kernel cannot load it.
+pub fn module_remedy(info: &Info) -> Option<&'static str> {
+    (!info.setup.lacks_module).then_some("use the module")
+}
+
+/// Formats `CAUSE: REMEDY, or REMEDY`.
+pub fn with_remedies<const N: usize>(cause: &str, remedies: [Option<&str>; N]) -> String {
+    match &*remedies.into_iter().flatten().join(", or ") {
+        "" => cause.into(),
+        remedies => format!("{cause}: {remedies}"),
+    }
+}
+
+/// Returns how to make each sample smaller, unless it is as small as it gets.
+fn smaller_samples(info: &Info) -> Option<&'static str> {
+    match info.setup.stack_bytes {
+        0 => None,
+        ..=MIN_STACK_BYTES => Some("shrink the samples with --unwind fp"),
+        _ => Some("shrink the samples with --stack-size or --unwind fp"),
+    }
+}
 
 /// Returns one message per kind of loss in the recording.
 pub fn losses(info: &Info) -> Vec<String> {
@@ -58,11 +85,9 @@ pub fn losses(info: &Info) -> Vec<String> {
         });
     }
     if losses.wakes > 0 {
-        lines.push(format!(
-            "{} of wake-ups lost, so some waits have no waker: shrink the records with \
-             --stack-size or --unwind fp.",
-            pluralize(losses.wakes, "record")
-        ));
+        let records = pluralize(losses.wakes, "record");
+        let cause = format!("{records} of wake-ups lost, so some waits have no waker");
+        lines.push(with_remedies(&cause, [smaller_samples(info)]) + ".");
     }
     if losses.throttles > 0 {
         let times = pluralize(losses.throttles, "time");
@@ -96,10 +121,7 @@ fn count_based_advice(info: &Info) -> Option<String> {
     } else {
         return None;
     };
-    let cheaper = match info.setup.stack_bytes {
-        0 => "",
-        _ => "shrink the samples with --stack-size or --unwind fp, or ",
-    };
+    let cheaper = smaller_samples(info).map_or(String::new(), |it| format!("{it}, or "));
     Some(format!("{cause}, so {cheaper}record fewer threads"))
 }
 
@@ -151,6 +173,10 @@ pub fn unsampled_time(info: &Info, coverage: &Coverage) -> Vec<String> {
         time(coverage.cpu_ns),
         percent(unsampled_ns, coverage.cpu_ns),
     );
+    let system_wide = match info.setup.user_only {
+        true => "as root with -a",
+        false => "with -a",
+    };
     let explain = |cause: &UnsampledCause| match cause {
         // A note stored with the recording already explains how to get permission.
         UnsampledCause::Kernel => {
@@ -158,15 +184,20 @@ pub fn unsampled_time(info: &Info, coverage: &Coverage) -> Vec<String> {
         }
         UnsampledCause::Detached => format!(
             "{} went to the teardown of processes or to set-user-id programs, where perf's \
-             counters do not follow: record with -a.",
+             counters do not follow: record {system_wide}.",
             time(info.usage.detached_ns.min(unsampled_ns))
         ),
-        UnsampledCause::ShortThreads => format!(
-            "It started {}, and perf samples each only after a whole period ({}), so short \
-             threads and processes are missed: record with the module or with -a, or raise -F.",
-            pluralize(info.usage.threads_started, "thread"),
-            time(coverage.period_ns)
-        ),
+        UnsampledCause::ShortThreads => {
+            let cause = format!(
+                "It started {}, and perf samples each only after a whole period ({}), so short \
+                 threads and processes are missed",
+                pluralize(info.usage.threads_started, "thread"),
+                time(coverage.period_ns)
+            );
+            let all = format!("record {system_wide}");
+            let faster = (info.setup.rate != info.setup.max_rate).then_some("raise -F");
+            with_remedies(&cause, [module_remedy(info), Some(&all), faster]) + "."
+        }
         UnsampledCause::Throttled => "Sampling was paused while the kernel throttled it.".into(),
         UnsampledCause::LateTimer => {
             "The sampling timer came late, as it does in a virtual machine on \
@@ -191,16 +222,32 @@ pub fn idle_target(profile: &Profile) -> Option<String> {
         ));
     }
     let has_clock = info.events.iter().any(|event| event.period_ns.is_some());
-    let is_idle = profile.samples.is_empty()
-        && !info.setup.is_unknown()
-        && info.duration >= MIN_IDLE_MICROSECONDS
-        && usage.cpu_ns / 1000 < info.duration / 100;
-    let advice = if info.setup.has_cpu_list {
-        "The target hardly ran on the CPUs selected with -C."
-    } else {
-        "The target hardly ran: `record -e off-cpu` shows where it waits."
-    };
-    (is_idle && has_clock && !has_off_cpu(info)).then(|| advice.into())
+    if !has_clock || has_off_cpu(info) || info.setup.is_unknown() {
+        return None;
+    }
+    let cpu_us = usage.cpu_ns / 1000;
+    let is_accounted = cpu_us > 0 || profile.samples.is_empty();
+    if !is_accounted
+        || info.duration < MIN_IDLE_MICROSECONDS
+        || cpu_us >= info.duration / BUSY_ONE_IN
+    {
+        return None;
+    }
+    if info.setup.has_cpu_list {
+        let advice = "The target hardly ran on the CPUs selected with -C.";
+        return profile.samples.is_empty().then(|| advice.into());
+    }
+    // Most of a machine, or of a day, is idle for no fault of any program.
+    let is_focused = !info.is_system_wide() && info.gaps.is_none();
+    is_focused.then(|| {
+        format!(
+            "The target was {} idle: it ran for {} in {}. To see what it waits for, use `record -e \
+             wall`, then `report -f waits`.",
+            percent(info.duration - cpu_us, info.duration),
+            duration(cpu_us),
+            duration(info.duration)
+        )
+    })
 }
 
 #[cfg(test)]

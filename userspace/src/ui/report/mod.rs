@@ -17,6 +17,7 @@ pub mod numbers;
 mod quality;
 mod runtime_advice;
 mod sources;
+mod stretches;
 mod style;
 mod summary;
 mod table;
@@ -31,6 +32,7 @@ use std::io::{self, Write};
 
 pub use annotate::{HOTTEST_MARK, why_no_code};
 use anyhow::{Context, Result, ensure};
+use chrono::{DateTime, FixedOffset, Local, Utc};
 pub use quality::quality_lines;
 use regex_lite::Regex;
 pub use sources::{SourceReader, Sources, read_source};
@@ -57,7 +59,7 @@ pub enum Format {
     Lines,
     /// The instructions of the hottest functions, or of --function, with their source
     Annotate,
-    /// Where threads block, for how long, and who woke them
+    /// Where threads block, for how long, and who held them up
     Waits,
     /// One line per stack, for flame graph tools
     Folded,
@@ -92,6 +94,7 @@ pub struct Options {
     pub read_source: SourceReader,
     /// The search paths for binaries and debug files, used by `annotate`.
     pub search: SearchOptions,
+    pub local_time: fn(DateTime<Utc>) -> DateTime<FixedOffset>,
 }
 
 impl Default for Options {
@@ -108,6 +111,7 @@ impl Default for Options {
             style: Style::default(),
             read_source: |_| None,
             search: SearchOptions::default(),
+            local_time: |time| time.with_timezone(&Local).fixed_offset(),
         }
     }
 }
@@ -165,6 +169,9 @@ impl<'a> Report<'a> {
         if options.format == Format::Waits {
             waits::ensure_has_waits(selection)?;
         }
+        if options.by == Some(GroupBy::Time) {
+            stretches::ensure_has_timestamps(selection)?;
+        }
         let min_weight = options
             .min_percent
             .map(|share| min_weight(call_tree, share));
@@ -218,6 +225,7 @@ impl<'a> Report<'a> {
             recorded_line(&selection.profile.info),
             other_events(selection),
             busiest.flatten(),
+            is_overview.then(|| summary::next_line(selection)).flatten(),
             summary::unowned_line(selection, self.call_tree),
         ];
         for line in lines.into_iter().flatten() {
@@ -232,8 +240,10 @@ impl<'a> Report<'a> {
         if call_tree.total_weight() == 0 && call_tree.bytes.is_empty() {
             return writeln!(out, "{}\n", summary::why_empty(self.selection));
         }
-        if let Some(by) = options.by {
-            return groups::write(self, by, out);
+        match options.by {
+            Some(GroupBy::Time) => return stretches::write(self, out),
+            Some(by) => return groups::write(self, by, out),
+            None => {}
         }
         match options.format {
             Format::Tree => {

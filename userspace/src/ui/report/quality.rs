@@ -6,7 +6,8 @@
 use super::numbers::{percent, pluralize, with_commas};
 use super::{failed_reads, loss_advice, runtime_advice};
 use crate::analysis::{Coverage, Defect, Quality, Toolchain};
-use crate::profile::{File, FileKind, Info, Losses, Profile, SymbolStatus, UnwindStatus};
+use crate::profile::{File, FileKind, Info, Losses, Profile, SymbolStatus, UNREAD, UnwindStatus};
+use crate::record::settings::PERF_MAX_STACK_BYTES;
 use crate::runtimes::python::NO_FRAMES_NOTE;
 
 /// Defects that affect a smaller share of the samples are not reported.
@@ -95,6 +96,13 @@ pub fn advice(profile: &Profile, quality: &Quality) -> Vec<String> {
     // Report entirely missing symbols and Python frames first.
     let mut lines = [missing_symbols.clone(), python_notes].concat();
     lines.extend(failed_reads::advice(&profile.info, quality, MIN_SHARE));
+    if quality.unread as f64 >= (MIN_SHARE * quality.weight as f64).max(1.0) {
+        lines.push(format!(
+            "{} of the time is under {UNREAD}: preemptions, and waits that ended before their \
+             thread was read. Record as root for every stack.",
+            percent(quality.unread, quality.weight)
+        ));
+    }
     lines.extend(runtime_advice::stale_symbols(profile, quality, min_samples));
     lines.extend(loss_advice::idle_target(profile));
     if let Some(coverage) = Coverage::of(&profile.info) {
@@ -181,18 +189,22 @@ fn why_not_inlined(info: &Info, file: &File, toolchain: Toolchain) -> Option<Str
 }
 
 fn why_past_stack_copy(info: &Info) -> String {
+    const FRAME_POINTERS: &str =
+        "that is the maximum, but frame pointers (-fno-omit-frame-pointer) can unwind further";
+    let size = info.setup.stack_bytes;
+    let is_perf_maximum = size >= PERF_MAX_STACK_BYTES;
     let remedy = match (&*info.backend, loss_advice::larger_rings(info)) {
         // The stack copy size was reduced to fit the ring buffers.
         (_, Some(larger)) if info.setup.stack_is_shrunk => larger,
-        ("perf", _) => {
-            "--stack-size goes up to 64k (the default) with perf, and to 256k with -b module"
+        ("perf", _) if is_perf_maximum && !info.setup.lacks_module => {
+            "that is perf's maximum, but the module has none"
         }
+        ("perf" | "perf.data", _) if is_perf_maximum => FRAME_POINTERS,
+        ("perf", _) => "raise --stack-size, up to 64k (the default)",
         ("perf.data", _) => {
             "use `perf record --call-graph dwarf,65528`, or use `sysprof-rs record`"
         }
-        _ if info.setup.stack_bytes >= sysprof_abi::MAX_STACK_BYTES => {
-            "that is the maximum, but frame pointers (-fno-omit-frame-pointer) can unwind further"
-        }
+        _ if size >= sysprof_abi::MAX_STACK_BYTES => FRAME_POINTERS,
         _ => "record with a larger --stack-size",
     };
     let too_large = format!("a stack larger than the stack copy: {remedy}");

@@ -111,6 +111,17 @@ pub fn unowned_line(selection: &Selection, call_tree: &CallTree) -> Option<Strin
     })
 }
 
+/// Names the view that suits a folder of cuts, or a recording of waits.
+pub fn next_line(selection: &Selection) -> Option<String> {
+    let info = &selection.profile.info;
+    if info.gaps.is_some() {
+        return Some("`--by time` shows when the time was spent, and any spikes.".into());
+    }
+    let has_waits = info.duration > 0 && selection.measure.unit == Unit::Microseconds;
+    (has_waits && info.events.iter().any(|it| it.is_interval()))
+        .then(|| "`-f waits` shows where threads waited, and who held them up.".into())
+}
+
 pub fn other_events(selection: &Selection) -> Option<String> {
     let profile = selection.profile;
     let mut counts = [0u64; 256];

@@ -1,4 +1,5 @@
-//! Prints the waits report: a table of wait sites, then each site's longest wait and its wakers.
+//! Prints the waits report: a table of wait sites, then each site's longest wait, the thread
+//! that held it up, and its wakers.
 //!
 //! A *wait* is an off-CPU interval, and a *wait site* is the call stack at which threads blocked. A
 //! *stall* is a wait far longer than the median of its site.
@@ -6,12 +7,15 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{duration, percent, pluralize, with_commas};
 use super::table::NumberColumns;
-use super::{Report, call_path};
-use crate::analysis::{Kind, Selection, Symbol, WaitSite, wait_sites};
+use super::{Report, call_path, truncated};
+use crate::analysis::{
+    Blame, Kind, Selection, Symbol, WaitSite, WakerGraph, idle_threads, merged_waits, wait_sites,
+};
 use crate::profile::{FunctionId, ThreadId, Unit};
 
 /// The number of sites listed by total time. Sites with a stall are listed in addition.
@@ -35,9 +39,25 @@ pub fn ensure_has_waits(selection: &Selection) -> Result<()> {
     Ok(())
 }
 
-/// Returns the wait sites to show, and how many there were before limiting the list.
-pub fn sites_to_show(report: &Report, default_limit: usize) -> (Vec<WaitSite>, usize) {
-    let mut sites = wait_sites(report.selection);
+pub struct ShownSites {
+    /// Each with the thread that held up its longest wait.
+    pub sites: Vec<(WaitSite, Option<Blame>)>,
+    /// How many more were cut off.
+    omitted: usize,
+    /// The sites of the threads that did nothing for the whole time.
+    pub idle: Vec<WaitSite>,
+    pub idle_threads: usize,
+}
+
+pub fn sites_to_show(report: &Report, default_limit: usize) -> ShownSites {
+    let selection = report.selection;
+    let (waits, graph) = (merged_waits(selection), WakerGraph::new(selection));
+    let idle_tids = match report.has_function_filter {
+        true => Default::default(),
+        false => idle_threads(selection, &waits, &graph),
+    };
+    let mut sites = wait_sites(selection, waits, &idle_tids);
+    let idle = sites.split_off(sites.partition_point(|it| it.idle_threads == 0));
     if report.has_function_filter {
         let is_wanted = |id: &FunctionId| report.functions.iter().any(|it| it.symbol == id.0);
         sites.retain(|site| site.functions.iter().any(is_wanted));
@@ -46,24 +66,58 @@ pub fn sites_to_show(report: &Report, default_limit: usize) -> (Vec<WaitSite>, u
     if report.min_weight.is_some() || report.options.limit.is_some() {
         sites.retain(|site| site.total >= report.min_weight.unwrap_or(0));
         sites.truncate(report.options.limit.unwrap_or(usize::MAX));
-        return (sites, count);
+    } else {
+        // Threads that mostly sleep have the largest totals and must not push a stall off the list.
+        let mut rest = sites.split_off(default_limit.min(count));
+        rest.retain(WaitSite::has_stall);
+        rest.sort_by_key(|site| std::cmp::Reverse(site.longest.length));
+        sites.extend(rest.into_iter().take(MAX_STALLS));
     }
-    // Idle threads have the largest totals and must not push a stall off the list.
-    let mut rest = sites.split_off(default_limit.min(count));
-    rest.retain(WaitSite::has_stall);
-    rest.sort_by_key(|site| std::cmp::Reverse(site.longest.length));
-    sites.extend(rest.into_iter().take(MAX_STALLS));
-    (sites, count)
+    let with_blame = |site: WaitSite| {
+        let blame = graph.held_by(&site.longest);
+        (site, blame)
+    };
+    ShownSites {
+        omitted: count - sites.len(),
+        sites: sites.into_iter().map(with_blame).collect(),
+        idle,
+        idle_threads: idle_tids.len(),
+    }
 }
 
 pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    let style = report.options.style;
-    let (sites, count) = sites_to_show(report, MAX_SITES);
-    if sites.is_empty() {
-        return writeln!(out, "No waits pass the filters.\n");
+    let shown = sites_to_show(report, MAX_SITES);
+    match (&shown.sites[..], shown.idle_threads) {
+        ([], 0) => return writeln!(out, "No waits pass the filters.\n"),
+        ([], _) => {}
+        _ => write_table(report, &shown, out)?,
     }
+    for (number, (site, blame)) in (1..).zip(&shown.sites) {
+        write_site(report, number, site, blame.as_ref(), out)?;
+    }
+    if shown.idle_threads > 0 {
+        writeln!(out, "{}\n", idle_line(report, &shown))?;
+    }
+    Ok(())
+}
+
+/// Counts the idle threads, and names as many of their sites as fit.
+fn idle_line(report: &Report, shown: &ShownSites) -> String {
+    let threads = pluralize(shown.idle_threads as u64, "thread");
+    let start = format!("{threads} idle for the whole time: ");
+    let width = report.options.style.wrap_width(start.width());
+    let range = report.selection.time_range();
+    let is_long = |it: &&WaitSite| it.longest.length >= (range.end - range.start) / 2;
+    let part = |it: &WaitSite| format!("{} in {}", it.idle_threads, title(report, it, width / 2));
+    let parts = shown.idle.iter().filter(is_long).map(part).join(", ");
+    start + &truncated(parts, width)
+}
+
+fn write_table(report: &Report, shown: &ShownSites, out: &mut dyn Write) -> io::Result<()> {
+    let style = report.options.style;
+    let sites: Vec<&WaitSite> = shown.sites.iter().map(|(site, _)| site).collect();
     let headings = ["Total", "Waits", "Median", "Longest  "];
-    let cells = |site: &WaitSite| {
+    let cells = |site: &&WaitSite| {
         let mark = if site.has_stall() { " !" } else { "  " };
         let longest = duration(site.longest.length) + mark;
         vec![
@@ -85,25 +139,22 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         }
         writeln!(out, "{line}")?;
     }
-    if sites.len() < count {
-        let more = pluralize((count - sites.len()) as u64, "more wait site");
+    if shown.omitted > 0 {
+        let more = pluralize(shown.omitted as u64, "more wait site");
         writeln!(out, "     and {more}; --min-percent 0 shows all")?;
     }
-    if sites.iter().any(WaitSite::has_stall) {
+    if sites.iter().any(|site| site.has_stall()) {
         let note = "! marks a stall: a wait far longer than the median of its wait site.";
         writeln!(out, "     {note}")?;
     }
     // If wakers could not be recorded at all, the recording's notes explain why.
-    let has_no_waker = |site: &WaitSite| !site.preempted && site.longest.wake.is_none();
-    if sites.iter().any(has_no_waker) {
+    let has_no_waker = |site: &&WaitSite| !site.preempted && site.longest.wake.is_none();
+    if sites.iter().any(has_no_waker) && !report.selection.profile.info.setup.user_only {
         let note = "Where no waker is shown, none was recorded: it may have been a timer or a \
             thread outside the target.";
         writeln!(out, "{}", style.wrap(&format!("     {note}")))?;
     }
-    writeln!(out)?;
-    (1..)
-        .zip(&sites)
-        .try_for_each(|(number, site)| write_site(report, number, site, out))
+    writeln!(out)
 }
 
 /// Returns the symbols of a stack, without the `[sleeping]` leaf.
@@ -165,6 +216,7 @@ fn write_site(
     report: &Report,
     number: usize,
     site: &WaitSite,
+    blame: Option<&Blame>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let style = report.options.style;
@@ -199,6 +251,24 @@ fn write_site(
         line = style.red(format!("{line}, {ratio} × the median"));
     }
     writeln!(out, "  {:10}{line}", "Longest")?;
+    if let Some(blame) = blame {
+        let leaf = blame
+            .functions
+            .last()
+            .map(|id| report.call_tree.symbol(id.0).kind);
+        let line = format!(
+            "{} for {} of it, {}in",
+            thread_name(report, Some(blame.thread)),
+            duration(blame.duration),
+            if leaf == Some(Kind::Sleeping) {
+                "asleep "
+            } else {
+                ""
+            }
+        );
+        writeln!(out, "  {:10}{}", "Held by", style.bold(line))?;
+        write_path(out, "", &blame.functions)?;
+    }
     if let Some(wake) = longest.wake {
         let waker = thread_name(report, wake.waker);
         writeln!(out, "  {:10}{waker}", "Woken by")?;

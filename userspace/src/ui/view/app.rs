@@ -238,7 +238,9 @@ impl App {
         match (command, pager.content) {
             (Some(Command::Move(motion)), _) => pager.step(motion),
             (Some(Command::Groups | Command::NextPane), PagerContent::Groups(by)) => {
-                let all = GroupBy::value_variants().iter();
+                let has_time = self.strip.has_timestamps();
+                let all = (GroupBy::value_variants().iter())
+                    .filter(|&&it| has_time || it != GroupBy::Time);
                 let next = all.skip_while(|&&other| other != by).nth(1);
                 return self.open(PagerContent::Groups(
                     next.copied().unwrap_or(GroupBy::Process),

@@ -49,7 +49,7 @@ impl Pager {
         match content {
             PagerContent::Groups(by) => {
                 options.by = Some(by);
-                options.limit = Some(MAX_GROUPS);
+                options.limit = (by != GroupBy::Time).then_some(MAX_GROUPS);
             }
             PagerContent::Instructions(_) => options.format = Format::Annotate,
             PagerContent::Lines(_) => options.format = Format::Lines,

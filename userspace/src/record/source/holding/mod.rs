@@ -383,8 +383,9 @@ impl Holding {
             ref data,
         } in &batch.events[first..]
         {
-            let is_wait =
-                matches!(data, EventData::Sample(raw) if matches!(raw.cause, Cause::Switch));
+            // A wait that begins outside the kernel has no stack yet, and is read along with that.
+            let is_wait = matches!(data, EventData::Sample(raw)
+                if matches!(raw.cause, Cause::Switch) && raw.in_kernel);
             let is_asleep = || {
                 log.switches
                     .after(tid, time)

@@ -253,9 +253,9 @@ impl SwitchLog {
                 };
                 let direction = match timed.side_band {
                     SideBandRecord::Change(EventData::SwitchIn) => Direction::In,
-                    SideBandRecord::Change(EventData::SwitchOut { preempted: true }) => {
-                        Direction::Preempted
-                    }
+                    SideBandRecord::Change(EventData::SwitchOut {
+                        preempted: true, ..
+                    }) => Direction::Preempted,
                     SideBandRecord::Change(_) => Direction::Blocked,
                     _ => {
                         may_have_lost = true;

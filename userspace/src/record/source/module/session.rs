@@ -9,7 +9,7 @@ use sysprof_abi::runtimes::python::WORKSPACE_WORDS;
 use sysprof_abi::{self as abi, SysprofConfig, SysprofEvent, SysprofExtendedConfig};
 
 use crate::record::host::clock::SECOND;
-use crate::record::host::{fd_limit, procfs};
+use crate::record::host::{fd_limit, kernel, procfs};
 use crate::record::settings::{CounterSpec, Runtimes, Settings, Unwind};
 use crate::record::source::target_scope::TargetScope;
 use crate::record::source::{SourceInfo, memory_budget};
@@ -184,8 +184,8 @@ fn is_einval(error: &io::Error) -> bool {
 
 pub fn open_device() -> Result<Device> {
     Device::with_module_loaded(|| Device::open_stopped(device::PATH)).map_err(|error| {
-        match device::explain_open_error(device::PATH.as_ref(), &error) {
-            Some(reason) => anyhow!("{reason}, or use `-b perf`"),
+        match kernel::explain_open_error(device::PATH.as_ref(), &error) {
+            Some(reason) => anyhow!("{reason}; `-b perf` records without it"),
             None => explain(error, None),
         }
     })

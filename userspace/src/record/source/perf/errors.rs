@@ -7,6 +7,7 @@ use nix::errno::Errno;
 
 use super::rings::OpenError;
 use crate::record::host::fd_limit;
+use crate::record::host::kernel;
 use crate::record::host::privileges::{DenialReason, Privileges};
 use crate::record::settings::{Settings, Target};
 
@@ -64,7 +65,8 @@ fn explain_counter(index: usize, error: &io::Error, settings: &Settings) -> anyh
         {
             anyhow!(
                 "perf cannot follow {target}: it needs CONFIG_CGROUP_PERF, and some controller \
-                 enabled in the root's cgroup.subtree_control; the module needs neither"
+                 enabled in the root's cgroup.subtree_control{}",
+                kernel::why_no_module().map_or("; the module needs neither", |_| "")
             )
         }
         Errno::ENOENT | Errno::EOPNOTSUPP | Errno::ENODEV => anyhow!(

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use capabilities::{MAX_RATE, PerfCapabilities, must_exclude_guests};
-use ring_size::{MAX_STACK_BYTES, RingSize};
+use ring_size::RingSize;
 use rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 
 use super::target_scope::TargetScope;
@@ -21,12 +21,14 @@ use crate::pipeline::perf_record::{RecordLayout, SideBandRecord, TimedRecord};
 use crate::profile::Name;
 use crate::record::host::clock::should_defer;
 use crate::record::host::kallsyms::IrqEntryCode;
-use crate::record::host::procfs;
-use crate::record::settings::{CounterSpec, EventSpec, EventType, Settings, Target};
+use crate::record::host::{kernel, procfs};
+use crate::record::settings::{
+    CounterSpec, EventSpec, EventType, PERF_MAX_STACK_BYTES, Settings, Target,
+};
 use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
 /// Default stack copy size. Each sample occupies all of it in the ring, even if the stack is small.
-const DEFAULT_STACK_BYTES: u32 = MAX_STACK_BYTES;
+const DEFAULT_STACK_BYTES: u32 = PERF_MAX_STACK_BYTES;
 
 struct SampledEvent {
     spec: EventSpec,
@@ -55,9 +57,10 @@ impl PerfSampler {
         let wanted_stack = settings.stack_copy_bytes(DEFAULT_STACK_BYTES);
         ensure!(
             wanted_stack <= 1 << 16,
-            "perf copies at most 64 kB of stack: lower --stack-size, or use the module"
+            "perf copies at most 64 kB of stack: lower --stack-size{}",
+            kernel::why_no_module().map_or(", or use the module", |_| "")
         );
-        let wanted_stack = wanted_stack.min(MAX_STACK_BYTES);
+        let wanted_stack = wanted_stack.min(PERF_MAX_STACK_BYTES);
         let samples_kernel = perf_caps.kernel_access.is_ok();
         // In a pid namespace, tasks outside it also have pid 0, like the idle task.
         let samples_idle = settings.target == Target::System && procfs::is_in_init_pid_ns();
@@ -78,7 +81,15 @@ impl PerfSampler {
             attr
         };
 
-        let rate = counters.iter().map(CounterSpec::rate).sum();
+        // A context switch happens in the kernel, so with `exclude_kernel` it gives no sample.
+        let has_samples =
+            |event: &EventSpec| samples_kernel || event.event_type != EventType::OffCpu;
+        let sampled =
+            (settings.events.iter().zip(&counters)).filter(|(event, _)| has_samples(event));
+        let rate = sampled
+            .map(|(_, counter)| counter.rate())
+            .sum::<u64>()
+            .max(1);
         let is_stack_fixed = settings.stack_bytes.is_some();
         let mut size = RingSize::new(rate, wanted_stack, is_stack_fixed);
         size.fit(scope.cpus.len(), locked_bytes)?;
@@ -251,7 +262,7 @@ fn counters(settings: &Settings, perf_caps: &PerfCapabilities) -> Result<Vec<Cou
             }
         );
         if let Err(errno) = perf_caps.kernel_access
-            && event.needs_kernel()
+            && !event.in_user
         {
             bail!(
                 "{} happens in the kernel, which this user may not profile: {}",

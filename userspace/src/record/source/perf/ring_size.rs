@@ -12,8 +12,6 @@ use crate::profile::Setup;
 use crate::record::source::memory_budget::{self, MIN_STACK_BYTES};
 use crate::sys::page_size;
 
-/// A record's size field has 16 bits, and the kernel truncates the stack copy to fit.
-pub const MAX_STACK_BYTES: u32 = 65_528;
 /// Duration of sampling that a ring should hold.
 const RING_MILLISECONDS: u64 = 250;
 const MAX_RING_BYTES: usize = 16 << 20;
@@ -137,12 +135,13 @@ fn record_bytes(stack_bytes: u32) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::record::settings::PERF_MAX_STACK_BYTES;
 
     const UNLIMITED: usize = usize::MAX;
 
     /// Returns the sizes of a ring and a stack copy in kB, at 1 kHz.
     fn sizes(n_rings: usize, budget: usize, lockable: usize) -> Option<(usize, u32)> {
-        let mut size = RingSize::new(1000, MAX_STACK_BYTES, false);
+        let mut size = RingSize::new(1000, PERF_MAX_STACK_BYTES, false);
         let fits = size.fit_into(n_rings, budget, lockable);
         fits.then(|| (size.bytes >> 10, size.stack_bytes().div_ceil(1024)))
     }
@@ -174,8 +173,8 @@ mod tests {
 
     #[test]
     fn a_chosen_stack_size_is_kept_while_two_samples_fit() {
-        let mut size = RingSize::new(1000, MAX_STACK_BYTES, true);
+        let mut size = RingSize::new(1000, PERF_MAX_STACK_BYTES, true);
         assert!(size.fit_into(1, UNLIMITED, 300 << 10));
-        assert_eq!(size.stack_bytes(), MAX_STACK_BYTES);
+        assert_eq!(size.stack_bytes(), PERF_MAX_STACK_BYTES);
     }
 }

@@ -9,14 +9,14 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 
 use super::errors;
-use super::ring_size::{MAX_STACK_BYTES, RingSize};
+use super::ring_size::RingSize;
 use super::rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
 use crate::pipeline::event::{Batch, Cause};
 use crate::pipeline::perf_record::{RecordLayout, SideBandRecord};
 use crate::record::host::clock::should_defer;
 use crate::record::host::privileges::Privileges;
 use crate::record::host::{procfs, tracefs};
-use crate::record::settings::{EventType, Settings};
+use crate::record::settings::{EventType, PERF_MAX_STACK_BYTES, Settings};
 use crate::record::source::target_scope::TargetScope;
 use crate::sys::perf::{Attr, Header, abi, dummy_attr};
 
@@ -53,7 +53,7 @@ impl Wakers {
         let (id, wakee_offset) = (id.zip(tracefs::field_offset(&format, "pid")))
             .context("this kernel's sched_waking has an unknown format")?;
         let wanted_stack = settings.stack_copy_bytes(DEFAULT_STACK_BYTES);
-        let mut size = RingSize::new(ASSUMED_RATE, wanted_stack.min(MAX_STACK_BYTES), false);
+        let mut size = RingSize::new(ASSUMED_RATE, wanted_stack.min(PERF_MAX_STACK_BYTES), false);
         size.fit(scope.all_cpus.len(), 0)?;
         let rings = loop {
             let mut attr = attr(id, size.stack_bytes());

@@ -305,7 +305,7 @@ impl SideBand {
         for ring in &mut rings.rings {
             may_have_lost |= ring.ring.is_half_full();
             ring.ring.drain(|record| {
-                let Some(timed) = layout.side_band(record) else {
+                let Some(mut timed) = layout.side_band(record) else {
                     return true;
                 };
                 is_busy |= !matches!(
@@ -314,6 +314,11 @@ impl SideBand {
                 );
                 if should_defer(timed.time, until) {
                     return false;
+                }
+                if let SideBandRecord::Change(EventData::SwitchOut { cpu, .. }) =
+                    &mut timed.side_band
+                {
+                    *cpu = ring.cpu;
                 }
                 if let SideBandRecord::Lost(count) = timed.side_band {
                     ring.reported_losses += count;

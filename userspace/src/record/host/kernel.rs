@@ -10,6 +10,9 @@ use std::path::Path;
 use flate2::read::GzDecoder;
 
 use crate::profile::Name;
+use crate::sys::device;
+
+const OLDEST_LINUX: (u32, u32) = (6, 18);
 
 /// The required Kconfig options, each with its name for messages.
 const OPTIONS: [(&str, &str); 2] = [
@@ -19,6 +22,7 @@ const OPTIONS: [(&str, &str); 2] = [
 
 #[derive(Clone)]
 pub struct Kernel {
+    pub is_supported_arch: bool,
     pub supports_modules: bool,
     /// Whether `kernel.modules_disabled` is set, which lasts until reboot.
     pub modules_disabled: bool,
@@ -70,6 +74,7 @@ impl Kernel {
         let missing = OPTIONS.iter().find(|(line, _)| !has_line(line));
         let disabled = read("proc/sys/kernel/modules_disabled");
         Self {
+            is_supported_arch: cfg!(any(target_arch = "x86_64", target_arch = "aarch64")),
             supports_modules: exists("proc/modules"),
             modules_disabled: disabled.is_some_and(|value| value.trim() == "1"),
             has_config: config.is_some(),
@@ -77,6 +82,51 @@ impl Kernel {
             install_commands,
         }
     }
+
+    /// Returns why the module cannot be built for this kernel or loaded into it, if that is known.
+    pub fn obstacle(&self, release: &str) -> Option<String> {
+        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+        let is_old = matches!((numbers.next(), numbers.next()),
+            (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < OLDEST_LINUX);
+        Some(if !self.is_supported_arch {
+            "it supports x86-64 and arm64 only".into()
+        } else if !self.supports_modules {
+            "this kernel cannot load modules".into()
+        } else if is_old {
+            let (major, minor) = OLDEST_LINUX;
+            format!("it supports Linux {major}.{minor} and later")
+        } else {
+            format!("this kernel was built without {}", self.missing_option?)
+        })
+    }
+}
+
+/// Returns why the running kernel cannot have the module, unless it has or might have it.
+pub fn why_no_module() -> Option<String> {
+    if Path::new(device::PATH).exists() || Path::new("/sys/class/misc/sysprof-trace").exists() {
+        return None;
+    }
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
+    let kernel = Kernel::examine(Path::new("/"), release.trim());
+    let is_disabled = || (kernel.modules_disabled).then(|| "kernel.modules_disabled is set".into());
+    kernel.obstacle(&release).or_else(is_disabled)
+}
+
+/// Returns the cause and remedy if opening `path` failed for a missing module or permission.
+pub fn explain_open_error(path: &Path, error: &io::Error) -> Option<String> {
+    let path_text = path.display();
+    Some(match error.kind() {
+        _ if device::is_module_missing(error) => match why_no_module() {
+            Some(why) => format!("the module cannot be loaded here: {why}"),
+            None => format!(
+                "the module is not loaded: there is no {path_text}. Load it with `make insert-module`"
+            ),
+        },
+        io::ErrorKind::PermissionDenied => format!(
+            "no permission to open {path_text}: run as root, or with CAP_PERFMON and access to that file"
+        ),
+        _ => return None,
+    })
 }
 
 #[cfg(test)]
