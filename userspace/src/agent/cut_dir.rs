@@ -84,6 +84,18 @@ impl Clocks {
     }
 }
 
+/// Returns whether `path` is an agent's directory, or holds those of several hosts.
+pub fn has_cuts(path: &Path) -> bool {
+    let now = Clocks::read();
+    let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+    entries.any(
+        |entry| match entry.file_type().is_ok_and(|it| it.is_dir()) {
+            true => has_cuts(&entry.path()),
+            false => Entry::of(&entry, false, now).is_some(),
+        },
+    )
+}
+
 impl Entry {
     fn name(&self) -> String {
         let time = DateTime::from_timestamp(self.started, 0).unwrap_or_default();

@@ -30,8 +30,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-pub use cut_dir::Limits;
 use cut_dir::{Clocks, CutDir};
+pub use cut_dir::{Limits, has_cuts};
 pub use fallback::log_fallback;
 pub use log::Log;
 pub use requests::Protocol;

@@ -264,6 +264,13 @@ impl Comparison {
         boxes.iter().map(|&node| (node, delta(node))).collect()
     }
 
+    /// Returns whether significant changes in self weight make up most of the overall change.
+    pub fn is_explained(&self) -> bool {
+        let significant = (self.changes.iter()).filter(|it| it.self_amount.is_significant(0.0));
+        let sum: f64 = significant.map(|it| it.self_amount.change()).sum();
+        sum / self.overall.change() > 0.5
+    }
+
     pub fn shorten_names(&mut self) {
         shorten(self.changes.iter_mut().map(|change| &mut change.symbol));
     }
@@ -356,7 +363,9 @@ fn amount(run: &Run, scale: Option<Scale>, all: &[Run]) -> f64 {
         _ => weight,
     };
     // Scale up for lost samples, assumed to be typical, so that loss does not look like a gain.
-    amount * (1.0 + run.unattributed.lost_ratio)
+    let amount = amount * (1.0 + run.unattributed.lost_ratio);
+    // Unsampled time is computed as a multiple of this, even for a run without samples.
+    (amount * run.unattributed.time_scale.unwrap_or(1.0)).max(1e-6)
 }
 
 /// Returns the key that identifies a function across runs: its name, and whether it is in the

@@ -31,6 +31,7 @@ mod spikes;
 mod stretches;
 mod symbol;
 mod tree;
+mod trial;
 mod waits;
 
 pub use absence::Absence;
@@ -56,4 +57,5 @@ pub use short_name::{bare_name, elide_scope};
 pub use stretches::{Stretch, Stretches, stretches};
 pub use symbol::{Kind, Symbol, SymbolId};
 pub use tree::{Call, NodeId, ROOT, Step, Tree};
+pub use trial::{Estimate, MIN_PAIRS, Timing, Trial, Verdict};
 pub use waits::{WaitSite, merged_waits, wait_sites};

@@ -24,6 +24,8 @@ pub struct UnattributedTime {
     pub preempted: Option<f64>,
     /// An upper bound on the time that threads slept waiting for a preempted thread.
     pub max_blocked_on_preempted: f64,
+    /// The factor that scales the call tree to another duration, if rates are compared.
+    pub time_scale: Option<f64>,
 }
 
 impl UnattributedTime {
@@ -48,8 +50,17 @@ impl UnattributedTime {
             } else {
                 0.0
             },
+            time_scale: None,
         };
         (call_tree, unattributed)
+    }
+
+    /// Scales the run as if it had lasted `factor` times as long.
+    pub fn scale(&mut self, factor: f64) {
+        self.time_scale = Some(factor);
+        self.unsampled = self.unsampled.map(|it| it * factor);
+        self.preempted = self.preempted.map(|it| it * factor);
+        self.max_blocked_on_preempted *= factor;
     }
 }
 

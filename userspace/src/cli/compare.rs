@@ -6,13 +6,13 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::resource::{UsageWho, getrusage};
-use nix::sys::time::TimeValLike;
+use nix::sys::resource::UsageWho;
 
 use super::sampling::{SamplingArgs, set_command};
+use super::timed_run::{cpu_seconds, time_run};
 use crate::profile::{Builder, Copier, Profile};
 use crate::record::settings::{Backend, Target};
 use crate::record::{Collector, SinkKind};
@@ -44,32 +44,27 @@ pub struct Args {
     sampling: SamplingArgs,
 }
 
-fn cpu_seconds(who: UsageWho) -> Result<f64> {
-    let usage = getrusage(who)?;
-    Ok((usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6)
+fn own_cpu_seconds() -> Result<f64> {
+    Ok(cpu_seconds(UsageWho::RUSAGE_SELF)?.iter().sum())
 }
 
 impl Args {
     fn prepare(&self) -> Result<Child> {
         let dev_null = File::options().write(true).open("/dev/null")?;
-        Child::prepare(&self.command, Some(dev_null.as_fd()), &[]).context("cannot start a process")
+        Child::prepare(&self.command, [None, Some(dev_null.as_fd()), None], &[])
+            .context("cannot start a process")
     }
 
-    fn time_run(&self, mut child: Child) -> Result<Run> {
+    fn time_run(&self, child: Child) -> Result<Run> {
         let program = self.command[0].display();
-        let (start, cpu) = (Instant::now(), cpu_seconds(UsageWho::RUSAGE_CHILDREN)?);
-        child
-            .release()
-            .with_context(|| format!("cannot run {program}"))?;
-        let status = child.wait()?;
-        let seconds = start.elapsed().as_secs_f64();
+        let (status, timing) = time_run(child, &self.command)?;
         ensure!(
             status.success(),
             "{program} failed ({status}), and only runs that succeed can be compared"
         );
         Ok(Run {
-            seconds,
-            cpu_seconds: cpu_seconds(UsageWho::RUSAGE_CHILDREN)? - cpu,
+            seconds: timing.elapsed,
+            cpu_seconds: timing.cpu(),
             profiler_cpu_seconds: 0.0,
         })
     }
@@ -79,7 +74,7 @@ impl Args {
         let child = self.prepare()?;
         let mut settings = self.sampling.settings(Target::System)?.backend(backend);
         set_command(&mut settings, child.pid(), &self.command);
-        let before = cpu_seconds(UsageWho::RUSAGE_SELF)?;
+        let before = own_cpu_seconds()?;
         // Write a real capture, since that is part of the overhead.
         let capture = tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;
         let mut collector = Collector::with_sink(
@@ -95,7 +90,7 @@ impl Args {
         finished
             .write_result
             .context("cannot write a temporary file: set TMPDIR")?;
-        run.profiler_cpu_seconds = cpu_seconds(UsageWho::RUSAGE_SELF)? - before;
+        run.profiler_cpu_seconds = own_cpu_seconds()? - before;
         Ok(Ok((run, finished.profile)))
     }
 }

@@ -1,28 +1,27 @@
 //! `sysprof-rs diff`: compares two profiles, or two sets of runs.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::clock_time::parse_clock_time;
+use super::diff_output::{Format, Sources};
 use super::export::ensure_not_input;
 use super::export_args::ExportArgs;
 use super::input::{InputArgs, parse_percent};
 use super::regression::{check_shares, check_time, check_unsampled_time};
 use super::signals::remove_temp_when_killed;
-use crate::analysis::{
-    Basis, CallTree, Comparison, Coverage, Grouping, Measure, Run, Selection, UnattributedTime,
-};
-use crate::formats::{self, TimeRange, svg};
+use crate::agent::has_cuts;
+use crate::analysis::{Basis, Comparison, Measure};
+use crate::formats::TimeRange;
 use crate::profile::{Detail, Name, Profile};
 use crate::sys::output::{Access, write_file};
 use crate::sys::stderr;
 use crate::ui::report::Style;
-use crate::ui::report::diff::{Diff, Recording};
+use crate::ui::report::diff::{Diff, Recording, runs_of};
 use crate::ui::report::numbers::duration;
-use crate::ui::{export, html};
 
 #[derive(clap::Args)]
 #[command(override_usage = "sysprof-rs diff [OPTIONS] BEFORE AFTER
@@ -68,19 +67,7 @@ pub struct Args {
     input: InputArgs,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
-    /// Tables of the functions that got slower or faster
-    Text,
-    /// The change and noise estimate of every function
-    Json,
-    /// A differential flame graph
-    Svg,
-    /// An HTML report with the changes and both profiles
-    Html,
-}
-
-fn parse_rise(text: &str) -> Result<f64, String> {
+pub fn parse_rise(text: &str) -> Result<f64, String> {
     let percent = text.trim_end_matches('%').parse::<f64>().ok();
     (percent.filter(|it| it.is_finite() && *it >= 0.0))
         .ok_or_else(|| "expected a number from 0 up".into())
@@ -122,13 +109,7 @@ impl Args {
 
     fn output(&self) -> Option<(&Path, Format)> {
         let path = self.output.as_deref().filter(|&it| it != Path::new("-"))?;
-        let by_name = match export::Format::of_path(path) {
-            Some(export::Format::Html) => Format::Html,
-            Some(export::Format::External(formats::Format::Svg)) => Format::Svg,
-            Some(export::Format::External(formats::Format::Firefox)) => Format::Json,
-            _ => Format::Text,
-        };
-        Some((path, self.format.unwrap_or(by_name)))
+        Some((path, self.format.unwrap_or(Format::of_path(path))))
     }
 }
 
@@ -146,14 +127,19 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         );
         args.vs = args.files.clone();
     }
-    let mut durations = Vec::new();
+    let (mut durations, mut are_series) = (Vec::new(), true);
     let count_before = args.count_before()?;
     if let Some((output, _)) = args.output() {
         remove_temp_when_killed()?;
         (args.paths()).try_for_each(|path| ensure_not_input(path, output))?;
     }
     let format = args.output().map(|(_, format)| format).or(args.format);
-    let (mut recordings, mut to_render) = (Vec::new(), Vec::new());
+    let mut recordings = Vec::new();
+    let mut sources = Sources {
+        profiles: Default::default(),
+        filter: args.input.filter(),
+        options: args.export.options(args.input.search()?),
+    };
     let is_html = format == Some(Format::Html);
     let detail = if is_html {
         Detail::Timeline
@@ -171,30 +157,28 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         if args.has_two_ranges() {
             name += &format!(" {range}");
         }
-        durations.extend(
-            profile
-                .info
-                .gaps
-                .as_ref()
-                .map(|_| profile.info.recorded_time(0..u64::MAX)),
-        );
+        durations.push(profile.info.recorded_time(0..u64::MAX));
+        are_series &= profile.info.gaps.is_some();
         recordings.push(recording(&args, name, &profile)?);
-        if is_html || index >= count_before && format == Some(Format::Svg) {
+        let side = usize::from(index >= count_before);
+        if format.is_some_and(|it| it.draws(side)) {
             args.export.redact(&mut profile);
-            to_render.push(profile);
+            sources.profiles[side].push(profile);
         }
     }
     warn_if_events_differ(&recordings);
-    if !args.shares {
+    // Two periods of a continuous recording do not hold the same work, but two runs do.
+    let are_periods = args.has_two_ranges() || args.paths().all(|path| has_cuts(path));
+    let period = are_periods.then(|| durations[count_before].max(1));
+    if let Some(period) = period {
+        for (recording, &duration) in recordings.iter_mut().zip(&durations) {
+            (recording.unattributed).scale(period as f64 / duration.max(1) as f64);
+        }
+    } else if !args.shares && are_series {
         warn_if_durations_differ(&durations);
     }
-    let runs: Vec<Run> = (recordings.iter())
-        .map(|it| Run {
-            call_tree: &it.call_tree,
-            unattributed: it.unattributed,
-        })
-        .collect();
-    let mut comparison = Comparison::of_runs(&runs[..count_before], &runs[count_before..]);
+    let (before, after) = recordings.split_at(count_before);
+    let mut comparison = Comparison::of_runs(&runs_of(before), &runs_of(after));
     warn_of_unsampled_time(&recordings, &comparison);
     let by_shares = args.shares || comparison.scale.is_none();
     let basis = if by_shares {
@@ -205,58 +189,25 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     if !args.input.filter().full_names {
         comparison.shorten_names();
     }
-    // JSON output stays sorted by change in share.
-    let json_order = comparison.clone();
     comparison.sort(basis);
     let diff = Diff {
-        sides: recordings.split_at(count_before).into(),
-        comparison: &comparison,
         basis,
         min_change: args.min_percent.min(args.fail_above.unwrap_or(f64::MAX)),
         max_rows: args.limit,
+        period,
+        ..Diff::new([before, after], &comparison)
     };
 
-    let mut write = |format: Format, style: Style, out: &mut dyn Write| match format {
-        Format::Text => Ok(diff.write_text(style, out)?),
-        Format::Json => Ok(Diff {
-            comparison: &json_order,
-            ..diff
-        }
-        .write_json(out)?),
-        Format::Html => {
-            let after = formats::merge(to_render.split_off(count_before))?;
-            let before = formats::merge(std::mem::take(&mut to_render))?;
-            let before = Selection::new(&before, &args.input.filter())?;
-            let after = Selection::new(&after, &args.input.filter())?;
-            let options = args.export.options(args.input.search()?);
-            let sides = [&before, &after];
-            if let Some(remark) = html::write_difference(&diff, &runs, sides, &options, out)? {
-                stderr::print(remark);
-            }
-            Ok(())
-        }
-        Format::Svg => {
-            let after = formats::merge(std::mem::take(&mut to_render))?;
-            let after = Selection::new(&after, &args.input.filter())?;
-            let tree = CallTree::for_display(&after.without_preemption(), Grouping::Name);
-            let deltas = comparison.node_deltas(&runs, &tree, basis);
-            let title = match basis {
-                Basis::Amount => diff.headline(),
-                Basis::Share => "Changes in each stack's share of its own profile".into(),
-            };
-            svg::write_difference(&tree, &deltas, &title, out)
-        }
-    };
     let mut printed = args.format.unwrap_or(Format::Text);
     if let Some((output, format)) = args.output() {
         write_file(output, Access::Default, |out| {
-            write(format, Style::default(), out)
+            sources.write(&diff, format, Style::default(), out)
         })?;
         printed = Format::Text;
     }
     let stdout = Path::new("-");
     let outcome = write_file(stdout, Access::Default, |out| {
-        write(printed, Style::of(&io::stdout()), out)
+        sources.write(&diff, printed, Style::of(&io::stdout()), out)
     });
     // Run the checks before handling a write error, so that EPIPE cannot hide a regression.
     if let Some(limit) = args.fail_slower {
@@ -267,30 +218,22 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         }
     }
     if let Some(limit) = args.fail_above {
-        check_shares(&json_order, limit)?;
+        check_shares(&comparison, limit)?;
     }
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
 fn recording(args: &Args, name: String, profile: &Profile) -> Result<Recording> {
-    let selection = Selection::new(profile, &args.input.filter()).context(name.clone())?;
-    let (call_tree, unattributed) = UnattributedTime::of(&selection);
+    let recording = Recording::new(name.clone(), profile, &args.input.filter())?;
     ensure!(
-        call_tree.total_weight() > 0,
+        recording.call_tree.total_weight() > 0,
         "{name} has no samples to compare, or none pass the filters"
     );
     ensure!(
         args.fail_slower.is_none() || profile.info.incomplete.is_empty(),
         "{name} holds only a part of its recording, so --fail-slower cannot judge its time"
     );
-    let lost = profile.info.losses.samples();
-    Ok(Recording {
-        name,
-        call_tree,
-        unattributed,
-        lost,
-        coverage: Coverage::of(&profile.info),
-    })
+    Ok(recording)
 }
 
 fn warn_of_unsampled_time(recordings: &[Recording], comparison: &Comparison) {

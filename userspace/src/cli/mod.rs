@@ -3,10 +3,12 @@
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod abi_check;
 mod agent;
+mod bench;
 mod clock_time;
 mod compare;
 mod destination;
 mod diff;
+mod diff_output;
 mod doctor;
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dump;
@@ -21,6 +23,7 @@ mod report;
 mod sampling;
 mod signals;
 mod supervisor;
+mod timed_run;
 mod top;
 mod units;
 mod view;
@@ -59,6 +62,8 @@ enum Command {
     Export(export::Args),
     /// Compare two profiles and show which functions got slower or faster
     Diff(diff::Args),
+    /// Decide whether command B is slower than command A, and show which functions changed
+    Bench(bench::Args),
     /// Check which profiling features work on this machine, and suggest fixes
     Doctor,
     /// Show the hottest functions in real time
@@ -81,9 +86,16 @@ enum Command {
 /// Parses the process's arguments and runs the subcommand.
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
-    // `record` and `agent` report EPIPE, since it means a lost recording. For the other subcommands
-    // it only means that the consumer of their output, such as `head`, has exited.
-    let runs_command = matches!(command, Command::Record(_) | Command::Agent(_));
+    // `record`, `agent` and `bench` report EPIPE, since it means a lost recording. For the other
+    // subcommands it only means that the consumer of their output, such as `head`, has exited.
+    let runs_command = matches!(
+        command,
+        Command::Record(_) | Command::Agent(_) | Command::Bench(_)
+    );
+    let failure = match command {
+        Command::Bench(_) => bench::ERROR_STATUS,
+        _ => 1,
+    };
     let outcome: anyhow::Result<ExitCode> = match command {
         Command::Record(args) => record::run(args),
         Command::Agent(args) => agent::run(args),
@@ -91,6 +103,7 @@ pub fn run() -> ExitCode {
         Command::View(args) => view::run(args),
         Command::Export(args) => export::run(args),
         Command::Diff(args) => diff::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Doctor => doctor::run(),
         Command::Top(args) => top::run(args),
         Command::Compare(args) => compare::run(args),
@@ -106,7 +119,7 @@ pub fn run() -> ExitCode {
         Err(error) if is_closed_pipe(&error) && !runs_command => ExitCode::SUCCESS,
         Err(error) => {
             print_error(&error);
-            ExitCode::FAILURE
+            ExitCode::from(failure)
         }
     }
 }

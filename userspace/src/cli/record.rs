@@ -141,7 +141,7 @@ pub fn prepare_command(
     hidden_vars: &[&str],
     settings: &mut Settings,
 ) -> Result<Option<Child>> {
-    let child = (!command.is_empty()).then(|| Child::prepare(command, None, hidden_vars));
+    let child = (!command.is_empty()).then(|| Child::prepare(command, [None; 3], hidden_vars));
     let child = child.transpose().context("cannot start a process")?;
     if let Some(child) = child.as_ref().filter(|_| target.target().is_none()) {
         set_command(settings, child.pid(), command);

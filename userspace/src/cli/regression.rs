@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::analysis::{Change, Comparison, Scale};
+use crate::analysis::{Basis, Change, Comparison, Coverage, Scale};
 use crate::sys::stderr;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
@@ -37,10 +37,15 @@ pub fn check_unsampled_time(diff: &Diff, limit: f64) -> Result<()> {
     if comparison.is_accounted || !is_time || diff.subject().starts_with("off-cpu") {
         return Ok(());
     }
+    let unsampled_ns = |it: &Recording| {
+        let Coverage {
+            cpu_ns, sampled_ns, ..
+        } = it.coverage.as_ref()?;
+        Some((cpu_ns - sampled_ns) as f64 * it.unattributed.time_scale.unwrap_or(1.0))
+    };
     let mean_unsampled_us = |side: &[Recording]| {
-        let coverages = side.iter().map(|it| it.coverage.as_ref());
-        let sum: Option<u64> = coverages.map(|it| Some(it?.cpu_ns - it?.sampled_ns)).sum();
-        Some(sum? as f64 / 1e3 / side.len() as f64)
+        let sum: Option<f64> = side.iter().map(unsampled_ns).sum();
+        Some(sum? / 1e3 / side.len() as f64)
     };
     let [Some(before), Some(after)] = diff.sides.map(mean_unsampled_us) else {
         stderr::print("warning: no CPU time accounting was recorded, so only samples are checked");
@@ -65,6 +70,8 @@ pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
             .into_iter()
             .find(|(_, delta)| delta.is_significant(limit) && delta.change() > limit)
     };
+    let mut comparison = comparison.clone();
+    comparison.sort(Basis::Share);
     for change in &comparison.changes {
         if let Some((what, delta)) = rise(change) {
             bail!(
@@ -80,7 +87,7 @@ pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::analysis::{Basis, Coverage, Filter, Selection, UnattributedTime};
+    use crate::analysis::Filter;
     use crate::formats;
 
     /// Builds 1 s of samples, half of which pass the filter, plus unsampled CPU time.
@@ -93,29 +100,15 @@ mod tests {
             focus: regex_lite::Regex::new("parse").ok(),
             ..Default::default()
         };
-        let (call_tree, unattributed) =
-            UnattributedTime::of(&Selection::new(&profile, &filter).unwrap());
-        let coverage = Coverage::of(&profile.info);
-        Recording {
-            name: String::new(),
-            call_tree,
-            unattributed,
-            lost: 0,
-            coverage,
-        }
+        Recording::new(String::new(), &profile, &filter).unwrap()
     }
 
     #[test]
     fn a_filtered_check_fails_if_unsampled_time_rises() {
         for (unsampled, passes) in [([0, 1000], false), ([1000, 1010], true), ([1000, 0], true)] {
             let [before, after] = unsampled.map(|it| [filtered(it)]);
-            let diff = Diff {
-                sides: [&before, &after],
-                comparison: &Comparison::new(&before[0].call_tree, &after[0].call_tree),
-                basis: Basis::Amount,
-                min_change: 1.0,
-                max_rows: 1,
-            };
+            let comparison = Comparison::new(&before[0].call_tree, &after[0].call_tree);
+            let diff = Diff::new([&before, &after], &comparison);
             assert_eq!(
                 check_unsampled_time(&diff, 5.0).is_ok(),
                 passes,

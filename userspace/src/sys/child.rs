@@ -27,11 +27,11 @@ fn null_terminated(strings: &[CString]) -> Vec<*const libc::c_char> {
 }
 
 impl Child {
-    /// Forks the paused child. `output` replaces its stdout. It inherits the environment, except
-    /// for the variables in `hidden_vars`.
+    /// Forks the paused child. `streams` replace its stdin, stdout and stderr. It inherits the
+    /// environment, except for the variables in `hidden_vars`.
     pub fn prepare(
         command: &[OsString],
-        output: Option<BorrowedFd<'_>>,
+        streams: [Option<BorrowedFd<'_>>; 3],
         hidden_vars: &[&str],
     ) -> io::Result<Self> {
         let variables = std::env::vars_os()
@@ -56,11 +56,13 @@ impl Child {
         }
         drop(release_writer);
         if release_reader.read_exact(&mut [0]).is_ok() {
-            // SAFETY: Only `exec` or `_exit` follows. The fd is open. The strings are
+            // SAFETY: Only `exec` or `_exit` follows. The fds are open. The strings are
             // NUL-terminated, and both arrays end in a null pointer.
             unsafe {
                 inherited::restore();
-                output.map(|fd| libc::dup2(fd.as_raw_fd(), libc::STDOUT_FILENO));
+                for (number, stream) in (0..).zip(streams) {
+                    stream.map(|fd| libc::dup2(fd.as_raw_fd(), number));
+                }
                 libc::execvpe(program.as_ptr(), argv.as_ptr(), envp.as_ptr());
             }
             let _ = error_writer.write_all(&nix::Error::last_raw().to_ne_bytes());
@@ -105,6 +107,14 @@ impl Child {
             self.wait_id(libc::WNOHANG | libc::WNOWAIT)?;
         }
         Ok(self.status)
+    }
+
+    /// Like [`Self::try_wait`], but blocks until the child has exited.
+    pub fn await_exit(&mut self) -> io::Result<()> {
+        while self.status.is_none() {
+            self.wait_id(libc::WNOWAIT)?;
+        }
+        Ok(())
     }
 
     pub fn wait(&mut self) -> io::Result<ExitStatus> {

@@ -139,6 +139,15 @@ impl Output {
         result.with_context(|| cannot_write(&self.path))
     }
 
+    pub fn write_and_commit<T>(
+        mut self,
+        fill: impl FnOnce(&mut dyn Write) -> Result<T>,
+    ) -> Result<T> {
+        let value = self.write(fill)?;
+        self.commit()?;
+        Ok(value)
+    }
+
     pub fn sync(&self) -> Result<()> {
         (self.writer.file.sync_data()).with_context(|| cannot_write(&self.path))
     }
@@ -163,10 +172,7 @@ pub fn write_file<T>(
     access: Access,
     fill: impl FnOnce(&mut dyn Write) -> Result<T>,
 ) -> Result<T> {
-    let mut output = Output::create(path, access)?;
-    let value = output.write(fill)?;
-    output.commit()?;
-    Ok(value)
+    Output::create(path, access)?.write_and_commit(fill)
 }
 
 impl From<OutputFile> for File {

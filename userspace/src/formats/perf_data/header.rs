@@ -55,6 +55,7 @@ pub struct Attribute {
     period_or_freq: u64,
     flags: u64,
     clock_id: i32,
+    pub stack_bytes: u32,
     pub layout: RecordLayout,
     name: Option<Name>,
     /// Event index before hybrid events are merged; `None` for a dummy (side-band only) event.
@@ -70,6 +71,7 @@ impl Attribute {
             config: u64_at(8),
             period_or_freq: u64_at(16),
             flags: u64_at(40),
+            stack_bytes: u64_at(88) as u32,
             clock_id: (u64_at(88) >> 32) as i32,
             layout: RecordLayout {
                 machine: Machine::default(),

@@ -258,6 +258,8 @@ impl Replay {
             losses: self.losses,
             ..self.header.info.clone()
         };
+        let stack_sizes = self.header.attributes.iter().map(|it| it.stack_bytes);
+        profile.info.setup.stack_bytes = stack_sizes.max().unwrap_or(0);
         profile.info.notes.extend(earlier_notes);
         profile.rebase_times(first);
         if let Some(totals) = self.totals {

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use nix::unistd::{SysconfVar, sysconf};
 use procfs_core::FromRead;
@@ -145,6 +146,15 @@ pub fn innermost_id(tid: u32) -> Option<u32> {
             .and_then(|ids| ids.last().copied())
             .unwrap_or(status.pid) as u32,
     )
+}
+
+/// Returns how long a thread has run, and how long it has waited in run queues.
+pub fn scheduler_times(tid: u32) -> Option<(Duration, Duration)> {
+    let text = fs::read_to_string(format!("/proc/{tid}/schedstat")).ok()?;
+    let mut times = text
+        .split(' ')
+        .map(|it| it.parse().ok().map(Duration::from_nanos));
+    times.next()?.zip(times.next()?)
 }
 
 /// Returns false for a kernel thread, and for a thread that is exiting or gone.

@@ -59,7 +59,7 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
             "total": encode_delta(total_delta, min_change),
         })));
     }
-    let mut notes = Vec::from_iter(diff.notes().iter().map(ToString::to_string));
+    let mut notes = diff.notes();
     let flames = [(sides[0], "before"), (sides[1], "after")].map(|(side, name)| {
         let (boxes, omitted) = encode_flame(diff, runs, side, &mut symbols);
         notes.extend(omitted.map(|it| format!("In the flame graph {name}, {}.", omission(it))));

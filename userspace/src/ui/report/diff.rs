@@ -2,14 +2,17 @@
 
 use std::io::{self, Write};
 
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::Style;
-use super::numbers::{pluralize, with_commas, with_unit};
+use super::numbers::{duration, pluralize, with_commas, with_unit};
 use super::table::Table;
 use crate::analysis::{
-    Basis, CallTree, Change, Comparison, Coverage, Delta, Scale, UNSAMPLED, UnattributedTime, WALL,
+    Basis, CallTree, Change, Comparison, Coverage, Delta, Filter, Run, Scale, Selection, UNSAMPLED,
+    UnattributedTime, WALL,
 };
+use crate::profile::Profile;
 
 /// The number of insignificant changes shown, to indicate the size of the noise.
 const MAX_INSIGNIFICANT: usize = 5;
@@ -26,6 +29,28 @@ pub struct Recording {
     pub coverage: Option<Coverage>,
 }
 
+impl Recording {
+    pub fn new(name: String, profile: &Profile, filter: &Filter) -> Result<Self> {
+        let selection = Selection::new(profile, filter).with_context(|| name.clone())?;
+        let (call_tree, unattributed) = UnattributedTime::of(&selection);
+        Ok(Self {
+            name,
+            call_tree,
+            unattributed,
+            lost: profile.info.losses.samples(),
+            coverage: Coverage::of(&profile.info),
+        })
+    }
+}
+
+pub fn runs_of(recordings: &[Recording]) -> Vec<Run<'_>> {
+    let runs = recordings.iter().map(|it| Run {
+        call_tree: &it.call_tree,
+        unattributed: it.unattributed,
+    });
+    runs.collect()
+}
+
 #[derive(Clone, Copy)]
 pub struct Diff<'a> {
     /// `[before, after]`. Neither is empty.
@@ -35,9 +60,30 @@ pub struct Diff<'a> {
     /// Changes below this percentage of the overall amount are listed as insignificant.
     pub min_change: f64,
     pub max_rows: usize,
+    /// If rates are compared, the microseconds to which every recording is scaled.
+    pub period: Option<u64>,
+    /// The result of `bench`, which replaces the headline.
+    pub verdict: Option<&'a str>,
 }
 
-impl Diff<'_> {
+impl<'a> Diff<'a> {
+    pub fn new(sides: [&'a [Recording]; 2], comparison: &'a Comparison) -> Self {
+        Self {
+            sides,
+            comparison,
+            basis: Basis::Amount,
+            min_change: 1.0,
+            max_rows: 20,
+            period: None,
+            verdict: None,
+        }
+    }
+
+    /// Returns all runs, with the "before" side first.
+    pub fn runs(&self) -> Vec<Run<'a>> {
+        self.sides.map(runs_of).concat()
+    }
+
     /// Returns the name of the compared quantity, such as "CPU time".
     pub fn subject(&self) -> String {
         let measure = &self.sides[0][0].call_tree.measure;
@@ -81,6 +127,9 @@ impl Diff<'_> {
     /// Formats the overall change: `CPU time -47%: 1.22 s → 650 ms (noise ±7%)`.
     pub fn headline(&self) -> String {
         let overall = self.comparison.overall;
+        if let Some(verdict) = self.verdict {
+            return verdict.into();
+        }
         if self.comparison.scale.is_none() {
             return "The two sides count different things, so only their shares are compared."
                 .into();
@@ -88,10 +137,11 @@ impl Diff<'_> {
         let percent = overall.percent(overall.change());
         let decimals = if percent.abs() < 9.95 { 1 } else { 0 };
         format!(
-            "{} {percent:+.decimals$}%: {} → {} ({}noise ±{:.1}%)",
+            "{} {percent:+.decimals$}%: {} → {}{} ({}noise ±{:.1}%)",
             self.subject(),
             self.amount(overall.before),
             self.amount(overall.after),
+            (self.period).map_or(String::new(), |it| format!(" per {}", duration(it))),
             if overall.is_significant(0.0) {
                 ""
             } else {
@@ -102,7 +152,7 @@ impl Diff<'_> {
     }
 
     /// Returns notes on how to interpret the numbers.
-    pub fn notes(&self) -> Vec<&'static str> {
+    pub fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         if self.comparison.scale == Some(Scale::Samples) {
             notes.push("Sample counts reflect time only if both sides were sampled at one rate.");
@@ -122,7 +172,24 @@ impl Diff<'_> {
             [1, 1] => "Noise is sampling error only; repeat runs (--vs) to see run-to-run noise.",
             _ => "Values are means over the runs, and noise includes run-to-run variance.",
         });
-        notes
+        let notes = notes.into_iter().map(String::from);
+        self.rate_note().into_iter().chain(notes).collect()
+    }
+
+    fn rate_note(&self) -> Option<String> {
+        let period = self.period.filter(|_| self.basis == Basis::Amount)? as f64;
+        let scale = self.sides[0][0].unattributed.time_scale?;
+        let [before, after] = [period / scale, period].map(|it| duration(it as u64));
+        let mut note = format!("Rates are compared: the {before} before are scaled to {after}.");
+        if self.sides[0][0].call_tree.measure.period_ns.is_some() {
+            let Delta { before, after, .. } = self.comparison.overall;
+            note += &format!(
+                " CPUs busy: {:.2} → {:.2}.",
+                before / period,
+                after / period
+            );
+        }
+        Some(note)
     }
 
     fn write_heading(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
@@ -139,13 +206,17 @@ impl Diff<'_> {
             writeln!(out, "{}", style.wrap(&line))?;
         }
         for note in self.notes() {
-            writeln!(out, "{}", style.dim(style.wrap(note)))?;
+            writeln!(out, "{}", style.dim(style.wrap(&note)))?;
         }
         writeln!(out)
     }
 
     pub fn write_text(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
         self.write_heading(style, out)?;
+        self.write_changes(style, out)
+    }
+
+    pub fn write_changes(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
         let (comparison, basis) = (self.comparison, self.basis);
         let min_change = comparison.threshold(basis, self.min_change);
         let with_sign = |sign: Option<bool>| -> Vec<&Change> {
@@ -256,8 +327,10 @@ impl Diff<'_> {
         }
     }
 
-    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
-        let comparison = self.comparison;
+    /// The functions are sorted by their change in share, whatever the basis.
+    pub fn json(&self) -> Value {
+        let mut comparison = self.comparison.clone();
+        comparison.sort(Basis::Share);
         let side = |side: &[Recording]| {
             json!({
                 "file": side[0].name,
@@ -290,17 +363,17 @@ impl Diff<'_> {
             time["unit"] = json!(scale);
             time["percent"] = json!(overall.percent(overall.change()));
             time["significant"] = json!(overall.is_significant(0.0));
+            time["per_us"] = json!(self.period);
             time["accounted"] = json!(comparison.is_accounted);
             time
         });
-        let report = json!({
+        json!({
             "before": side(self.sides[0]),
             "after": side(self.sides[1]),
             "time": time,
             "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| delta(&it.self_amount)),
             "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
-        });
-        writeln!(out, "{report:#}")
+        })
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::timeline_tests::{CPU, OFF_CPU, Recording, cpu_only};
 use super::{Style, diff};
-use crate::analysis::{Basis, Comparison, Filter, Run, Selection, UnattributedTime};
+use crate::analysis::{Basis, Comparison, Filter, Selection, UnattributedTime};
 
 fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
     let sides = sides.map(|it| {
@@ -19,25 +19,13 @@ fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
             coverage: None,
         }]
     });
-    let [before, after] = sides.each_ref().map(|[it]| {
-        [Run {
-            call_tree: &it.call_tree,
-            unattributed: it.unattributed,
-        }]
-    });
+    let [before, after] = sides.each_ref().map(|it| diff::runs_of(it));
     let mut comparison = Comparison::of_runs(&before, &after);
     comparison.sort(Basis::Amount);
-    let diff = diff::Diff {
-        sides: [&sides[0], &sides[1]],
-        comparison: &comparison,
-        basis: Basis::Amount,
-        min_change: 1.0,
-        max_rows: 9,
-    };
-    let (mut text, mut json) = (Vec::new(), Vec::new());
+    let diff = diff::Diff::new([&sides[0], &sides[1]], &comparison);
+    let mut text = Vec::new();
     diff.write_text(Style::default(), &mut text).unwrap();
-    diff.write_json(&mut json).unwrap();
-    let json = serde_json::from_slice(&json).unwrap();
+    let json = diff.json();
     (String::from_utf8(text).unwrap(), json)
 }
 

@@ -1,6 +1,7 @@
-//! Renders the text and JSON output of `report`, `diff` and `compare` from finished profiles.
+//! Renders the text and JSON output of `report`, `diff`, `bench` and `compare` from finished profiles.
 
 mod annotate;
+pub mod bench;
 mod call_path;
 mod callers;
 pub mod compare;
