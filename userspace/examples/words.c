@@ -1,5 +1,6 @@
-/* The workload of `make demo`: generates, sorts and counts random words for 3 CPU seconds.
- * It is built with -O2 and no frame pointers, as most programs are. */
+/* The workload of `make demo` and the guide: generates, sorts and counts random words, for 3 CPU
+ * seconds or for as many texts as its argument says. It is built with -O2 and no frame pointers, as
+ * most programs are. -DPALINDROMES adds a feature that makes it slower. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -45,12 +46,33 @@ NOINLINE static int count_distinct(void)
     return distinct;
 }
 
-int main(void)
+#ifdef PALINDROMES
+NOINLINE static int count_palindromes(void)
+{
+    int count = 0;
+    for (int i = 0; i < WORDS; i++) {
+        int length = strlen(text[i]);
+        for (int from = 0; from < length; from++)
+            for (int to = from + 1; to < length; to++) {
+                int left = from, right = to;
+                while (left < right && text[i][left] == text[i][right])
+                    left++, right--;
+                count += left >= right;
+            }
+    }
+    return count;
+}
+#endif
+
+int main(int argc, char **argv)
 {
     int distinct = 0;
-    while (clock() < 3 * CLOCKS_PER_SEC) {
+    for (int i = 0; argc > 1 ? i < atoi(argv[1]) : clock() < 3 * CLOCKS_PER_SEC; i++) {
         write_text();
         distinct = count_distinct();
+#ifdef PALINDROMES
+        count_palindromes();
+#endif
     }
     printf("%d distinct words in the last text\n", distinct);
 }

@@ -19,6 +19,14 @@ use super::waits::{Wait, merged_waits};
 use super::{Filter, Kind, Measure, Selection};
 use crate::profile::{FunctionId, Sample, StackId, ThreadId, Wakeup};
 
+/// The kernel functions that wake a thread in order to kill it, which says nothing about its wait.
+const KILLS: [&str; 4] = [
+    "zap_other_threads",
+    "zap_process",
+    "kill_something_info",
+    "sys_kill",
+];
+
 /// The thread with the largest part of a wait's critical path.
 #[derive(Clone, Debug)]
 pub struct Blame {
@@ -131,15 +139,14 @@ impl<'a> WakerGraph<'a> {
         let mut next = wait.wake;
         while let Some(wake) = next.filter(|it| it.time > wait.start)
             && let Some(thread) = wake.waker
+            && !self.calls(wake.stack, &KILLS)
         {
             let mut only_passes_on = |earlier: &&Wait| {
                 let by_thread = |it: Wakeup| it.waker.is_some() && it.time < wake.time;
                 earlier.wake.is_some_and(by_thread)
                     && *is_passed_on.entry(earlier.stack).or_insert_with(|| {
-                        let call = self.kernel_functions(earlier.stack);
-                        let is_futex =
-                            |id: &FunctionId| profile.functions[*id].name.contains("futex");
-                        call == own_call || call.iter().any(is_futex)
+                        self.calls(earlier.stack, &["futex"])
+                            || self.kernel_functions(earlier.stack) == own_call
                     })
             };
             let earlier = self.waits_in(profile.threads[thread].tid, &(wait.start..wake.time));
@@ -159,6 +166,14 @@ impl<'a> WakerGraph<'a> {
         let first = waits.partition_point(|it| it.end() <= time.start);
         let count = waits[first..].partition_point(|it| it.start < time.end);
         &waits[first..first + count]
+    }
+
+    /// Returns whether the name of any function on a stack, visible or not, has one of `parts`.
+    pub(super) fn calls(&self, stack: StackId, parts: &[&str]) -> bool {
+        let profile = self.selection.profile;
+        let frames = (profile.walk(stack)).flat_map(|it| &profile.locations[it].frames);
+        let mut names = frames.map(|it| &profile.functions[it.function].name);
+        names.any(|name| parts.iter().any(|part| name.contains(part)))
     }
 
     fn kernel_functions(&self, stack: StackId) -> Vec<FunctionId> {

@@ -58,24 +58,33 @@ pub fn idle_threads(selection: &Selection, waits: &[Wait], graph: &WakerGraph) -
     }
     // Without CPU samples, the time between two waits shows that a thread ran.
     let busy = |it: &Activity| (it.last - it.first.unwrap_or(0)).max(it.total) - it.preempted;
-    let (mut idle, mut holders) = (FxHashSet::default(), Vec::new());
-    for (&id, thread) in &threads {
-        let Some(sleep) = thread.longest.filter(|it| it.length >= length / 2) else {
-            continue;
-        };
-        if busy(thread) - sleep.length > (sleep.length / MAX_ACTIVE_ONE_IN).min(MAX_ACTIVE_US) {
-            continue;
-        }
-        // A thread that got a lock in the end had work to do, and so had the lock's holder.
-        let frames = (profile.walk(sleep.stack)).flat_map(|it| &profile.locations[it].frames);
-        let mut names = frames.map(|it| &profile.functions[it.function].name);
-        if sleep.end() < range.end && names.any(|name| LOCKS.iter().any(|it| name.contains(it))) {
-            holders.extend(graph.held_by(sleep).map(|it| tid(it.thread)));
-        } else {
-            idle.insert(id);
+    let is_idle = |thread: &Activity, sleep: &Wait| {
+        sleep.length >= length / 2
+            && busy(thread) - sleep.length <= (sleep.length / MAX_ACTIVE_ONE_IN).min(MAX_ACTIVE_US)
+    };
+    let sleeps = (threads.values()).filter_map(|it| it.longest.filter(|sleep| is_idle(it, sleep)));
+    let (for_locks, others): (Vec<_>, Vec<_>) =
+        sleeps.partition(|it| it.end() < range.end && graph.calls(it.stack, &LOCKS));
+    let mut idle: FxHashSet<u32> = others.iter().map(|it| tid(it.thread)).collect();
+    // A thread that got a lock in the end had work to do, and so had the lock's holder. But in a
+    // pool that shares its queue through a mutex, one thread waits for work and the rest for it.
+    let own_function = |wait: &Wait| {
+        let functions = selection.functions(wait.stack).into_iter();
+        functions
+            .rev()
+            .find(|it| selection.ownership().is_own[it.index()])
+    };
+    let pools = others
+        .iter()
+        .filter(|it| graph.calls(it.stack, &["futex", "cond_wait"]));
+    let pools: FxHashSet<_> = pools.filter_map(|it| own_function(it)).collect();
+    for wait in for_locks {
+        if own_function(wait).is_some_and(|it| pools.contains(&it)) {
+            idle.insert(tid(wait.thread));
+        } else if let Some(holder) = graph.held_by(wait) {
+            idle.remove(&tid(holder.thread));
         }
     }
-    idle.retain(|id| !holders.contains(id));
     let others = threads.iter().filter(|(id, _)| !idle.contains(id));
     let others = others.map(|(_, it)| it.total).sum::<u64>();
     if others < length / MIN_OTHERS_ONE_IN {

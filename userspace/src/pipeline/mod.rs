@@ -148,7 +148,10 @@ impl Pipeline {
             EventData::Sample(_) => {}
             EventData::Map(mapping) => self.tracker.map(pid, tid, mapping, cache),
             EventData::Unmap(range) => self.tracker.unmap(pid, range.clone(), cache),
-            EventData::Comm(name) => self.tracker.set_comm(pid, tid, name.clone()),
+            EventData::Comm(name) => {
+                self.tracker.set_comm(pid, tid, name.clone());
+                self.assembler.rename(tid, name);
+            }
             EventData::Exec(name) => {
                 if let Some(lifetime) = self.tracker.lifetime(pid) {
                     let ended = ProcessLifetime {

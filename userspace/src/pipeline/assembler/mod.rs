@@ -135,7 +135,13 @@ impl Assembler {
                 in_interrupt,
             } => return self.add_wake(time, woken_tid, in_interrupt, &sample),
             Cause::Switch => return self.waits.begin(event.tid, time, sample),
-            Cause::Asleep => return self.waits.set_stack(event.tid, &sample),
+            Cause::Asleep => {
+                // If a cut has ended part of the wait already, the rest counts as another wait.
+                if let Some(wait) = self.waits.sample(event.tid) {
+                    (wait.stack, wait.status, wait.count) = (sample.stack, sample.status, 1);
+                }
+                return;
+            }
             cause => sample = self.with_io(sample, cause, event.tid, thread.process, cache),
         }
         self.profile().samples.push(sample);
@@ -248,6 +254,17 @@ impl Assembler {
     /// Adds Python code objects. Call it before adding the samples that refer to them.
     pub fn add_python_code(&mut self, words: &[u64], now: u64) {
         self.splicer.add_code_objects(words, now);
+    }
+
+    /// Gives a thread's new comm to its wait. A pool's creator may name a thread that is asleep.
+    pub fn rename(&mut self, tid: u32, name: &Name) {
+        if let Some(sample) = self.waits.sample(tid) {
+            let builder = &mut self.stacks.builder;
+            sample.thread = builder.thread(Thread {
+                name: name.clone(),
+                ..builder.profile.threads[sample.thread].clone()
+            });
+        }
     }
 
     pub fn switch_out(&mut self, tid: u32, time: u64, preempted: bool) {

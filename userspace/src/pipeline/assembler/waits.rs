@@ -82,12 +82,9 @@ impl Waits {
         self.in_progress.insert(tid, wait);
     }
 
-    /// Gives the thread's wait the stack of `from`. If a cut has ended part of the wait already,
-    /// the rest counts as another wait.
-    pub fn set_stack(&mut self, tid: u32, from: &Sample) {
-        if let Some(Wait { sample, .. }) = self.in_progress.get_mut(&tid) {
-            (sample.stack, sample.status, sample.count) = (from.stack, from.status, 1);
-        }
+    /// Returns the sample of the thread's wait in progress.
+    pub fn sample(&mut self, tid: u32) -> Option<&mut Sample> {
+        Some(&mut self.in_progress.get_mut(&tid)?.sample)
     }
 
     /// Moves the wait's start from its sample's timestamp to the switch-out, which is a little

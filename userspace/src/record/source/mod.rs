@@ -225,7 +225,7 @@ impl Source {
             locked_bytes += scope.all_cpus.len() * SwitchLog::locked_bytes();
         }
         let sampler = Sampler::open(settings, scope, &self.perf_caps, locked_bytes, info)?;
-        let wakers = Wakers::open(settings, scope).unwrap_or_else(|why| {
+        let wakers = Wakers::open(settings, scope, &self.perf_caps).unwrap_or_else(|why| {
             info.note(format!("Wakers were not recorded; {why}."));
             None
         });

@@ -8,6 +8,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::errno::Errno;
 
+use super::capabilities::PerfCapabilities;
 use super::errors;
 use super::ring_size::RingSize;
 use super::rings::{OpenError, PerfRings, RingConfig, set_sample_fields};
@@ -40,13 +41,21 @@ pub struct Wakers {
 
 impl Wakers {
     /// Opens the counters, not yet enabled, if `off-cpu` is recorded. An error includes the remedy.
-    pub fn open(settings: &Settings, scope: &TargetScope) -> Result<Option<Self>> {
+    pub fn open(
+        settings: &Settings,
+        scope: &TargetScope,
+        perf_caps: &PerfCapabilities,
+    ) -> Result<Option<Self>> {
         let Some(event) = settings.event_index(EventType::OffCpu) else {
             return Ok(None);
         };
         ensure!(
             procfs::is_in_init_pid_ns(),
             "the tracepoint's thread ids are not those of this pid namespace"
+        );
+        ensure!(
+            perf_caps.kernel_access.is_ok(),
+            "to see who held up a thread, record as root"
         );
         let format = tracefs::format("sched", "sched_waking")?;
         let id = procfs::keyed_number(&format, "ID:");
