@@ -5,6 +5,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::profile::name::CANDIDATE_SEPARATOR;
 use crate::profile::{File, FileId, FileKind, Function, Name, Profile};
 use crate::runtimes::python::is_library;
 
@@ -93,8 +94,12 @@ impl Ownership {
         let mut ownership = Self::default();
         for (function, by_source) in profile.functions.iter().zip(by_source) {
             let build = &builds[function.file.index()];
-            // If the program has debug info, a function without any is from a static library.
-            let by_name = || !build.has_own_source && build.is_own_name(&function.name);
+            // If the program has debug info, a function without any is from a static library,
+            // unless ICF merged it with others.
+            let by_name = || {
+                (!build.has_own_source || function.name.contains(CANDIDATE_SEPARATOR))
+                    && (function.name.split(CANDIDATE_SEPARATOR)).any(|it| build.is_own_name(it))
+            };
             let is_own = !build.is_dependency && by_source.unwrap_or_else(by_name);
             ownership.is_own.push(is_own);
             let is_elf = profile.files[function.file].kind.is_elf();
@@ -262,6 +267,8 @@ mod tests {
             -/w/app|std::rt::lang_start|/rustc/0123/library/std/src/rt.rs
             -/w/app|hashbrown::find|/rust/deps/hashbrown-0.15.2/src/raw/mod.rs
             -/w/app|ZSTD_compress
+            +/w/app|alloc::vec::Vec::len or app::Stack::depth
+            -/w/app|core::fmt::u64 or core::fmt::usize
             -/lib/libc.so.6|malloc|./malloc/malloc.c";
         assert_eq!(check(lines), []);
     }

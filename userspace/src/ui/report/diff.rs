@@ -213,29 +213,41 @@ impl<'a> Diff<'a> {
 
     pub fn write_text(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
         self.write_heading(style, out)?;
-        self.write_changes(style, out)
+        self.write_changes(style, out)?;
+        self.write_rest(style, out)
     }
 
+    /// Returns the significant rises (`Some(true)`) or falls, or with `None` all other changes.
+    fn with_sign(&self, sign: Option<bool>) -> Vec<&Change> {
+        let min_change = self.comparison.threshold(self.basis, self.min_change);
+        let fits = |it: &&Change| {
+            it.significant_change(self.basis, min_change)
+                .map(|by| by > 0.0)
+                == sign
+        };
+        self.comparison.changes.iter().filter(fits).collect()
+    }
+
+    fn threshold_text(&self) -> String {
+        match self.basis {
+            Basis::Amount => format!("{}% of the whole", self.min_change),
+            Basis::Share => format!("{} point(s)", self.min_change),
+        }
+    }
+
+    /// Writes the tables of the significant changes.
     pub fn write_changes(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
         let (comparison, basis) = (self.comparison, self.basis);
         let min_change = comparison.threshold(basis, self.min_change);
-        let with_sign = |sign: Option<bool>| -> Vec<&Change> {
-            let fits =
-                |it: &&Change| it.significant_change(basis, min_change).map(|by| by > 0.0) == sign;
-            comparison.changes.iter().filter(fits).collect()
-        };
         let (more, less) = match basis {
             Basis::Amount if comparison.scale == Some(Scale::Events) => ("More", "Fewer"),
             Basis::Amount => ("Slower", "Faster"),
             Basis::Share => ("Hotter", "Colder"),
         };
-        let threshold_text = match basis {
-            Basis::Amount => format!("{}% of the whole", self.min_change),
-            Basis::Share => format!("{} point(s)", self.min_change),
-        };
+        let threshold_text = self.threshold_text();
         let mut tables = [
-            (style.red(more), with_sign(Some(true))),
-            (style.blue(less), with_sign(Some(false))),
+            (style.red(more), self.with_sign(Some(true))),
+            (style.blue(less), self.with_sign(Some(false))),
         ];
         // Print first the table that explains the overall change.
         if basis == Basis::Amount && comparison.overall.change() < 0.0 {
@@ -254,18 +266,28 @@ impl<'a> Diff<'a> {
         }
         for (title, changes) in tables {
             let in_self = |change: &&Change| change.deltas(basis)[0].is_significant(min_change);
-            let (in_self_weight, callers): (Vec<_>, Vec<_>) =
+            let (in_self_weight, mut callers): (Vec<_>, Vec<_>) =
                 changes.into_iter().partition(in_self);
+            // The few rows must not all go to the library or kernel functions around a change.
+            callers.retain(|it| !it.symbol.kind.is_wait());
+            callers.sort_by_key(|it| !it.symbol.is_own);
             self.write_table(&title, &in_self_weight, self.max_rows, style, out)?;
             let title = format!("{title} in their callees");
             self.write_table(&title, &callers, self.max_rows.min(MAX_CALLERS), style, out)?;
         }
+        Ok(())
+    }
+
+    /// Writes the changes that do not count.
+    fn write_rest(&self, style: Style, out: &mut dyn Write) -> io::Result<()> {
+        let (comparison, basis, threshold_text) =
+            (self.comparison, self.basis, self.threshold_text());
         if let (Basis::Amount, Some(change)) = (basis, &comparison.cpu_wait) {
             writeln!(out, "{}", style.dim("Left out"))?;
             self.write_rows(&[change], style, out)?;
         }
         let visible = comparison.threshold(basis, 0.05);
-        let mut noise = with_sign(None);
+        let mut noise = self.with_sign(None);
         noise.retain(|change| change.deltas(basis)[0].change().abs() >= visible);
         let title = style.dim(format!("Within noise, or under {threshold_text}"));
         self.write_table(
