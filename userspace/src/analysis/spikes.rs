@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 const MAX_SPIKES: usize = 5;
-/// A bucket extends a spike if it is this many times the median.
+/// A bucket extends a spike if it is this many times the usual weight, and above its noise.
 const EXTEND_RATIO: f64 = 1.25;
 /// The least ratio of a spike's mean to the median.
 const MIN_RATIO: f64 = 1.5;
-/// The least excess over the median: in standard errors, plus a number of samples.
+/// The least excess over the usual weight: in standard errors, plus a number of samples.
 const MIN_STANDARD_ERRORS: f64 = 5.0;
 const MIN_SAMPLES: f64 = 10.0;
 
@@ -19,7 +19,11 @@ pub fn spikes(buckets: &[Option<f64>], weight_per_sample: f64) -> Vec<Range<usiz
         return Vec::new();
     };
     // If most buckets are empty, only the mean keeps stray samples from joining into a spike.
-    let level = (EXTEND_RATIO * median).max(super::mean(&recorded));
+    let usual = median.max(super::mean(&recorded));
+    let deviation = |buckets: f64| (buckets * usual * weight_per_sample).sqrt();
+    let level = (EXTEND_RATIO * usual)
+        .max(usual + deviation(1.0))
+        .max(weight_per_sample);
     let mut unused = buckets.to_vec();
     let mut found: Vec<(Range<usize>, f64)> = Vec::new();
     for _ in 0..=MAX_SPIKES {
@@ -28,8 +32,8 @@ pub fn spikes(buckets: &[Option<f64>], weight_per_sample: f64) -> Vec<Range<usiz
             .iter_mut()
             .filter_map(Option::take)
             .sum();
-        let expected = level / EXTEND_RATIO * run.len() as f64;
-        let noise = MIN_STANDARD_ERRORS * (expected * weight_per_sample).sqrt();
+        let expected = usual * run.len() as f64;
+        let noise = MIN_STANDARD_ERRORS * deviation(run.len() as f64);
         if sum >= MIN_RATIO * median * run.len() as f64
             && sum - expected > noise + MIN_SAMPLES * weight_per_sample
         {

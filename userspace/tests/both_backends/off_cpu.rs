@@ -42,7 +42,10 @@ fn a_hung_process_shows_each_blocked_stack_without_being_woken() {
     }
 
     let message = stderr(&mut scratch.recorder(&["-p", &app.pid(), "-d", "0.2"]));
-    assert!(message.contains("-e off-cpu"), "{message}");
+    assert!(
+        message.contains("100.0% idle") && message.contains("-e wall"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -86,4 +89,10 @@ fn a_wait_has_its_duration_and_its_wakers_stack() {
     let waker = &site.unwrap()["longest"]["waker"];
     assert!(waker["stack"].to_string().contains("hold_lock"), "{report}");
     assert_eq!(waker["thread"]["pid"], waker["thread"]["tid"]);
+    let held_by = &site.unwrap()["longest"]["held_by"];
+    assert_eq!(held_by["thread"], waker["thread"]);
+    assert!(
+        held_by["stack"].to_string().contains("hold_lock"),
+        "{report}"
+    );
 }

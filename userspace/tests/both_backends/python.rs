@@ -138,7 +138,14 @@ fn a_wait_is_titled_by_the_programs_function_even_if_it_began_before_the_attach(
         wait_until_asleep(&script.process.pid());
         wait_for_idle(&recorder.pid());
         recorder.terminate();
-        let waits = scratch.run(&["report", CAPTURE, "-f", "waits", "--min-percent", "0"]);
+        let waits = scratch.run(&[
+            "report",
+            CAPTURE,
+            "-f",
+            "waits",
+            "--function",
+            "^(hang|nap) ",
+        ]);
         let class = if python.minor >= 11 { "Condition." } else { "" };
         for title in [
             format!(". hang (app.py) → {class}wait (threading.py):"),

@@ -8,7 +8,7 @@ use regex_lite::Regex;
 
 use crate::kernel::load_module;
 use crate::support::recording::{CAPTURE, Running, wait_until};
-use crate::support::{Scratch, failure, succeed};
+use crate::support::{Scratch, failure, stderr, succeed};
 
 pub const BACKENDS: [&str; 2] = ["module", "perf"];
 
@@ -73,7 +73,10 @@ fn a_missing_module_is_loaded_and_each_error_suggests_a_fix() {
     );
     assert!(as_nobody(&["-a"]).contains("kernel.perf_event_paranoid=0"));
     assert!(as_nobody(&["-p1"]).contains("no permission to profile pid 1"));
-    assert!(as_nobody(&["-eoff-cpu", "true"]).contains("kernel.perf_event_paranoid=1"));
+    assert!(as_nobody(&["-ecpu:k", "true"]).contains("kernel.perf_event_paranoid=1"));
+    let mut waits = scratch.command("./tool");
+    let summary = stderr(waits.uid(65534).args(["record", "-ewall", "sleep", "0.1"]));
+    assert!(summary.contains("report -f waits"), "{summary}");
     scratch.shell("rmmod sysprof-module");
     assert!(as_nobody(&["-bmodule", "true"]).contains("the module is not loaded"));
     // Like the device of sysprof 1.x's module, /dev/null supports no ioctls.

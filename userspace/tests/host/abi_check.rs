@@ -1,6 +1,6 @@
 //! Tests `abi-check` and `dump` without the kernel module.
 
-use crate::support::{Scratch, words};
+use crate::support::{Scratch, stdout, words};
 
 #[test]
 fn lists_a_group_with_its_rules() {
@@ -24,7 +24,13 @@ fn a_missing_or_wrong_device_is_reported() {
     scratch.write("plain", "");
     for command in ["abi-check", "dump"] {
         let message = scratch.fail(&[command, "--device", "absent"]);
-        assert!(message.contains("make insert-module"), "{message}");
+        let doctor = stdout(&mut scratch.sh("$0 doctor || true"));
+        let cannot_load = doctor.contains("boot Debian's") || doctor.contains("modules_disabled");
+        assert_eq!(
+            message.contains("make insert-module"),
+            !cannot_load,
+            "{message}"
+        );
         let message = scratch.fail(&[command, "--device", "plain"]);
         assert!(message.contains("not a character device"), "{message}");
     }

@@ -29,6 +29,9 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
     let after = scratch.stacks(&["--since", middle]);
     before.assert_count(";main;spin;$", 50);
     after.assert_count("qsort.*;spin;$", 50);
+    let own = scratch.stacks(&["--since", middle, "--mine"]);
+    own.assert_count(r"^app;main;sort;\w+;spin;$", 50);
+    assert_eq!(own.total(), after.total());
     before.assert_never("qsort");
     after.assert_never(";main;spin;");
     assert_eq!(
@@ -49,6 +52,19 @@ fn report_diff_and_export_take_a_time_range_of_the_directory() {
     let diff = scratch.run_json(&[&ranges[..], &["-f", "json"]].concat());
     assert_eq!(diff["before"]["weight"], before.total());
     assert_eq!(diff["after"]["weight"], after.total());
+    // The sides are scaled to one length, so their rates are compared.
+    let [first, second] = [[&*start, middle], [middle, "now"]].map(|[since, until]| {
+        let report = scratch.run_json(&[
+            "report", AGENT_DIR, "--json", "--since", since, "--until", until,
+        ]);
+        report["duration_us"].as_f64().unwrap()
+    });
+    assert_eq!(diff["time"]["per_us"], second);
+    let scaled = before.total() as f64 * second / first;
+    assert!(
+        (diff["time"]["before"].as_f64().unwrap() / scaled - 1.0).abs() < 0.01,
+        "{diff}"
+    );
     let mut functions = diff["functions"].as_array().unwrap().iter();
     let sort = functions.find(|it| it["name"] == "sort").unwrap();
     assert_eq!(sort["total"]["before"], 0.0);

@@ -215,6 +215,6 @@ fn only_the_actual_cause_of_truncation_is_reported() {
         for (cause_mode, cause) in causes {
             assert_eq!(notes.contains(cause), cause_mode == mode, "{mode}: {notes}");
         }
-        assert!(!notes.contains("build it"), "{mode}: {notes}");
+        assert!(!notes.contains("build it with -f"), "{mode}: {notes}");
     }
 }

@@ -9,6 +9,7 @@ mod both_backends;
 
 mod abi_check;
 mod agent;
+mod bench;
 mod collector; // The library API.
 mod compare;
 mod cpu_time_coverage;
@@ -39,6 +40,7 @@ mod special_output_files;
 mod symbols;
 mod target_environment;
 mod top;
+mod unprivileged_waits;
 mod view;
 
 use programs::{BACKEND, program};

@@ -12,6 +12,7 @@
  *   FAKE_VM         KVM has a mediated PMU; opening cycles without exclude_guest fails if this is
  *                   `running`, and aborts the process if it is `starting`
  *   FAKE_BUILD_IDS  MMAP2 records have PERF_RECORD_MISC_MMAP_BUILD_ID left set by another perf session
+ *   FAKE_NO_KERNEL  the kernel may not be sampled, as for an ordinary user
  *   FAKE_NO_READS   process_vm_readv is denied
  *   FAKE_CPUSET     no thread can be pinned to a CPU
  *   FAKE_OLD_SCHED  as for an ordinary user before Linux 6.12, and a woken holder does not preempt
@@ -139,6 +140,8 @@ long syscall(long call, ...)
     for (int i = 0; i < 6; i++)
         a[i] = va_arg(list, long);
     va_end(list);
+    if (call == SYS_perf_event_open && env_number("FAKE_NO_KERNEL") && !((struct perf_event_attr *)a[0])->exclude_kernel)
+        return errno = EACCES, -1;
     if (call == SYS_perf_event_open)
         return open_counter((void *)a[0], a[1], a[2], a[3], a[4]);
     if (call == SYS_sched_setattr && env_number("FAKE_OLD_SCHED"))

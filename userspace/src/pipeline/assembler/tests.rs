@@ -4,7 +4,7 @@
 use crate::pipeline::Pipeline;
 use crate::pipeline::event::{Batch, Cause, EventData, GUEST_FRAME};
 use crate::pipeline::testing::{map_code, pipeline, sample, weights};
-use crate::profile::{File, FileKind, GUEST, Info, KERNEL};
+use crate::profile::{File, FileKind, GUEST, Info, KERNEL, Name, Sample, UNREAD};
 
 const MICROSECOND: u64 = 1000;
 const PERIOD: u64 = 1000;
@@ -93,4 +93,46 @@ fn excess_cpu_samples_barely_shorten_a_long_wait() {
     thread.run(100_000, 130);
     thread.wait(80_000);
     assert_eq!(thread.profile().1, [5000, 80_000 - PERIOD / 4]);
+}
+
+#[test]
+fn a_wait_gets_its_stack_and_its_threads_name_while_it_lasts() {
+    let (mut pipeline, mut batch) = (pipeline(), Batch::default());
+    map_code(&mut batch, 0, 1);
+    for start in [1000, 11_000] {
+        sample(&mut batch, start, 1, Cause::Switch, &[]);
+        batch.push(start + 5000, 1, 1, EventData::SwitchIn);
+    }
+    sample(&mut batch, 12_000, 1, Cause::Asleep, &[0x20]);
+    batch.push(13_000, 1, 1, EventData::Comm(Name::new("pool-1")));
+    pipeline.feed(&mut batch);
+    let profile = &*pipeline.profile();
+    let describe = |it: &Sample| {
+        let root = &profile.locations[profile.walk(it.stack).last().unwrap()];
+        let is_unread = &*profile.files[root.file].name() == UNREAD;
+        (it.weight, is_unread, &*profile.threads[it.thread].name)
+    };
+    let waits: Vec<_> = profile.samples.iter().map(describe).collect();
+    assert_eq!(waits, [(5, true, "pid 1"), (5, false, "pool-1")]);
+}
+
+#[test]
+fn a_later_cut_records_the_exit_of_a_sampled_process_only() {
+    let (mut pipeline, mut batch) = (pipeline(), Batch::default());
+    map_code(&mut batch, 0, 1);
+    map_code(&mut batch, 0, 2);
+    sample(&mut batch, 1000, 1, Cause::Count(1), &[0x20]);
+    pipeline.feed(&mut batch);
+    pipeline.cut(2000);
+    batch.clear();
+    for pid in [1, 2] {
+        batch.push(5000, pid, pid, EventData::Exit);
+    }
+    pipeline.feed(&mut batch);
+    let ends = pipeline
+        .profile()
+        .processes
+        .iter()
+        .map(|it| (it.pid, it.end));
+    assert_eq!(ends.collect::<Vec<_>>(), [(1, Some(3))]);
 }

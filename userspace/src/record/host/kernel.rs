@@ -117,7 +117,9 @@ pub fn explain_open_error(path: &Path, error: &io::Error) -> Option<String> {
     let path_text = path.display();
     Some(match error.kind() {
         _ if device::is_module_missing(error) => match why_no_module() {
-            Some(why) => format!("the module cannot be loaded here: {why}"),
+            Some(why) => {
+                format!("the module cannot be loaded here: {why}. `sysprof-rs doctor` says more")
+            }
             None => format!(
                 "the module is not loaded: there is no {path_text}. Load it with `make insert-module`"
             ),

@@ -5,20 +5,11 @@ use serde_json::Value;
 
 use super::timeline_tests::{CPU, OFF_CPU, Recording, cpu_only};
 use super::{Style, diff};
-use crate::analysis::{Basis, Comparison, Filter, Selection, UnattributedTime};
+use crate::analysis::{Basis, Comparison, Filter};
 
 fn compared(sides: [Recording; 2], filter: &Filter) -> (String, Value) {
-    let sides = sides.map(|it| {
-        let (call_tree, unattributed) =
-            UnattributedTime::of(&Selection::new(&it.0.profile, filter).unwrap());
-        [diff::Recording {
-            name: "run".into(),
-            call_tree,
-            unattributed,
-            lost: 0,
-            coverage: None,
-        }]
-    });
+    let sides =
+        sides.map(|it| [diff::Recording::new("run".into(), &it.0.profile, filter).unwrap()]);
     let [before, after] = sides.each_ref().map(|it| diff::runs_of(it));
     let mut comparison = Comparison::of_runs(&before, &after);
     comparison.sort(Basis::Amount);
@@ -79,4 +70,30 @@ fn preemption_and_the_blocking_it_causes_are_excluded() {
     sleeper.add(main, OFF_CPU, 0, 1_900_000, nap);
     let (_, json) = compared([run([1000, 10, 1010]), sleeper], &Filter::default());
     assert_eq!(json["time"]["significant"], true);
+}
+
+#[test]
+fn periods_of_different_lengths_are_compared_by_rate() {
+    let period = |seconds: u64, rebuild: u64| {
+        let mut it = Recording::new();
+        let thread = it.thread(10, "server");
+        it.add(thread, CPU, 0, seconds * 300, "main;serve");
+        it.add(thread, CPU, 0, seconds * rebuild, "main;rebuild_index");
+        let usage = &mut it.0.profile.info.usage;
+        usage.sampled_ns = seconds * (300 + rebuild) * 1_000_000;
+        usage.cpu_ns = usage.sampled_ns + seconds * 3_000_000;
+        let mut recording = diff::Recording::new("dir".into(), &it.0.profile, &cpu_only()).unwrap();
+        recording.unattributed.scale(13.0 / seconds as f64);
+        [recording]
+    };
+    let (calm, storm) = (period(75, 0), period(13, 600));
+    let mut comparison = Comparison::of_runs(&diff::runs_of(&calm), &diff::runs_of(&storm));
+    comparison.sort(Basis::Amount);
+    let diff = diff::Diff {
+        period: Some(13_000_000),
+        ..diff::Diff::new([&calm, &storm], &comparison)
+    };
+    let mut text = Vec::new();
+    diff.write_text(Style::plain(80), &mut text).unwrap();
+    assert_snapshot!(String::from_utf8(text).unwrap());
 }

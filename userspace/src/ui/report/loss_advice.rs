@@ -195,7 +195,8 @@ pub fn unsampled_time(info: &Info, coverage: &Coverage) -> Vec<String> {
                 time(coverage.period_ns)
             );
             let all = format!("record {system_wide}");
-            let faster = (info.setup.rate != info.setup.max_rate).then_some("raise -F");
+            let faster = (info.setup.max_rate == 0 || info.setup.rate < info.setup.max_rate)
+                .then_some("raise -F");
             with_remedies(&cause, [module_remedy(info), Some(&all), faster]) + "."
         }
         UnsampledCause::Throttled => "Sampling was paused while the kernel throttled it.".into(),

@@ -1,7 +1,11 @@
 //! Renders the text and JSON output of `report`, `diff`, `bench` and `compare` from finished profiles.
 
+#[cfg(test)]
+mod advice_tests;
 mod annotate;
 pub mod bench;
+#[cfg(test)]
+mod blame_tests;
 mod call_path;
 mod callers;
 pub mod compare;
@@ -18,6 +22,8 @@ pub mod numbers;
 mod quality;
 mod runtime_advice;
 mod sources;
+#[cfg(test)]
+mod stretch_tests;
 mod stretches;
 mod style;
 mod summary;

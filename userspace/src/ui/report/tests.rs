@@ -160,7 +160,7 @@ fn unsampled_cpu_time_is_reported_with_its_cause() {
         (
             |info| info.usage.threads_started = 2500,
             "It started 2,500 threads, and perf samples each only after a whole period (1.0 ms), \
-             so short threads and processes are missed: record with the module or with -a",
+             so short threads and processes are missed: use the module, or record with -a",
         ),
         (
             |info| info.usage.detached_ns = 550 * MS,

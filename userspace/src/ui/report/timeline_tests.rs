@@ -15,7 +15,7 @@ use crate::profile::{
 
 pub const CPU: u8 = 0;
 pub const OFF_CPU: u8 = 1;
-const SECOND: u64 = 1_000_000;
+pub const SECOND: u64 = 1_000_000;
 
 pub struct Recording(pub Builder);
 
@@ -62,7 +62,7 @@ impl Recording {
         self.0.profile.samples.last_mut().unwrap()
     }
 
-    fn wake(&mut self, time: u64, wakee_tid: u32, waker: Option<ThreadId>, frames: &str) {
+    pub fn wake(&mut self, time: u64, wakee_tid: u32, waker: Option<ThreadId>, frames: &str) {
         let stack = add_stack(&mut self.0, "/bin/server", frames);
         self.0.profile.wakeups.push(Wakeup {
             time,
@@ -72,7 +72,7 @@ impl Recording {
         });
     }
 
-    fn text(&self, filter: Filter, options: Options) -> String {
+    pub fn text(&self, filter: Filter, options: Options) -> String {
         let options = Options {
             style: Style::plain(80),
             ..options
@@ -89,7 +89,7 @@ impl Recording {
         bytes
     }
 
-    fn json(&self, filter: Filter, options: Options) -> Value {
+    pub fn json(&self, filter: Filter, options: Options) -> Value {
         let options = Options {
             json: true,
             ..options
@@ -98,8 +98,8 @@ impl Recording {
     }
 }
 
-const SLEEP: &str = "k:do_syscall_64;k:__x64_sys_futex;k:futex_wait;k:schedule;[sleeping]";
-const WAKE: &str = "c:pthread_mutex_unlock;k:__x64_sys_futex;k:futex_wake;k:try_to_wake_up";
+pub const SLEEP: &str = "k:do_syscall_64;k:__x64_sys_futex;k:futex_wait;k:schedule;[sleeping]";
+pub const WAKE: &str = "c:pthread_mutex_unlock;k:__x64_sys_futex;k:futex_wake;k:try_to_wake_up";
 
 /// A worker waits 8,001 times for a lock, once for far longer than usual (a stall). The main
 /// thread's single sleep is stored as two samples (fragments).
@@ -132,7 +132,7 @@ fn server() -> Recording {
     it
 }
 
-fn by(by: GroupBy) -> Options {
+pub fn by(by: GroupBy) -> Options {
     Options {
         by: Some(by),
         ..Options::default()
@@ -162,14 +162,16 @@ fn one_stall_stands_out_with_its_waker() {
 fn fragments_merge_and_wake_ups_match_their_waits() {
     let mut server = server();
     let waits = &server.json(Filter::default(), format(Format::Waits))["waits"];
-    assert_eq!(waits[0]["count"], 1);
-    assert_eq!(waits[0]["total_us"], 3 * SECOND);
-    assert_eq!(waits[0]["longest"]["waker"]["thread"], Value::Null);
-    assert_eq!(waits[1]["longest"]["waker"]["thread"]["name"], "compactor");
+    assert_eq!(waits[0]["longest"]["waker"]["thread"]["name"], "compactor");
+    // The idle main thread comes last.
+    assert_eq!(waits[2]["count"], 1);
+    assert_eq!(waits[2]["total_us"], 3 * SECOND);
+    assert_eq!(waits[2]["longest"]["waker"]["stack"][1], "hrtimer_wakeup");
+    assert_eq!(waits[2]["longest"]["waker"]["thread"], Value::Null);
     // If the stall's wake-up is lost, the stall must not be attributed to the previous waker.
     server.0.profile.wakeups.pop();
     let waits = &server.json(Filter::default(), format(Format::Waits))["waits"];
-    assert_eq!(waits[1]["longest"]["waker"], Value::Null);
+    assert_eq!(waits[0]["longest"]["waker"], Value::Null);
     server.0.profile.wakeups.clear();
     let text = server.text(Filter::default(), format(Format::Waits));
     assert!(text.contains("none was recorded") && !text.contains("Woken by"));
@@ -181,7 +183,7 @@ fn waits_are_clipped_to_the_time_range() {
     let report = server.json(during(1_300_000, 1_350_000), format(Format::Waits));
     assert_eq!(report["weight"], 50_000 + 14_000);
     assert_eq!(report["samples"], 2);
-    let stall = &report["waits"][1]["longest"];
+    let stall = &report["waits"][0]["longest"];
     assert_eq!(stall["start_us"], 1_300_000);
     assert_eq!(stall["duration_us"], 14_000);
     let weight = |filter| {

@@ -59,7 +59,7 @@ pub enum Command {
     Quit,
 }
 
-pub const HELP: [(&str, &str); 21] = [
+pub const HELP: [(&str, &str); 20] = [
     ("↑ ↓ j k", "move; also PgUp, PgDn, Home, End"),
     ("Tab", "next pane: functions, descendants, callers"),
     ("Enter", "go to that function; in the flame graph, zoom"),
@@ -93,8 +93,10 @@ pub const HELP: [(&str, &str); 21] = [
     ("e", "show the next event"),
     ("i", "show this profile's details and quality"),
     ("w", "save, as .sysprof, .html, .svg or any other export"),
-    ("r", "live mode only: start or stop recording"),
-    ("x", "live mode only: discard the samples so far"),
+    (
+        "r x",
+        "live mode only: start or stop (r), discard samples (x)",
+    ),
     ("q", "quit"),
 ];
 

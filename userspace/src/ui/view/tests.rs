@@ -97,6 +97,18 @@ fn a_search_selects_a_function_and_shows_its_callers() {
 }
 
 #[test]
+fn own_functions_and_stretches_of_time_are_a_key_away() {
+    let mut ui = TestUi::new();
+    let own = ui.press("m");
+    assert!(
+        own.contains("Own functions") && !own.contains("copy_to_user"),
+        "{own}"
+    );
+    assert_shows(&ui.press("b"), "copy_to_user");
+    assert_shows(&ui.press("pppp"), "0.05 s  0.10 s");
+}
+
+#[test]
 fn the_flame_graph() {
     assert_snapshot!(TestUi::new().press("f"));
 }
