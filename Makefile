@@ -6,7 +6,7 @@ SHELL_SCRIPTS = $(shell grep -rlE '^\#(!.*(ba| |/)sh$$| shellcheck shell)' scrip
 KMOD_SOURCES = kmod/src/sysprof_main.rs
 
 .PHONY: install install-reader install-module uninstall deb test-kernels test-old-kernels test-arm64 test-stock test-in-tree test-packages test-pythons test-servers test-systemd soak
-.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-more test-faults test-reader-faults test-stress stress fuzz bench clean
+.PHONY: all reader module insert-module demo setup test lint test-host test-guest test-more test-faults test-reader-faults test-stress stress fuzz bench guide clean
 .NOTPARALLEL:
 
 # "reader" is the sysprof-rs command, which reads samples from the kernel module.
@@ -119,6 +119,10 @@ stress: setup
 
 bench: setup
 	scripts/bench $(PARTS)
+
+# Regenerates the output that docs/guide.md and README.md show.
+guide: setup
+	scripts/guide
 
 fuzz:
 	scripts/fuzz

@@ -24,7 +24,7 @@ pub struct Timing {
     pub elapsed: f64,
     pub user: f64,
     pub system: f64,
-    /// Time in a run queue. It is known to add to `elapsed` only if one thread did all the work.
+    /// The part of `elapsed` in which other load kept the command from running, if known.
     pub waiting_for_cpu: Option<f64>,
 }
 

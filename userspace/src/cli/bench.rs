@@ -23,6 +23,7 @@ use crate::analysis::{Basis, Comparison, Filter, MIN_PAIRS, Timing, Trial, Verdi
 use crate::profile::{Name, Profile};
 use crate::record::Collector;
 use crate::record::settings::{DEFAULT_RATE, Settings, Target};
+use crate::record::source::starvation::Starvation;
 use crate::sys::child::Child;
 use crate::sys::output::{Access, Output, write_file};
 use crate::sys::stderr;
@@ -102,13 +103,13 @@ impl<'a> Contender<'a> {
     }
 
     /// Runs the command once. `attach` gets its pid before it starts.
-    fn run(&self, attach: impl FnOnce(u32) -> Result<()>) -> Result<Timing> {
+    fn run<T>(&self, attach: impl FnOnce(u32) -> T) -> Result<(T, Timing)> {
         let null = File::options().read(true).write(true).open("/dev/null")?;
         let mut errors =
             tempfile::tempfile().context("cannot create a temporary file: set TMPDIR")?;
         let streams = [&null, &null, &errors].map(|file| Some(file.as_fd()));
         let child = Child::prepare(&self.words, streams, &[]).context("cannot start a process")?;
-        attach(child.pid())?;
+        let attached = attach(child.pid());
         let failed = || format!("command {} (`{}`) failed", self.label, self.line);
         let (status, timing) = time_run(child, &self.words).with_context(failed)?;
         if !status.success() {
@@ -122,17 +123,15 @@ impl<'a> Contender<'a> {
                 String::from_utf8_lossy(&tail)
             );
         }
-        Ok(timing)
+        Ok((attached, timing))
     }
 
     /// The inner error means that profiling is not possible.
     fn profile(&self, mut settings: Settings) -> Result<Result<Profile>> {
-        let mut collector = Err(Error::msg("the command did not start"));
-        self.run(|pid| {
+        let (collector, _) = self.run(|pid| {
             set_command(&mut settings, pid, &self.words);
-            let mut new = Collector::new(settings);
-            collector = new.start().map(|()| new);
-            Ok(())
+            let mut collector = Collector::new(settings);
+            collector.start().map(|()| collector)
         })?;
         Ok(collector.and_then(|it| Ok(it.finish()?.profile)))
     }
@@ -243,9 +242,24 @@ fn bench(args: &Args) -> Result<Verdict> {
 }
 
 fn time_pairs(args: &Args, sides: &[Contender; 2]) -> Result<Trial> {
-    let run = |side: usize| sides[side].run(|_| Ok(()));
+    // Returns the run's timing, and its time starved of a CPU if that was watched.
+    let run = |side: usize, is_watched: bool| {
+        let (watch, timing) =
+            sides[side].run(|pid| is_watched.then(|| Starvation::watch(pid))?)?;
+        anyhow::Ok((timing, watch.and_then(Starvation::total)))
+    };
     show_progress(1, "warming up");
-    run(0).and_then(|_| run(1))?;
+    let warm_up = [run(0, true)?, run(1, true)?];
+    // The kernel knows one thread's time in run queues. For more, it takes context-switch records.
+    let is_watched = warm_up.iter().any(|(it, _)| it.waiting_for_cpu.is_none())
+        && warm_up.iter().all(|(_, starved)| starved.is_some());
+    let run = |side: usize| {
+        let (mut timing, starved) = run(side, is_watched)?;
+        if is_watched {
+            timing.waiting_for_cpu = starved.map(|it| it.as_secs_f64());
+        }
+        Ok(timing)
+    };
     let mut trial = Trial::default();
     for count in 1..=args.max_runs as usize {
         trial.pairs.push(in_random_order(run)?);

@@ -140,3 +140,28 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
         .filter_map(|cause| cause.downcast_ref::<io::Error>())
         .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_in_the_guide_parses() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/guide.md");
+        let guide = std::fs::read_to_string(path).unwrap();
+        let commands = guide.lines().filter(|line| line.starts_with("$ "));
+        let mut count = 0;
+        for (_, arguments) in commands.filter_map(|line| line.split_once(" sysprof-rs ")) {
+            let arguments = arguments.split([';', '|']).next().unwrap();
+            let words =
+                (arguments.split('\'').enumerate()).flat_map(|(index, part)| match index % 2 {
+                    0 => part.split_whitespace().collect(),
+                    _ => vec![part],
+                });
+            let parsed = Cli::try_parse_from(std::iter::once("sysprof-rs").chain(words));
+            assert_eq!(parsed.err().map(|it| it.to_string()), None, "{arguments}");
+            count += 1;
+        }
+        assert!(count > 10);
+    }
+}

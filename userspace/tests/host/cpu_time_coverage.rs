@@ -204,7 +204,7 @@ fn only_the_actual_cause_of_truncation_is_reported() {
     let causes = [
         ("signal", "sigaltstack"),
         ("sparse", "not resident"),
-        ("huge", "--stack-size"),
+        ("huge", "larger than the stack copy"),
     ];
     let scratch = Scratch::with_app("large_stacks");
     for (mode, _) in causes {

@@ -14,6 +14,7 @@ pub mod perf;
 mod sampler;
 mod side_band;
 mod sleepers;
+pub mod starvation;
 mod target_scope;
 #[cfg(test)]
 mod tests;

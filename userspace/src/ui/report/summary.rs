@@ -107,7 +107,7 @@ pub fn unowned_line(selection: &Selection, call_tree: &CallTree) -> Option<Strin
     let rest = whole - own.iter().map(|(_, weight)| weight).sum::<u64>();
     (rest > whole / MIN_ONE_IN).then(|| {
         let share = percent(rest, whole);
-        format!("{share} has no function of yours on its stack, and counts for its [process].")
+        format!("{share} has no function of yours on its stack: see the rows in [brackets].")
     })
 }
 
