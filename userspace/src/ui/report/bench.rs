@@ -10,6 +10,9 @@ use super::numbers::{duration, pluralize};
 use crate::analysis::{Estimate, Timing, Trial, UNSAMPLED, Verdict};
 use crate::profile::Name;
 
+/// The longest scheduler tick.
+const MIN_KERNEL_SECONDS: f64 = 0.01;
+
 pub struct Bench<'a> {
     pub commands: [Name; 2],
     pub trial: &'a Trial,
@@ -79,11 +82,16 @@ impl Bench<'_> {
             "", "A", "B", "Change"
         );
         writeln!(out, "\n{}", style.bold(heading))?;
-        for (name, means, estimate) in [
+        // The kernel divides CPU time by ticks, so a small part in the kernel is mostly noise.
+        let (cpu, system) = (trial.means(Timing::cpu), trial.means(|it| it.system));
+        let shows_kernel = system[0] + system[1] > MIN_KERNEL_SECONDS.max((cpu[0] + cpu[1]) / 20.0);
+        let rows = [
             ("Elapsed time", trial.mean_elapsed(), Some(trial.elapsed())),
-            ("CPU time", trial.means(Timing::cpu), Some(trial.cpu())),
-            ("  in kernel", trial.means(|it| it.system), None),
-        ] {
+            ("CPU time", cpu, Some(trial.cpu())),
+            ("  in kernel", system, None),
+        ];
+        for (name, means, estimate) in rows.into_iter().filter(|it| it.2.is_some() || shows_kernel)
+        {
             let [a, b] = means.map(seconds);
             let change = match estimate {
                 None => String::new(),
