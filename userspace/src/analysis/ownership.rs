@@ -23,7 +23,7 @@ const SYSTEM_DIRS: &[&str] = &["/lib/", "/lib32/", "/lib64/", "/usr/", "/nix/sto
 #[rustfmt::skip]
 const DEPENDENCY_DIRS: &[&str] = &[
     // Rust
-    "/rustc/", "/rust/deps/", "/rustlib/", "/registry/src/", "/git/checkouts/",
+    "/rustc/", "/rust/deps/", "/toolchains/", "/rustlib/", "/registry/src/", "/git/checkouts/",
     // C and C++
     "/usr/include/", "/usr/local/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/",
     "/sysroot/", "/sysdeps/", "/libstdc++-v3/", "/libgcc/", "/_deps/", "/subprojects/", "/.conan",

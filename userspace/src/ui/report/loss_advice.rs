@@ -36,7 +36,7 @@ pub fn with_remedies<const N: usize>(cause: &str, remedies: [Option<&str>; N]) -
 fn smaller_samples(info: &Info) -> Option<&'static str> {
     match info.setup.stack_bytes {
         0 => None,
-        ..=MIN_STACK_BYTES => Some("shrink the samples with --unwind fp"),
+        1..=MIN_STACK_BYTES => Some("shrink the samples with --unwind fp"),
         _ => Some("shrink the samples with --stack-size or --unwind fp"),
     }
 }
