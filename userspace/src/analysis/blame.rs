@@ -15,17 +15,12 @@ use std::ops::Range;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::waits::{Wait, merged_waits};
+use super::waits::{Task, Wait, calls, merged_waits, task};
 use super::{Filter, Kind, Measure, Selection};
 use crate::profile::{FunctionId, Sample, StackId, ThreadId, Wakeup};
 
-/// The kernel functions that wake a thread in order to kill it, which says nothing about its wait.
-const KILLS: [&str; 4] = [
-    "zap_other_threads",
-    "zap_process",
-    "kill_something_info",
-    "sys_kill",
-];
+/// Go's threads sleep there when they have no goroutine to run, whatever the goroutines wait for.
+pub const GO_SCHEDULER: &str = "runtime.futex";
 
 /// The thread with the largest part of a wait's critical path.
 #[derive(Clone, Debug)]
@@ -41,9 +36,9 @@ pub struct Blame {
 /// Every thread's waits and CPU samples in timestamp order, whatever the filters select.
 pub struct WakerGraph<'a> {
     selection: &'a Selection<'a>,
-    waits: FxHashMap<u32, Vec<Wait>>,
+    waits: FxHashMap<Task<'a>, Vec<Wait>>,
     /// Each sample has the microseconds that it represents.
-    running: FxHashMap<u32, Vec<(&'a Sample, u64)>>,
+    running: FxHashMap<Task<'a>, Vec<(&'a Sample, u64)>>,
 }
 
 /// A part of the critical path. It ends in `wake`.
@@ -64,7 +59,6 @@ impl<'a> WakerGraph<'a> {
         if profile.wakeups.is_empty() {
             return graph;
         }
-        let tid = |thread: ThreadId| profile.threads[thread].tid;
         let filter = Filter {
             event: Some(selection.measure.name.to_string()),
             ..Filter::default()
@@ -73,12 +67,19 @@ impl<'a> WakerGraph<'a> {
             .iter()
             .flat_map(merged_waits)
         {
-            graph.waits.entry(tid(wait.thread)).or_default().push(wait);
+            graph
+                .waits
+                .entry(task(profile, wait.thread))
+                .or_default()
+                .push(wait);
         }
         let wall = Measure::wall(&profile.info);
         for sample in profile.samples.iter().filter(|it| !selection.is_wait(it)) {
             if let Some(time) = wall.as_ref().and_then(|it| it.weigh(sample)) {
-                let samples = graph.running.entry(tid(sample.thread)).or_default();
+                let samples = graph
+                    .running
+                    .entry(task(profile, sample.thread))
+                    .or_default();
                 samples.push((sample, time));
             }
         }
@@ -90,17 +91,20 @@ impl<'a> WakerGraph<'a> {
 
     /// Returns `None` unless a thread ended the wait.
     pub fn held_by(&self, wait: &Wait) -> Option<Blame> {
-        let tid = |it: &Segment| self.selection.profile.threads[it.thread].tid;
-        let by_thread = self.critical_path(wait).into_iter().into_group_map_by(tid);
+        if calls(self.selection.profile, wait.stack, &[GO_SCHEDULER]) {
+            return None;
+        }
+        let task = |it: &Segment| task(self.selection.profile, it.thread);
+        let by_thread = self.critical_path(wait).into_iter().into_group_map_by(task);
         let duration = |segments: &[Segment]| -> u64 {
             let lengths = segments.iter().map(|it| it.time.end - it.time.start);
             lengths.sum()
         };
-        let (tid, segments) = by_thread.iter().max_by_key(|it| (duration(it.1), it.0))?;
+        let (task, segments) = by_thread.iter().max_by_key(|it| (duration(it.1), it.0))?;
         let mut stacks: FxHashMap<StackId, u64> = FxHashMap::default();
         for Segment { time, .. } in segments {
-            for wait in self.waits_in(*tid, time) {
-                let overlap = wait.end().min(time.end) - wait.start.max(time.start);
+            for wait in self.waits_in(*task, time) {
+                let overlap = (wait.end().min(time.end)).saturating_sub(wait.start.max(time.start));
                 // Preemption only delays whatever the thread was doing.
                 let weight = if wait.is_preempted {
                     overlap.min(1)
@@ -109,7 +113,7 @@ impl<'a> WakerGraph<'a> {
                 };
                 *stacks.entry(wait.stack).or_default() += weight;
             }
-            let samples = self.running.get(tid).map_or(&[][..], Vec::as_slice);
+            let samples = self.running.get(task).map_or(&[][..], Vec::as_slice);
             let first = samples.partition_point(|it| it.0.time < time.start);
             for (sample, weight) in samples[first..]
                 .iter()
@@ -139,41 +143,32 @@ impl<'a> WakerGraph<'a> {
         let mut next = wait.wake;
         while let Some(wake) = next.filter(|it| it.time > wait.start)
             && let Some(thread) = wake.waker
-            && !self.calls(wake.stack, &KILLS)
         {
             let mut only_passes_on = |earlier: &&Wait| {
                 let by_thread = |it: Wakeup| it.waker.is_some() && it.time < wake.time;
                 earlier.wake.is_some_and(by_thread)
                     && *is_passed_on.entry(earlier.stack).or_insert_with(|| {
-                        self.calls(earlier.stack, &["futex"])
+                        calls(profile, earlier.stack, &["futex"])
                             || self.kernel_functions(earlier.stack) == own_call
                     })
             };
-            let earlier = self.waits_in(profile.threads[thread].tid, &(wait.start..wake.time));
+            let earlier = self.waits_in(task(profile, thread), &(wait.start..wake.time));
             next = (earlier.iter().rfind(&mut only_passes_on)).and_then(|it| it.wake);
             let start = next.map_or(0, |it| it.time).max(wait.start);
-            segments.push(Segment {
-                thread,
-                time: start..wake.time,
-                wake,
-            });
+            // The time range may end before the wait does.
+            let time = start..wake.time.min(wait.end());
+            if !time.is_empty() {
+                segments.push(Segment { thread, time, wake });
+            }
         }
         segments
     }
 
-    fn waits_in(&self, tid: u32, time: &Range<u64>) -> &[Wait] {
-        let waits = self.waits.get(&tid).map_or(&[][..], Vec::as_slice);
+    fn waits_in(&self, task: Task<'a>, time: &Range<u64>) -> &[Wait] {
+        let waits = self.waits.get(&task).map_or(&[][..], Vec::as_slice);
         let first = waits.partition_point(|it| it.end() <= time.start);
         let count = waits[first..].partition_point(|it| it.start < time.end);
         &waits[first..first + count]
-    }
-
-    /// Returns whether the name of any function on a stack, visible or not, has one of `parts`.
-    pub(super) fn calls(&self, stack: StackId, parts: &[&str]) -> bool {
-        let profile = self.selection.profile;
-        let frames = (profile.walk(stack)).flat_map(|it| &profile.locations[it].frames);
-        let mut names = frames.map(|it| &profile.functions[it.function].name);
-        names.any(|name| parts.iter().any(|part| name.contains(part)))
     }
 
     fn kernel_functions(&self, stack: StackId) -> Vec<FunctionId> {

@@ -1,12 +1,13 @@
 //! Finds the threads that did nothing for the whole time, such as those of a pool without work.
 
+use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::waits::Wait;
+use super::waits::{Task, Wait, calls, task};
 use super::{Selection, WakerGraph};
 use crate::profile::ThreadId;
 
-/// Besides its one long sleep, an idle thread may start up and exit: for up to this part of that
+/// Besides its sleep, an idle thread may start up and exit: for up to this part of that
 /// sleep, and this many microseconds.
 const MAX_ACTIVE_ONE_IN: u64 = 50;
 const MAX_ACTIVE_US: u64 = 50_000;
@@ -22,6 +23,8 @@ const LOCKS: [&str; 7] = [
     "write_contended",
     "lock_slow",
 ];
+/// The same for waiting on a condition with a timeout.
+const TIMED_WAITS: [&str; 3] = ["cond_timedwait", "cond_clockwait", "wait_timeout"];
 
 #[derive(Default)]
 struct Activity<'a> {
@@ -31,17 +34,24 @@ struct Activity<'a> {
     total: u64,
     preempted: u64,
     longest: Option<&'a Wait>,
+    /// The total of the sleeps at the stack of `longest`, and how many of those a thread ended.
+    at_longest: u64,
+    n_woken: usize,
 }
 
-/// Returns the idle threads' tids, or none if there are no other threads, as in a hung process.
-pub fn idle_threads(selection: &Selection, waits: &[Wait], graph: &WakerGraph) -> FxHashSet<u32> {
+/// Returns the idle threads, or none if there are no other threads, as in a hung process.
+pub fn idle_threads<'a>(
+    selection: &Selection<'a>,
+    waits: &[Wait],
+    graph: &WakerGraph,
+) -> FxHashSet<Task<'a>> {
     let profile = selection.profile;
-    let tid = |thread: ThreadId| profile.threads[thread].tid;
+    let task = |thread: ThreadId| task(profile, thread);
     let range = selection.time_range();
     let length = range.end - range.start;
-    let mut threads: FxHashMap<u32, Activity> = FxHashMap::default();
+    let mut threads: FxHashMap<Task, Activity> = FxHashMap::default();
     for (sample, weight) in selection.samples() {
-        let thread = threads.entry(tid(sample.thread)).or_default();
+        let thread = threads.entry(task(sample.thread)).or_default();
         let start = selection.start(sample);
         let end = start.saturating_add(if selection.is_wait(sample) { weight } else { 0 });
         thread.first = Some(thread.first.map_or(start, |it| it.min(start)));
@@ -49,24 +59,40 @@ pub fn idle_threads(selection: &Selection, waits: &[Wait], graph: &WakerGraph) -
         thread.total += weight;
     }
     for wait in waits {
-        let thread = threads.entry(tid(wait.thread)).or_default();
+        let thread = threads.entry(task(wait.thread)).or_default();
         if wait.is_preempted {
             thread.preempted += wait.length;
         } else if thread.longest.is_none_or(|it| it.length < wait.length) {
             thread.longest = Some(wait);
         }
     }
+    for wait in waits {
+        let thread = threads.entry(task(wait.thread)).or_default();
+        if thread.longest.is_some_and(|it| it.stack == wait.stack) {
+            thread.at_longest += wait.length;
+            thread.n_woken += usize::from(wait.wake.is_some_and(|it| it.waker.is_some()));
+        }
+    }
     // Without CPU samples, the time between two waits shows that a thread ran.
     let busy = |it: &Activity| (it.last - it.first.unwrap_or(0)).max(it.total) - it.preempted;
     let is_idle = |thread: &Activity, sleep: &Wait| {
-        sleep.length >= length / 2
-            && busy(thread) - sleep.length <= (sleep.length / MAX_ACTIVE_ONE_IN).min(MAX_ACTIVE_US)
+        // A pool's threads may wake on a timeout, and go back to sleep, until they are told to exit.
+        let times_out = thread.n_woken <= 1
+            && (calls(profile, sleep.stack, &TIMED_WAITS)
+                || !profile.wakeups.is_empty() && calls(profile, sleep.stack, &["futex"]));
+        let asleep = if times_out {
+            thread.at_longest
+        } else {
+            sleep.length
+        };
+        asleep >= length / 2
+            && busy(thread) - asleep <= (asleep / MAX_ACTIVE_ONE_IN).min(MAX_ACTIVE_US)
     };
     let sleeps = (threads.values()).filter_map(|it| it.longest.filter(|sleep| is_idle(it, sleep)));
     let (for_locks, others): (Vec<_>, Vec<_>) =
-        sleeps.partition(|it| it.end() < range.end && graph.calls(it.stack, &LOCKS));
-    let mut idle: FxHashSet<u32> = others.iter().map(|it| tid(it.thread)).collect();
-    // A thread that got a lock in the end had work to do, and so had the lock's holder. But in a
+        sleeps.partition(|it| calls(profile, it.stack, &LOCKS));
+    let mut idle: FxHashSet<Task> = others.iter().map(|it| task(it.thread)).collect();
+    // A thread that waits for a lock has work to do, and so has the lock's holder. But in a
     // pool that shares its queue through a mutex, one thread waits for work and the rest for it.
     let own_function = |wait: &Wait| {
         let functions = selection.functions(wait.stack).into_iter();
@@ -76,14 +102,15 @@ pub fn idle_threads(selection: &Selection, waits: &[Wait], graph: &WakerGraph) -
     };
     let pools = others
         .iter()
-        .filter(|it| graph.calls(it.stack, &["futex", "cond_wait"]));
+        .filter(|it| calls(profile, it.stack, &["futex", "cond_wait"]));
     let pools: FxHashSet<_> = pools.filter_map(|it| own_function(it)).collect();
-    for wait in for_locks {
-        if own_function(wait).is_some_and(|it| pools.contains(&it)) {
-            idle.insert(tid(wait.thread));
-        } else if let Some(holder) = graph.held_by(wait) {
-            idle.remove(&tid(holder.thread));
-        }
+    let (queued, stalled): (Vec<_>, Vec<_>) = (for_locks.into_iter())
+        .partition(|it| own_function(it).is_some_and(|it| pools.contains(&it)));
+    idle.extend(queued.iter().map(|it| task(it.thread)));
+    // Following every waiter of a convoy would take quadratic time, and the first has the same holder.
+    let first = (stalled.into_iter().sorted_by_key(|it| it.end())).unique_by(|it| it.stack);
+    for holder in first.filter_map(|it| graph.held_by(it)) {
+        idle.remove(&task(holder.thread));
     }
     let others = threads.iter().filter(|(id, _)| !idle.contains(id));
     let others = others.map(|(_, it)| it.total).sum::<u64>();

@@ -36,7 +36,7 @@ mod waits;
 
 pub use absence::Absence;
 pub use annotation::{Annotation, Annotator, InstructionCost, physical_functions};
-pub use blame::{Blame, WakerGraph};
+pub use blame::{Blame, GO_SCHEDULER, WakerGraph};
 pub use call_tree::{CallTree, Grouping};
 pub use coverage::{Coverage, UnsampledCause};
 pub use diff::{Basis, Change, Comparison, Scale, UNSAMPLED};

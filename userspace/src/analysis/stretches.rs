@@ -29,6 +29,8 @@ const MAX_BUCKETS: u64 = 1 << 20;
 const MIN_BUCKET_PERIODS: u64 = 16;
 /// Only this many of the longest gaps get their own stretch, and as many process lifetimes.
 const MAX_EDGES: usize = 8;
+/// A spike of more than this many stretches is divided as usual.
+const MAX_SPIKE_STEPS: u64 = 4;
 
 #[derive(Clone, Debug, Default)]
 pub struct Stretch {
@@ -100,15 +102,18 @@ pub fn stretches(selection: &Selection, count: usize, clock: Option<u64>) -> Str
     let coarse = Grid::new(finest.max(length / count.max(1) as u64), clock.unwrap_or(0));
 
     let spikes = find_spikes(selection, fine);
+    let leaves_no_sliver = |time: &u64| time.saturating_add(fine.step) <= range.end;
     let splits_spike = |&time: &u64| {
-        (spikes.iter()).any(|it| it.contains(&time) && it.end - it.start <= coarse.step)
+        (spikes.iter()).any(|it| {
+            it.contains(&time) && it.end - it.start <= coarse.step.saturating_mul(MAX_SPIKE_STEPS)
+        })
     };
     let grid = (coarse.index(range.start)..=coarse.index(range.end)).map(|it| coarse.time(it));
     let gaps = longest(info.gaps.as_deref().unwrap_or_default());
     let edges = (grid.filter(|it| !splits_spike(it)))
         .chain(spikes.iter().flat_map(|it| [it.start, it.end]))
         .chain(gaps.flat_map(|it| [fine.floor(it.start + fine.step - 1), fine.floor(it.end)]));
-    let mut all = between(&range, edges);
+    let mut all = between(&range, edges.filter(leaves_no_sliver));
     add_samples(selection, &mut all);
 
     let lifetimes = Lifetimes::new(selection);
@@ -121,7 +126,10 @@ pub fn stretches(selection: &Selection, count: usize, clock: Option<u64>) -> Str
             stretch.is_spike = spikes.iter().any(|it| it.contains(&stretch.time.start));
             return vec![stretch];
         }
-        let mut parts = between(&stretch.time, edges.iter().copied());
+        let mut parts = between(
+            &stretch.time,
+            edges.iter().copied().filter(leaves_no_sliver),
+        );
         for part in &mut parts {
             // The edges are rounded, so judge a part by its middle.
             let middle = part.time.start.midpoint(part.time.end);

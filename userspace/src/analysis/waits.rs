@@ -18,6 +18,21 @@ const STALL_RATIO: u64 = 20;
 const MIN_STALL_US: u64 = 1000;
 /// With fewer waits than this, a site's median is not meaningful and no stall is reported.
 const MIN_WAITS_FOR_STALL: u64 = 5;
+/// The kernel functions that wake a thread in order to kill it, which says nothing about its wait.
+const KILLS: [&str; 4] = [
+    "zap_other_threads",
+    "zap_process",
+    "kill_something_info",
+    "sys_kill",
+];
+
+/// A thread, whatever its comm: its host and its tid.
+pub type Task<'a> = (&'a str, u32);
+
+pub fn task(profile: &Profile, thread: ThreadId) -> Task<'_> {
+    let thread = &profile.threads[thread];
+    (profile.labels_of(thread).host, thread.tid)
+}
 
 #[derive(Clone, Debug)]
 pub struct Wait {
@@ -72,22 +87,26 @@ impl WaitSite {
     }
 }
 
-/// Returns the sites of `waits` by descending total, except that those of `idle` tids come last.
-pub fn wait_sites(selection: &Selection, waits: Vec<Wait>, idle: &FxHashSet<u32>) -> Vec<WaitSite> {
+/// Returns the sites of `waits` by descending total, except that those of `idle` threads come last.
+pub fn wait_sites(
+    selection: &Selection,
+    waits: Vec<Wait>,
+    idle: &FxHashSet<Task>,
+) -> Vec<WaitSite> {
     let mut paths = PathInterner {
         selection,
         by_stack: FxHashMap::default(),
         by_functions: IndexSet::default(),
     };
-    let tid = |wait: &Wait| selection.profile.threads[wait.thread].tid;
+    let task = |wait: &Wait| task(selection.profile, wait.thread);
     let mut sites: FxHashMap<(Option<usize>, bool), Vec<Wait>> = FxHashMap::default();
     for wait in waits {
         let path = (!wait.is_preempted).then(|| paths.intern(wait.stack));
-        let is_idle = idle.contains(&tid(&wait));
+        let is_idle = !idle.is_empty() && idle.contains(&task(&wait));
         sites.entry((path, is_idle)).or_default().push(wait);
     }
     let site = |((_, is_idle), waits): ((_, bool), Vec<Wait>)| WaitSite {
-        idle_threads: waits.iter().filter(|_| is_idle).map(tid).unique().count(),
+        idle_threads: waits.iter().filter(|_| is_idle).map(task).unique().count(),
         ..summarize(waits, &mut paths)
     };
     let mut sites: Vec<WaitSite> = sites.into_iter().map(site).collect();
@@ -166,21 +185,38 @@ pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
             }
         }
     }
+    let mut is_kill = FxHashMap::default();
     let mut wakes: Vec<&Wakeup> = profile.wakeups.iter().collect();
+    wakes.retain(|it| {
+        !*is_kill
+            .entry(it.stack)
+            .or_insert_with(|| calls(profile, it.stack, &KILLS))
+    });
     wakes.sort_by_key(|wake| (wake.wakee_tid, wake.time));
     let with_wake = |(wait, end): (Wait, u64)| {
-        let tid = profile.threads[wait.thread].tid;
+        let (host, tid) = task(profile, wait.thread);
         // Start and length are rounded separately, so the end may be 1 µs before the wake-up.
         let latest = (tid, end.saturating_add(1));
         let after = wakes.partition_point(|wake| (wake.wakee_tid, wake.time) <= latest);
         let wake = after.checked_sub(1).map(|last| *wakes[last]);
-        let ends_wait = |wake: &Wakeup| wake.wakee_tid == tid && wake.time >= wait.start;
+        let ends_wait = |wake: &Wakeup| {
+            wake.wakee_tid == tid
+                && wake.time >= wait.start
+                && wake.waker.is_none_or(|it| task(profile, it).0 == host)
+        };
         Wait {
             wake: wake.filter(|wake| ends_wait(wake) && !wait.is_preempted),
             ..wait
         }
     };
     waits.into_iter().map(with_wake).collect()
+}
+
+/// Returns whether the name of any function on a stack, visible or not, has one of `parts`.
+pub(super) fn calls(profile: &Profile, stack: StackId, parts: &[&str]) -> bool {
+    let frames = (profile.walk(stack)).flat_map(|it| &profile.locations[it].frames);
+    let mut names = frames.map(|it| &profile.functions[it.function].name);
+    names.any(|name| parts.iter().any(|part| name.contains(part)))
 }
 
 fn is_preempted(profile: &Profile, stack: StackId) -> bool {

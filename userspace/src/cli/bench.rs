@@ -251,12 +251,16 @@ fn time_pairs(args: &Args, sides: &[Contender; 2]) -> Result<Trial> {
     show_progress(1, "warming up");
     let warm_up = [run(0, true)?, run(1, true)?];
     // The kernel knows one thread's time in run queues. For more, it takes context-switch records.
-    let is_watched = warm_up.iter().any(|(it, _)| it.waiting_for_cpu.is_none())
-        && warm_up.iter().all(|(_, starved)| starved.is_some());
+    let is_single = warm_up.iter().all(|(timing, starved)| match starved {
+        Some(starved) => !starved.has_forked,
+        None => timing.waiting_for_cpu.is_some(),
+    });
+    let is_watched = !is_single && warm_up.iter().all(|(_, starved)| starved.is_some());
     let run = |side: usize| {
         let (mut timing, starved) = run(side, is_watched)?;
-        if is_watched {
-            timing.waiting_for_cpu = starved.map(|it| it.as_secs_f64());
+        if !is_single {
+            let starved = starved.and_then(|it| it.time);
+            timing.waiting_for_cpu = starved.map(|it| it.as_secs_f64().min(timing.elapsed));
         }
         Ok(timing)
     };

@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::process::ExitStatus;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -23,6 +25,14 @@ pub fn cpu_seconds(who: UsageWho) -> Result<[f64; 2]> {
 
 /// Releases `child`, which is paused before running `command`.
 pub fn time_run(mut child: Child, command: &[OsString]) -> Result<(ExitStatus, Timing)> {
+    // If SIGCHLD was inherited as ignored, the kernel would reap the child itself.
+    static CATCH_SIGCHLD: Once = Once::new();
+    CATCH_SIGCHLD.call_once(|| {
+        drop(signal_hook::flag::register(
+            libc::SIGCHLD,
+            Arc::<AtomicBool>::default(),
+        ))
+    });
     // The fork's own time is not the command's.
     let forked = procfs::scheduler_times(child.pid());
     let (before, start) = (cpu_seconds(UsageWho::RUSAGE_CHILDREN)?, Instant::now());

@@ -165,7 +165,8 @@ impl Merger {
             }
             let periods = source.period_ns.zip(merged_period);
             let (source, target) = periods.unwrap_or((1, 1));
-            if source != target {
+            // The perf backend offsets its period at random, by up to 2.5%.
+            if source.abs_diff(target) > target / 16 {
                 let note =
                     "The files' rates differ: a sample taken at a lower rate counts as several.";
                 profile.info.note(note);

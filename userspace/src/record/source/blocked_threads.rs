@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::interpreters::{FrameReader, Frames, Interpreters};
 use super::memory_budget;
@@ -33,8 +33,9 @@ pub struct BlockedThreads {
     stack_bytes: usize,
     /// By pid. They may be stale, and are reread if none contains a thread's SP.
     mappings: FxHashMap<u32, Vec<Range<u64>>>,
-    /// The processes that may not be read. The kernel may log each attempt.
-    denied: FxHashSet<u32>,
+    /// By pid, the timestamps of the first and the last denied read. The kernel may log each, so
+    /// the time between attempts doubles.
+    denied: FxHashMap<u32, (u64, u64)>,
     frame_reader: Option<FrameReader>,
 }
 
@@ -83,7 +84,7 @@ impl BlockedThreads {
             kernel_functions: has_kernel_stacks.then(KernelFunctions::read),
             stack_bytes: settings.stack_copy_bytes(DEFAULT_STACK_BYTES) as usize,
             mappings: FxHashMap::default(),
-            denied: FxHashSet::default(),
+            denied: FxHashMap::default(),
             frame_reader: None,
         })
     }
@@ -189,7 +190,8 @@ impl BlockedThreads {
     /// Returns `None` unless the thread is blocked, and `Some(None)` if it has no readable
     /// registers.
     fn user_regs(&mut self, pid: u32, tid: u32, batch: &mut Batch) -> Option<Option<UserRegs>> {
-        if self.denied.contains(&pid) {
+        let time = now();
+        if (self.denied.get(&pid)).is_some_and(|&(first, last)| time - last < last - first) {
             return Some(None);
         }
         match fs::read_to_string(format!("/proc/{tid}/syscall")) {
@@ -198,7 +200,7 @@ impl BlockedThreads {
             Err(error)
                 if error.kind() == io::ErrorKind::PermissionDenied && procfs::has_memory(tid) =>
             {
-                self.denied.insert(pid);
+                self.denied.entry(pid).or_insert((time, time)).1 = time;
                 batch.notes.push(Name::new(
                     "Some blocked threads have no stacks, as reading them requires ptrace \
                      permission: run as root, or see kernel.yama.ptrace_scope.",

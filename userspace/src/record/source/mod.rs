@@ -174,7 +174,9 @@ impl Source {
                 blocked.add_threads(&source.scope, interpreters, batch);
             }
             if info.backend == Backend::Perf && source.perf_caps.kernel_access.is_err() {
-                source.sleepers = Some((Sleepers::new(blocked.event), blocked));
+                let mut sleepers = Sleepers::new(blocked.event);
+                sleepers.observe(&batch.events, &source.scope, &mut Vec::new());
+                source.sleepers = Some((sleepers, blocked));
             }
         }
         if let Some(side_band_error) = side_band_error {
@@ -311,8 +313,9 @@ impl Source {
         if let Some((sleepers, blocked)) = &mut self.sleepers {
             let records = &batch.events[first_record..];
             blocked.observe(records);
-            let waits = sleepers.observe(records, &self.scope, &mut reads);
-            sleepers.prove(until, &mut reads);
+            sleepers.distrust(self.side_band.overflow.take());
+            let mut waits = sleepers.observe(records, &self.scope, &mut reads);
+            waits.extend(sleepers.advance(until, &self.scope, &mut reads));
             let at = first_record;
             first_record += waits.len();
             batch.events.splice(at..at, waits);

@@ -155,6 +155,61 @@ fn one_long_wait_for_a_lock_is_not_idleness_unless_a_pool_shares_its_queue() {
 }
 
 #[test]
+fn a_range_inside_a_stall_keeps_its_waiters_and_its_holder() {
+    let filter = Filter {
+        time: Some(100 * MS..200 * MS),
+        ..Filter::default()
+    };
+    let report = waits(&slow_server(), filter);
+    let blame = &report["waits"][0]["longest"]["held_by"];
+    assert_eq!(blame["thread"]["name"], "holder");
+    assert_eq!(blame["duration_us"], 100 * MS);
+    // The pool, and the worker that has not arrived yet.
+    assert_eq!(report["idle_threads"], 33);
+}
+
+#[test]
+fn a_deadlock_is_not_idleness() {
+    let mut it = slow_server();
+    let stuck = it.thread(40, "teller");
+    it.add(stuck, OFF_CPU, 0, 3 * SECOND, &lock("transfer"));
+    let report = waits(&it, Filter::default());
+    assert_eq!(report["waits"][1]["stack"][0], "transfer");
+}
+
+#[test]
+fn a_thread_that_only_times_out_is_idle_but_one_that_is_woken_is_not() {
+    let mut it = slow_server();
+    let [timed, woken] = [50, 51].map(|tid| it.thread(tid, "poller"));
+    let stack = format!("poll_queue;c:pthread_cond_timedwait;{SLEEP}");
+    for start in (0..30).map(|round| round * 100 * MS) {
+        it.add(timed, OFF_CPU, start, 100 * MS - 20, &stack);
+        it.add(woken, OFF_CPU, start, 100 * MS - 20, &stack);
+        it.wake(start + 99 * MS, 51, Some(timed), WAKE);
+    }
+    assert_eq!(waits(&it, Filter::default())["idle_threads"], 33);
+}
+
+#[test]
+fn gos_scheduler_blames_no_thread() {
+    let mut it = Recording::new();
+    let [parked, poller] = [1, 2].map(|tid| it.thread(tid, "server"));
+    it.add(
+        parked,
+        OFF_CPU,
+        0,
+        SECOND,
+        "runtime.stopm;runtime.futex;[sleeping]",
+    );
+    it.wake(SECOND - 1, 1, Some(poller), "runtime.wakep");
+    let text = it.text(Filter::default(), format(Format::Waits));
+    assert!(
+        text.contains("Go's threads") && !text.contains("Held by"),
+        "{text}"
+    );
+}
+
+#[test]
 fn thread_names_merge_a_pool() {
     let mut it = slow_server();
     for tid in [30, 31] {

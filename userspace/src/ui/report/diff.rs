@@ -270,7 +270,9 @@ impl<'a> Diff<'a> {
                 changes.into_iter().partition(in_self);
             // The few rows must not all go to the library or kernel functions around a change.
             callers.retain(|it| !it.symbol.kind.is_wait());
-            callers.sort_by_key(|it| !it.symbol.is_own);
+            if callers.iter().any(|it| it.symbol.is_own) {
+                callers.retain(|it| it.symbol.is_own);
+            }
             self.write_table(&title, &in_self_weight, self.max_rows, style, out)?;
             let title = format!("{title} in their callees");
             self.write_table(&title, &callers, self.max_rows.min(MAX_CALLERS), style, out)?;

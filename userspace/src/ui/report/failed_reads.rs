@@ -65,7 +65,10 @@ fn explain(cause: ReadFailure, info: &Info) -> String {
         ReadFailure::Starting => (
             "The first samples of each process, and on each CPU, come before frames are read",
             [
-                Some("record for longer, pick processes with -p instead of -a"),
+                Some(match info.is_system_wide() {
+                    true => "record for longer, pick processes with -p instead of -a",
+                    false => "record for longer",
+                }),
                 module,
             ],
         ),

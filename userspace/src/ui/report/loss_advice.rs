@@ -162,11 +162,13 @@ fn why_throttled(info: &Info) -> String {
 
 /// Reports the amount of unsampled CPU time, with its causes and remedies.
 pub fn unsampled_time(info: &Info, coverage: &Coverage) -> Vec<String> {
-    if coverage.causes.is_empty() {
-        return Vec::new();
-    }
     let time = |nanoseconds: u64| duration(nanoseconds / 1000);
     let unsampled_ns = coverage.cpu_ns - coverage.sampled_ns;
+    // Beside the waits of a mostly idle target, a little CPU time does not matter.
+    let is_negligible = has_off_cpu(info) && unsampled_ns / 1000 < info.duration / 50;
+    if coverage.causes.is_empty() || is_negligible {
+        return Vec::new();
+    }
     let amount = format!(
         "{} of the target's {} of CPU time ({}) has no samples.",
         time(unsampled_ns),

@@ -14,7 +14,8 @@ use super::numbers::{duration, percent, pluralize, with_commas};
 use super::table::NumberColumns;
 use super::{Report, call_path, truncated};
 use crate::analysis::{
-    Blame, Kind, Selection, Symbol, WaitSite, WakerGraph, idle_threads, merged_waits, wait_sites,
+    Blame, GO_SCHEDULER, Kind, Selection, Symbol, WaitSite, WakerGraph, idle_threads, merged_waits,
+    wait_sites,
 };
 use crate::profile::{FunctionId, ThreadId, Unit};
 
@@ -24,6 +25,7 @@ const MAX_STALLS: usize = 4;
 const MAX_WAKERS: usize = 3;
 /// The width of the label column (`Stack`, `Longest`) in a site's details.
 const LABEL_COLUMNS: usize = 12;
+const MIN_NAME_COLUMNS: usize = 8;
 
 pub fn ensure_has_waits(selection: &Selection) -> Result<()> {
     let info = &selection.profile.info;
@@ -52,11 +54,11 @@ pub struct ShownSites {
 pub fn sites_to_show(report: &Report, default_limit: usize) -> ShownSites {
     let selection = report.selection;
     let (waits, graph) = (merged_waits(selection), WakerGraph::new(selection));
-    let idle_tids = match report.has_function_filter {
+    let idle_tasks = match report.has_function_filter {
         true => Default::default(),
         false => idle_threads(selection, &waits, &graph),
     };
-    let mut sites = wait_sites(selection, waits, &idle_tids);
+    let mut sites = wait_sites(selection, waits, &idle_tasks);
     let idle = sites.split_off(sites.partition_point(|it| it.idle_threads == 0));
     if report.has_function_filter {
         let is_wanted = |id: &FunctionId| report.functions.iter().any(|it| it.symbol == id.0);
@@ -81,7 +83,7 @@ pub fn sites_to_show(report: &Report, default_limit: usize) -> ShownSites {
         omitted: count - sites.len(),
         sites: sites.into_iter().map(with_blame).collect(),
         idle,
-        idle_threads: idle_tids.len(),
+        idle_threads: idle_tasks.len(),
     }
 }
 
@@ -93,7 +95,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         _ => write_table(report, &shown, out)?,
     }
     for (number, (site, blame)) in (1..).zip(&shown.sites) {
-        write_site(report, number, site, blame.as_ref(), out)?;
+        write_site(report, &shown, number, (site, blame.as_ref()), out)?;
     }
     if shown.idle_threads > 0 {
         writeln!(out, "{}\n", idle_line(report, &shown))?;
@@ -107,8 +109,15 @@ fn idle_line(report: &Report, shown: &ShownSites) -> String {
     let start = format!("{threads} idle for the whole time: ");
     let width = report.options.style.wrap_width(start.width());
     let range = report.selection.time_range();
-    let is_long = |it: &&WaitSite| it.longest.length >= (range.end - range.start) / 2;
-    let part = |it: &WaitSite| format!("{} in {}", it.idle_threads, title(report, it, width / 2));
+    let is_long =
+        |it: &&WaitSite| it.total / it.idle_threads as u64 >= (range.end - range.start) / 4;
+    let part = |it: &WaitSite| {
+        format!(
+            "{} in {}",
+            it.idle_threads,
+            title(report, it, width / 2, false)
+        )
+    };
     let parts = shown.idle.iter().filter(is_long).map(part).join(", ");
     start + &truncated(parts, width)
 }
@@ -132,7 +141,7 @@ fn write_table(report: &Report, shown: &ShownSites, out: &mut dyn Write) -> io::
     let heading = format!("  #{}Wait site", columns.line(&headings));
     writeln!(out, "{}", style.bold(heading))?;
     for (number, (site, cells)) in (1..).zip(sites.iter().zip(&rows)) {
-        let title = title(report, site, style.remaining(columns.width() + 3));
+        let title = distinct_title(report, shown, site, style.remaining(columns.width() + 3));
         let mut line = format!("{number:>3}{}{title}", columns.line(cells));
         if site.has_stall() {
             line = style.red(line);
@@ -146,6 +155,12 @@ fn write_table(report: &Report, shown: &ShownSites, out: &mut dyn Write) -> io::
     if sites.iter().any(|site| site.has_stall()) {
         let note = "! marks a stall: a wait far longer than the median of its wait site.";
         writeln!(out, "     {note}")?;
+    }
+    let is_go = |id: &FunctionId| report.call_tree.symbol(id.0).name.starts_with(GO_SCHEDULER);
+    if sites.iter().any(|site| site.functions.iter().any(is_go)) {
+        let note = "These are the waits of Go's threads. A goroutine's wait for a lock, a channel \
+            or the network is not among them: Go's block and mutex profiles show those.";
+        writeln!(out, "{}", style.wrap(&format!("     {note}")))?;
     }
     // If wakers could not be recorded at all, the recording's notes explain why.
     let has_no_waker = |site: &&WaitSite| !site.preempted && site.longest.wake.is_none();
@@ -163,12 +178,25 @@ fn path<'a>(report: &Report<'a>, functions: &[FunctionId]) -> Vec<&'a Symbol> {
     symbols.filter(|symbol| !symbol.kind.is_wait()).collect()
 }
 
-/// Names a site after its innermost application function, with the caller if it fits.
-fn title(report: &Report, site: &WaitSite, width: usize) -> String {
+fn distinct_title(report: &Report, shown: &ShownSites, site: &WaitSite, width: usize) -> String {
+    let own = |site: &WaitSite| {
+        let mut ids = site.functions.iter().copied().filter(|_| !site.preempted);
+        ids.rfind(|id| report.call_tree.symbol(id.0).is_own)
+    };
+    let alike = shown.sites.iter().filter(|(it, _)| own(it) == own(site));
+    title(report, site, width, alike.count() > 1)
+}
+
+/// Names a site after its innermost own function and, if that fits, its caller. `with_callee`
+/// prefers the function that it calls.
+fn title(report: &Report, site: &WaitSite, width: usize, with_callee: bool) -> String {
     if site.preempted {
         return "[preempted]".into();
     }
     let path = path(report, &site.functions);
+    if path.is_empty() {
+        return "[no matching function]".into();
+    }
     if let Some(title) = runtime_title(&path, width) {
         return title;
     }
@@ -180,7 +208,16 @@ fn title(report: &Report, site: &WaitSite, width: usize) -> String {
     let name = path[innermost].label(width);
     let caller = innermost.checked_sub(1).map(|it| path[it]);
     let caller = caller.filter(|it| it.is_own);
-    let both = caller.map(|caller| format!("{} → {name}", caller.label(width)));
+    let both = match path
+        .get(innermost + 1)
+        .filter(|it| with_callee && it.kind.is_user_space())
+    {
+        Some(callee) => Some(format!(
+            "{name} → {}",
+            callee.label(width.saturating_sub(name.width() + 3).max(MIN_NAME_COLUMNS))
+        )),
+        None => caller.map(|caller| format!("{} → {name}", caller.label(width))),
+    };
     both.filter(|it| it.width() <= width).unwrap_or(name)
 }
 
@@ -214,9 +251,9 @@ fn thread_name(report: &Report, thread: Option<ThreadId>) -> String {
 
 fn write_site(
     report: &Report,
+    shown: &ShownSites,
     number: usize,
-    site: &WaitSite,
-    blame: Option<&Blame>,
+    (site, blame): (&WaitSite, Option<&Blame>),
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let style = report.options.style;
@@ -236,7 +273,7 @@ fn write_site(
         },
         pluralize(site.count, "wait")
     );
-    let title = title(report, site, style.remaining(heading.width() + 4));
+    let title = distinct_title(report, shown, site, style.remaining(heading.width() + 4));
     writeln!(out, "{}{heading}", style.bold(format!("{number}. {title}")))?;
     write_path(out, "Stack", &site.functions)?;
     let longest = &site.longest;

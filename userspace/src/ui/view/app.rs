@@ -246,6 +246,10 @@ impl App {
                     next.copied().unwrap_or(GroupBy::Process),
                 ));
             }
+            (Some(Command::Groups), _) => return self.open(PagerContent::Groups(GroupBy::Process)),
+            (Some(Command::Waits), PagerContent::Groups(_)) => {
+                return self.open(PagerContent::Waits);
+            }
             (Some(Command::Instructions), PagerContent::Lines(symbol)) => {
                 return self.open(PagerContent::Instructions(symbol));
             }

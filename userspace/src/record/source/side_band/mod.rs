@@ -8,6 +8,7 @@ mod remapped_text;
 mod thread_set;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -39,6 +40,8 @@ const SWITCH_RING_BYTES: usize = 2 << 20;
 const SMALL_RING_BYTES: usize = 128 << 10;
 /// An mmap record may hold a path of 4 kB.
 const MIN_RING_BYTES: usize = 8 << 10;
+/// A ring with less free space may fill up before its drain ends.
+const MIN_FREE_BYTES: u64 = 1024;
 /// Polling interval when there is no [`MmapNotifier`].
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Nanoseconds for which a process's `/proc` snapshot stays valid when there are no rings.
@@ -62,6 +65,8 @@ pub struct SideBand {
     last_snapshot: FxHashMap<u32, u64>,
     rescan: Rescan,
     is_out_of_fds: bool,
+    /// The time in which a full ring may have dropped context-switch records, until it is taken.
+    pub overflow: Option<Range<u64>>,
 }
 
 /// The processes and threads that remain to be reread from `/proc` after a CPU hotplug.
@@ -304,6 +309,9 @@ impl SideBand {
         let mut is_busy = false;
         for ring in &mut rings.rings {
             may_have_lost |= ring.ring.is_half_full();
+            // `PERF_RECORD_LOST` comes only with the next record, which may be much later.
+            let is_full = ring.ring.free_bytes() < MIN_FREE_BYTES;
+            let full_since = is_full.then(|| ring.records().last()).flatten();
             ring.ring.drain(|record| {
                 let Some(mut timed) = layout.side_band(record) else {
                     return true;
@@ -330,6 +338,13 @@ impl SideBand {
                 }
                 true
             });
+            if let Some((since, _)) = full_since {
+                let start = self
+                    .overflow
+                    .as_ref()
+                    .map_or(since, |it| it.start.min(since));
+                self.overflow = Some(start..now());
+            }
         }
         if let Some(notifier) = &mut self.notifier {
             notifier.is_busy = is_busy;
