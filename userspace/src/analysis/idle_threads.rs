@@ -34,8 +34,8 @@ struct Activity<'a> {
     total: u64,
     preempted: u64,
     longest: Option<&'a Wait>,
-    /// The total of the sleeps at the stack of `longest`, and how many of those a thread ended.
-    at_longest: u64,
+    /// The total of the sleeps that may have a timeout, and how many of those a thread ended.
+    timed: u64,
     n_woken: usize,
 }
 
@@ -58,33 +58,31 @@ pub fn idle_threads<'a>(
         thread.last = thread.last.max(end);
         thread.total += weight;
     }
+    let mut is_timed = FxHashMap::default();
+    // If wakers were recorded, any futex wait without one has timed out.
+    let futex = (!profile.wakeups.is_empty()).then_some("futex");
+    let timed_waits: Vec<&str> = TIMED_WAITS.into_iter().chain(futex).collect();
     for wait in waits {
         let thread = threads.entry(task(wait.thread)).or_default();
+        let is_timed = is_timed.entry(wait.stack);
+        if !wait.is_preempted
+            && *is_timed.or_insert_with(|| calls(profile, wait.stack, &timed_waits))
+        {
+            thread.timed += wait.length;
+            thread.n_woken += usize::from(wait.wake.is_some_and(|it| it.waker.is_some()));
+        }
         if wait.is_preempted {
             thread.preempted += wait.length;
         } else if thread.longest.is_none_or(|it| it.length < wait.length) {
             thread.longest = Some(wait);
         }
     }
-    for wait in waits {
-        let thread = threads.entry(task(wait.thread)).or_default();
-        if thread.longest.is_some_and(|it| it.stack == wait.stack) {
-            thread.at_longest += wait.length;
-            thread.n_woken += usize::from(wait.wake.is_some_and(|it| it.waker.is_some()));
-        }
-    }
     // Without CPU samples, the time between two waits shows that a thread ran.
     let busy = |it: &Activity| (it.last - it.first.unwrap_or(0)).max(it.total) - it.preempted;
     let is_idle = |thread: &Activity, sleep: &Wait| {
         // A pool's threads may wake on a timeout, and go back to sleep, until they are told to exit.
-        let times_out = thread.n_woken <= 1
-            && (calls(profile, sleep.stack, &TIMED_WAITS)
-                || !profile.wakeups.is_empty() && calls(profile, sleep.stack, &["futex"]));
-        let asleep = if times_out {
-            thread.at_longest
-        } else {
-            sleep.length
-        };
+        let timed_out = if thread.n_woken <= 1 { thread.timed } else { 0 };
+        let asleep = sleep.length.max(timed_out);
         asleep >= length / 2
             && busy(thread) - asleep <= (asleep / MAX_ACTIVE_ONE_IN).min(MAX_ACTIVE_US)
     };

@@ -22,7 +22,8 @@ use crate::sys::perf::{DUMMY_SAMPLE_TYPE, dummy_attr};
 /// Half of it holds 2,700 switches. More would slow the command down noticeably.
 const RING_BYTES: usize = 256 << 10;
 
-/// How long after an exit or `exec` the thread that it wakes may run, and how long before its record.
+/// How long after an exit or `exec` the thread that it wakes may run. A `vfork` parent may also run
+/// before the `exec` is recorded.
 const MAX_WAKE_LATENCY_NS: u64 = 20_000_000;
 const MAX_WAKE_LEAD_NS: u64 = 10_000_000;
 
@@ -86,15 +87,16 @@ impl Starvation {
 
 /// Takes each record's timestamp, tid and data.
 fn starved_ns(pid: u32, records: &[(u64, u32, EventData)]) -> Option<u64> {
-    let handovers = records
-        .iter()
-        .filter(|it| matches!(it.2, EventData::Exit | EventData::Exec(_)));
-    let handovers: Vec<u64> = handovers.map(|it| it.0).collect();
-    let follows_handover = |time: u64| {
-        let first = handovers.partition_point(|it| it + MAX_WAKE_LATENCY_NS < time);
-        handovers
-            .get(first)
-            .is_some_and(|&it| it <= time + MAX_WAKE_LEAD_NS)
+    let follows_handover = |time: u64, sleeper: u32| {
+        let first = records.partition_point(|it| it.0 + MAX_WAKE_LATENCY_NS < time);
+        let mut near = records[first..]
+            .iter()
+            .take_while(|it| it.0 <= time + MAX_WAKE_LEAD_NS);
+        near.any(|&(at, tid, ref data)| match data {
+            EventData::Exit => at <= time,
+            EventData::Exec(_) => tid != sleeper,
+            _ => false,
+        })
     };
     let mut running = FxHashSet::from_iter([pid]);
     let (mut runnable, mut exited) = (FxHashSet::default(), FxHashSet::default());
@@ -125,7 +127,9 @@ fn starved_ns(pid: u32, records: &[(u64, u32, EventData)]) -> Option<u64> {
             EventData::SwitchIn => {
                 runnable.remove(&tid);
                 running.insert(tid);
-                if asleep.remove(&tid).is_some_and(|it| it < starved) && !follows_handover(time) {
+                if asleep.remove(&tid).is_some_and(|it| it < starved)
+                    && !follows_handover(time, tid)
+                {
                     return None;
                 }
             }
@@ -146,15 +150,19 @@ fn starved_ns(pid: u32, records: &[(u64, u32, EventData)]) -> Option<u64> {
 mod tests {
     use super::*;
 
+    const FORK: EventData = EventData::Fork {
+        parent_pid: 1,
+        parent_tid: 1,
+    };
+
+    fn out(preempted: bool) -> EventData {
+        EventData::SwitchOut { preempted, cpu: 0 }
+    }
+
     #[test]
     fn sleep_and_the_commands_own_threads_starve_nothing() {
-        let out = |preempted| EventData::SwitchOut { preempted, cpu: 0 };
-        let fork = EventData::Fork {
-            parent_pid: 1,
-            parent_tid: 1,
-        };
-        let mut records = [
-            (100, 2, fork),
+        let records = [
+            (100, 2, FORK),
             (200, 1, out(false)),
             (203, 2, EventData::SwitchIn), // 3 since the parent blocked
             (300, 1, EventData::SwitchIn),
@@ -166,11 +174,25 @@ mod tests {
             (701, 2, out(true)),
             (800, 1, out(false)),
             (900, 1, EventData::SwitchIn),
+            (901, 1, EventData::Exit),
         ];
         assert_eq!(starved_ns(1, &records), Some(43));
-        // The parent now sleeps on a timer, which starving the child may not have delayed.
-        records[3..].iter_mut().for_each(|it| it.0 += 1_000_000_000);
-        records[4..].iter_mut().for_each(|it| it.0 += 1_000_000_000);
-        assert_eq!(starved_ns(1, &records), None);
+    }
+
+    #[test]
+    fn starving_a_thread_while_another_awaits_a_timer_may_delay_nothing() {
+        const MS: u64 = 1_000_000;
+        let starved = |woken_at| {
+            let records = [
+                (0, 2, FORK),
+                (0, 1, out(false)),
+                (100 * MS, 2, EventData::SwitchIn),
+                (150 * MS, 2, EventData::Exit),
+                (woken_at, 1, EventData::SwitchIn),
+                (woken_at + 1, 1, EventData::Exit),
+            ];
+            starved_ns(1, &records)
+        };
+        assert_eq!([151 * MS, 300 * MS].map(starved), [Some(100 * MS), None]);
     }
 }
