@@ -7,8 +7,8 @@ use super::waits::{Task, Wait, calls, task};
 use super::{Selection, WakerGraph};
 use crate::profile::ThreadId;
 
-/// Besides its sleep, an idle thread may start up and exit: for up to this part of that
-/// sleep, and this many microseconds.
+/// Besides its sleep, an idle thread may start up and exit: for up to this part of that sleep,
+/// and this many microseconds.
 const MAX_ACTIVE_ONE_IN: u64 = 50;
 const MAX_ACTIVE_US: u64 = 50_000;
 /// If all other threads add up to less than this part of the time, the idle ones are all there is.
@@ -105,12 +105,15 @@ pub fn idle_threads<'a>(
     let (queued, stalled): (Vec<_>, Vec<_>) = (for_locks.into_iter())
         .partition(|it| own_function(it).is_some_and(|it| pools.contains(&it)));
     idle.extend(queued.iter().map(|it| task(it.thread)));
-    // Following every waiter of a convoy would take quadratic time, and the first has the same holder.
+    let mut asleep = idle.clone();
+    asleep.extend(stalled.iter().map(|it| task(it.thread)));
+    // Following every waiter of a convoy takes quadratic time, and the first has the same holder.
     let first = (stalled.into_iter().sorted_by_key(|it| it.end())).unique_by(|it| it.stack);
     for holder in first.filter_map(|it| graph.held_by(it)) {
         idle.remove(&task(holder.thread));
+        asleep.remove(&task(holder.thread));
     }
-    let others = threads.iter().filter(|(id, _)| !idle.contains(id));
+    let others = threads.iter().filter(|(id, _)| !asleep.contains(id));
     let others = others.map(|(_, it)| it.total).sum::<u64>();
     if others < length / MIN_OTHERS_ONE_IN {
         idle.clear();

@@ -19,7 +19,9 @@ use super::input::SymbolArgs;
 use super::sampling::{parse_events, set_command};
 use super::signals::remove_temp_when_killed;
 use super::timed_run::time_run;
-use crate::analysis::{Basis, Comparison, Filter, MIN_PAIRS, Timing, Trial, Verdict, WALL};
+use crate::analysis::{
+    Basis, Comparison, Estimate, Filter, MIN_PAIRS, Timing, Trial, Verdict, WALL,
+};
 use crate::profile::{Name, Profile};
 use crate::record::Collector;
 use crate::record::settings::{DEFAULT_RATE, Settings, Target};
@@ -295,7 +297,9 @@ fn profile_pairs(
     let rate = (WANTED_SAMPLES / trial.means(Timing::cpu)[0]) as u32;
     let event = if trial.needs_waits() { WALL } else { "cpu" };
     let events = parse_events(event).map_err(Error::msg)?;
-    let has_changed = trial.elapsed().is_significant() || trial.cpu().is_significant();
+    // A change within the limit is not worth a long search.
+    let is_large = |it: Estimate| it.is_significant() && it.percent.abs() > args.fail_slower;
+    let has_changed = is_large(trial.elapsed()) || is_large(trial.cpu());
     let mut recordings = [Vec::new(), Vec::new()];
     for count in 1..=args.max_runs as usize {
         show_progress(count, &format!("profiling run {count}"));

@@ -163,8 +163,8 @@ mod tests {
     fn sleep_and_the_commands_own_threads_starve_nothing() {
         let records = [
             (100, 2, FORK),
-            (200, 1, out(false)),
-            (203, 2, EventData::SwitchIn), // 3 since the parent blocked
+            (200, 1, out(true)),
+            (203, 2, EventData::SwitchIn), // 3 before the child first runs
             (300, 1, EventData::SwitchIn),
             (400, 2, out(true)),
             (500, 1, out(true)),

@@ -135,6 +135,8 @@ fn a_thread_that_ends_the_process_held_nothing_up() {
 fn a_hung_process_shows_all_its_threads() {
     let mut it = Recording::new();
     add_pool(&mut it, 3 * SECOND);
+    let stuck = it.thread(8, "teller");
+    it.add(stuck, OFF_CPU, 0, 3 * SECOND, &lock("transfer"));
     let wrapper = it.thread(9, "sh");
     it.add(wrapper, CPU, 0, 2, "main");
     let report = waits(&it, Filter::default());
