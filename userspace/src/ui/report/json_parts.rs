@@ -72,7 +72,7 @@ fn group(report: &Report, group: &Group) -> Value {
         "hottest": group.hottest.map(|(function, _)| name(report, function)),
         "pid": group.pid,
         "tid": group.tid,
-    "threads": group.threads,
+        "threads": group.threads,
         "process": group.process_name,
         "parent": process.map(|it| it.parent).filter(|&pid| pid != 0),
         "start_us": process.and_then(|it| it.start),
@@ -176,7 +176,7 @@ fn wait_site(report: &Report, site: &WaitSite, blame: Option<Blame>) -> Value {
     json!({
         "stack": names(&site.functions),
         "preempted": site.preempted,
-    "idle": site.idle_threads > 0,
+        "idle": site.idle_threads > 0,
         "count": site.count,
         "total_us": site.total,
         "median_us": site.median,

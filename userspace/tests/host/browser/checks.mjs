@@ -80,7 +80,8 @@ async function assertCode(name, ...args) {
 }
 
 async function assertWaits(...args) {
-  const { waits } = report("-f", "waits", "--min-percent", "0", ...args);
+  // With `--function`, idle threads share their sites with the others, as they do on the page.
+  const { waits } = report("-f", "waits", "--function", ".", "--min-percent", "0", ...args);
   assert.ok(waits.length > 0);
   sameSet(
     (await browser.rows("waits")).map((row) => row.values),
