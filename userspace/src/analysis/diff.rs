@@ -105,13 +105,15 @@ struct Runs {
 }
 
 impl Comparison {
-    pub fn new(before: &CallTree, after: &CallTree) -> Self {
+    /// Takes a call tree per run.
+    pub fn new<'a>(before: &'a [CallTree], after: &'a [CallTree]) -> Self {
         let unattributed = UnattributedTime::default();
         let run = |call_tree| Run {
             call_tree,
             unattributed,
         };
-        Self::of_runs(&[run(before)], &[run(after)])
+        let [before, after] = [before, after].map(|it| it.iter().map(run).collect::<Vec<_>>());
+        Self::of_runs(&before, &after)
     }
 
     /// Neither side may be empty.
@@ -460,6 +462,8 @@ fn match_nodes(before: &CallTree, after: &CallTree, nodes: &[NodeId]) -> FxHashM
 
 #[cfg(test)]
 mod tests {
+    use std::slice::from_ref;
+
     use super::*;
     use crate::analysis::Grouping;
     use crate::analysis::call_tree::of_folded;
@@ -478,7 +482,9 @@ mod tests {
     }
 
     fn flagged(before: &CallTree, after: &CallTree) -> Vec<String> {
-        let changes = Comparison::new(before, after).changes.into_iter();
+        let changes = Comparison::new(from_ref(before), from_ref(after))
+            .changes
+            .into_iter();
         let significant =
             changes.filter(|change| change.significant_change(Basis::Share, 0.0).is_some());
         significant

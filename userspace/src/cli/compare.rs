@@ -13,7 +13,7 @@ use nix::sys::resource::UsageWho;
 
 use super::sampling::{SamplingArgs, set_command};
 use super::timed_run::{cpu_seconds, time_run};
-use crate::profile::{Builder, Copier, Profile};
+use crate::profile::Profile;
 use crate::record::settings::{Backend, Target};
 use crate::record::{Collector, SinkKind};
 use crate::sys::child::Child;
@@ -123,7 +123,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     for (backend, result) in backends.into_iter().zip(results) {
         match result {
-            Ok(runs) => comparison.backends.push(merge(runs)),
+            Ok(runs) => comparison.backends.push(BackendRuns::new(&runs)?),
             Err(why) => comparison.unavailable.push((backend.to_string(), why)),
         }
     }
@@ -134,18 +134,4 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     out.flush()?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn merge(results: Vec<(Run, Profile)>) -> BackendRuns {
-    let mut builder = Builder::new(results[0].1.info.clone());
-    builder.profile.info.take_stats();
-    for (_, profile) in &results {
-        let stats = profile.info.clone().take_stats();
-        builder.profile.info.add_stats(&stats);
-        builder = Copier::onto(builder, profile).with_all_samples().builder;
-    }
-    BackendRuns {
-        runs: results.iter().map(|(run, _)| *run).collect(),
-        profile: builder.profile,
-    }
 }

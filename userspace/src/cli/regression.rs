@@ -89,6 +89,7 @@ mod tests {
     use super::*;
     use crate::analysis::Filter;
     use crate::formats;
+    use crate::ui::report::diff::runs_of;
 
     /// Builds 1 s of samples, half of which pass the filter, plus unsampled CPU time.
     fn filtered(unsampled_ms: u64) -> Recording {
@@ -107,7 +108,7 @@ mod tests {
     fn a_filtered_check_fails_if_unsampled_time_rises() {
         for (unsampled, passes) in [([0, 1000], false), ([1000, 1010], true), ([1000, 0], true)] {
             let [before, after] = unsampled.map(|it| [filtered(it)]);
-            let comparison = Comparison::new(&before[0].call_tree, &after[0].call_tree);
+            let comparison = Comparison::of_runs(&runs_of(&before), &runs_of(&after));
             let diff = Diff::new([&before, &after], &comparison);
             assert_eq!(
                 check_unsampled_time(&diff, 5.0).is_ok(),

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::Style;
 use super::numbers::{pluralize, with_commas};
 use crate::analysis::{self, CallTree, Comparison, Filter, Grouping, Quality, Selection, Symbol};
-use crate::profile::{Name, Profile};
+use crate::profile::{Builder, Copier, Name, Profile};
 
 /// The number of functions listed, besides any on which the backends disagree.
 const MAX_HOTTEST: usize = 15;
@@ -25,9 +25,31 @@ pub struct Run {
 }
 
 pub struct BackendRuns {
-    pub runs: Vec<Run>,
+    runs: Vec<Run>,
+    /// One per run, so that the variance between runs counts as noise.
+    call_trees: Vec<CallTree>,
     /// The merged samples of all runs.
-    pub profile: Profile,
+    profile: Profile,
+}
+
+impl BackendRuns {
+    pub fn new(results: &[(Run, Profile)]) -> Result<Self> {
+        let mut builder = Builder::new(results[0].1.info.clone());
+        builder.profile.info.take_stats();
+        let mut call_trees = Vec::new();
+        for (_, profile) in results {
+            let stats = profile.info.clone().take_stats();
+            builder.profile.info.add_stats(&stats);
+            builder = Copier::onto(builder, profile).with_all_samples().builder;
+            let selection = Selection::new(profile, &Filter::default())?;
+            call_trees.push(CallTree::new(&selection, Grouping::Name));
+        }
+        Ok(Self {
+            runs: results.iter().map(|(run, _)| *run).collect(),
+            call_trees,
+            profile: builder.profile,
+        })
+    }
 }
 
 pub struct BackendComparison {
@@ -98,8 +120,8 @@ fn mean_and_deviation(values: impl Iterator<Item = f64>) -> MeanAndDeviation {
 }
 
 fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
-    let (mut backends, mut call_trees) = (Vec::new(), Vec::new());
-    for BackendRuns { runs, profile } in &results.backends {
+    let mut backends = Vec::new();
+    for BackendRuns { runs, profile, .. } in &results.backends {
         let selection = Selection::new(profile, &Filter::default())?;
         let quality = Quality::new(&selection);
         let cpu_seconds: f64 = runs.iter().map(|run| run.cpu_seconds).sum();
@@ -119,18 +141,18 @@ fn summarize(results: &BackendComparison) -> Result<Summary<'_>> {
                 .mean,
             notes: &profile.info.notes,
         });
-        call_trees.push(CallTree::new(&selection, Grouping::Name));
     }
-    let mut comparison = Comparison::new(&call_trees[0], &call_trees[call_trees.len() - 1]);
+    let [first, last] = [0, backends.len() - 1].map(|it| &results.backends[it].call_trees);
+    let mut comparison = Comparison::new(first, last);
     comparison.shorten_names();
     let mut functions: Vec<_> = (comparison.changes.iter())
         .filter(|change| change.self_share.before + change.self_share.after > 0.0)
         .map(|change| Function {
             name: change.symbol.full_name(),
             symbol: change.symbol.clone(),
-            self_percent: [change.self_share.before, change.self_share.after][..call_trees.len()]
+            self_percent: [change.self_share.before, change.self_share.after][..backends.len()]
                 .into(),
-            noise_points: (call_trees.len() > 1).then_some(change.self_share.noise),
+            noise_points: (backends.len() > 1).then_some(change.self_share.noise),
             differs: change.self_share.is_significant(MIN_POINTS),
         })
         .collect();
@@ -209,11 +231,11 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
         _ if backends.len() < 2 => {}
         0 => writeln!(
             out,
-            "The backends agree within one percentage point, or within sampling noise."
+            "The backends agree within one percentage point, or within noise."
         )?,
         count => writeln!(
             out,
-            "* The backends differ by more than sampling noise on {}.",
+            "* The backends differ by more than noise on {}.",
             pluralize(count as u64, "function")
         )?,
     }
@@ -227,4 +249,39 @@ pub fn write(results: &BackendComparison, style: Style, out: &mut dyn Write) -> 
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::timeline_tests::{CPU, Recording};
+    use super::*;
+
+    /// Takes the percentage of `parse` in each run of each backend.
+    fn differs(shares: [[u64; 3]; 2]) -> bool {
+        let run = Run {
+            seconds: 1.0,
+            cpu_seconds: 1.0,
+            profiler_cpu_seconds: 0.0,
+        };
+        let record = |percent: u64| {
+            let mut it = Recording::new();
+            let thread = it.thread(10, "app");
+            it.add(thread, CPU, 0, 100 * percent, "main;parse");
+            it.add(thread, CPU, 0, 100 * (100 - percent), "main;paint");
+            (run, it.0.profile)
+        };
+        let results = BackendComparison {
+            baseline: vec![run; 3],
+            backends: (shares.map(|it| BackendRuns::new(&it.map(record)).unwrap())).into(),
+            unavailable: Vec::new(),
+        };
+        let summary = summarize(&results).unwrap();
+        summary.functions.iter().any(|it| it.differs)
+    }
+
+    #[test]
+    fn variance_between_runs_is_not_a_difference_between_backends() {
+        assert!(differs([[40, 40, 40], [45, 45, 45]]));
+        assert!(!differs([[30, 40, 50], [35, 45, 55]]));
+    }
 }
