@@ -135,8 +135,10 @@ impl Comparison {
             for cost in call_tree.functions() {
                 let symbol = call_tree.symbol(cost.symbol);
                 let zeros = || (symbol, vec![0.0; all.len()], vec![0.0; all.len()]);
-                let (_, self_fractions, total_fractions) =
+                let (latest, self_fractions, total_fractions) =
                     functions.entry(key(symbol)).or_insert_with(zeros);
+                // If the sides' binaries have different names, show the later one.
+                *latest = symbol;
                 self_fractions[index] += cost.self_weight as f64 / overall;
                 total_fractions[index] += cost.total as f64 / overall;
             }

@@ -69,11 +69,22 @@ fn mine_agrees_with_the_overview_and_loses_no_time() {
 }
 
 #[test]
+fn an_own_function_on_top_does_not_hide_a_second_that_calls_libraries() {
+    let mut it = Recording::new();
+    let thread = it.thread(1, "server");
+    it.add(thread, CPU, 0, 66, "main;checksum");
+    it.add(thread, CPU, 0, 34, "main;encode;c:sprintf");
+    let text = it.text(cpu_only(), Options::default());
+    assert!(text.contains("34.0%       34  encode"), "{text}");
+}
+
+#[test]
 fn own_functions_on_top_are_not_repeated() {
     let mut it = Recording::new();
     let thread = it.thread(1, "server");
     it.add(thread, CPU, 0, 60, "main;parse");
-    it.add(thread, CPU, 0, 40, "main;c:memcpy");
+    it.add(thread, CPU, 0, 35, "main;paint");
+    it.add(thread, CPU, 0, 5, "main;c:memcpy");
     assert!(!it.text(cpu_only(), Options::default()).contains("--mine"));
 }
 

@@ -97,3 +97,16 @@ fn periods_of_different_lengths_are_compared_by_rate() {
     diff.write_text(Style::plain(80), &mut text).unwrap();
     assert_snapshot!(String::from_utf8(text).unwrap());
 }
+
+#[test]
+fn a_function_of_both_sides_is_shown_in_the_later_binary() {
+    let run = |(binary, samples): (&str, u64)| {
+        let mut it = Recording::new();
+        let thread = it.thread(10, "app");
+        it.add(thread, CPU, 0, samples, "main;validate");
+        (it.0.profile.files.iter_mut()).for_each(|it| it.path = binary.into());
+        it
+    };
+    let (text, _) = compared([("/v1", 1000), ("/v2", 2000)].map(run), &cpu_only());
+    assert!(text.contains("v2") && !text.contains("v1"), "{text}");
+}

@@ -19,6 +19,8 @@ const MIN_FILE_WIDTH: usize = 9;
 /// The most own functions that the overview adds, and their least share.
 const MAX_OWN: usize = 5;
 const MIN_OWN_ONE_IN: u64 = 100;
+/// The overview must show every own function with this share.
+const MAJOR_OWN_ONE_IN: u64 = 10;
 
 /// The widths of a table's right-aligned numeric columns.
 pub struct NumberColumns(Vec<usize>);
@@ -156,7 +158,7 @@ pub fn write_functions(
     table.write(style, out)
 }
 
-/// Writes the user's hottest own functions, unless the first of them leads `hottest` already.
+/// Writes the user's hottest own functions, unless they are on top of `hottest` already.
 pub fn write_own_functions(
     call_tree: &CallTree,
     hottest: &[FunctionCost],
@@ -168,11 +170,13 @@ pub fn write_own_functions(
     own.truncate(MAX_OWN);
     own.retain(|&(_, weight)| weight >= whole / MIN_OWN_ONE_IN);
     // A function is not on top if its library calls are most of its time.
-    let is_on_top = |&(symbol, weight): &(SymbolId, u64)| {
-        (hottest.first()).is_some_and(|it| it.symbol == symbol && it.self_weight >= weight / 2)
+    let is_on_top = |(rank, &(symbol, weight)): (usize, &(SymbolId, u64))| {
+        let rows = if rank == 0 { 1 } else { hottest.len() };
+        let shows = |it: &FunctionCost| it.symbol == symbol && it.self_weight >= weight / 2;
+        hottest.iter().take(rows).any(shows) || rank > 0 && weight < whole / MAJOR_OWN_ONE_IN
     };
     let is_named = |&(symbol, _): &(SymbolId, u64)| call_tree.symbol(symbol).has_symbol;
-    if own.first().is_none_or(|it| is_on_top(it) || !is_named(it)) {
+    if !own.first().is_some_and(is_named) || own.iter().enumerate().all(is_on_top) {
         return Ok(());
     }
     let row = |&(symbol, weight): &(SymbolId, u64)| {

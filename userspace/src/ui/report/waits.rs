@@ -294,7 +294,7 @@ fn write_site(
             .last()
             .map(|id| report.call_tree.symbol(id.0).kind);
         let line = format!(
-            "{} for {} of it, {}in",
+            "{} for {} of it, mostly {}in",
             thread_name(report, Some(blame.thread)),
             duration(blame.duration),
             if leaf == Some(Kind::Sleeping) {
