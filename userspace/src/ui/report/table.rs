@@ -19,7 +19,7 @@ const MIN_FILE_WIDTH: usize = 9;
 /// The most own functions that the overview adds, and their least share.
 const MAX_OWN: usize = 5;
 const MIN_OWN_ONE_IN: u64 = 100;
-/// The overview must show every own function with this share.
+/// The overview must show every own function above this share.
 const MAJOR_OWN_ONE_IN: u64 = 10;
 
 /// The widths of a table's right-aligned numeric columns.
@@ -173,7 +173,7 @@ pub fn write_own_functions(
     let is_on_top = |(rank, &(symbol, weight)): (usize, &(SymbolId, u64))| {
         let rows = if rank == 0 { 1 } else { hottest.len() };
         let shows = |it: &FunctionCost| it.symbol == symbol && it.self_weight >= weight / 2;
-        hottest.iter().take(rows).any(shows) || rank > 0 && weight < whole / MAJOR_OWN_ONE_IN
+        hottest.iter().take(rows).any(shows) || rank > 0 && weight <= whole / MAJOR_OWN_ONE_IN
     };
     let is_named = |&(symbol, _): &(SymbolId, u64)| call_tree.symbol(symbol).has_symbol;
     if !own.first().is_some_and(is_named) || own.iter().enumerate().all(is_on_top) {
