@@ -80,6 +80,17 @@ pub struct Args {
     symbols: SymbolArgs,
 }
 
+impl Args {
+    /// Returns the format of `-o`, which is HTML unless its extension names another.
+    fn format(&self) -> Option<Format> {
+        let path = self.output.as_deref()?;
+        Some(match Format::of_path(path) {
+            Format::Text if path.extension().is_none_or(|it| it != "txt") => Format::Html,
+            format => format,
+        })
+    }
+}
+
 /// One of the two commands.
 struct Contender<'a> {
     label: &'static str,
@@ -226,14 +237,11 @@ fn bench(args: &Args) -> Result<Verdict> {
         true => Ok(writeln!(out, "{:#}", bench.json())?),
         false => Ok(bench.write_text(Style::of(&io::stdout()), out)?),
     });
-    if let Some(((output, path), diff)) = output.zip(args.output.as_deref()).zip(bench.diff) {
-        output.write_and_commit(|out| match Format::of_path(path) {
+    if let Some(((output, format), diff)) = output.zip(args.format()).zip(bench.diff) {
+        output.write_and_commit(|out| match format {
             Format::Json => Ok(writeln!(out, "{:#}", bench.json())?),
-            Format::Svg => sources.write(&diff, Format::Svg, Style::default(), out),
-            _ if path.extension().is_some_and(|it| it == "txt") => {
-                Ok(bench.write_text(Style::default(), out)?)
-            }
-            _ => sources.write(&diff, Format::Html, Style::default(), out),
+            Format::Text => Ok(bench.write_text(Style::default(), out)?),
+            Format::Svg | Format::Html => sources.write(&diff, format, Style::default(), out),
         })?;
     }
     // A closed pipe must not hide the verdict.
@@ -317,7 +325,7 @@ fn profile_pairs(
             };
             let name = sides[side].label.into();
             recordings[side].push(Recording::new(name, &profile, &sources.filter)?);
-            if args.output.is_some() {
+            if args.format().is_some_and(|it| it.draws(side)) {
                 args.export.redact(&mut profile);
                 sources.profiles[side].push(profile);
             }
