@@ -241,6 +241,13 @@ impl Comparison {
         });
     }
 
+    /// Returns the changes by descending absolute change in share, however they are sorted now.
+    pub fn changes_by_share(&self) -> Vec<Change> {
+        let mut copy = self.clone();
+        copy.sort(Basis::Share);
+        copy.changes
+    }
+
     /// Returns the change in total for each box of the flame graph of `drawn`. `runs` are the
     /// compared runs, with the "before" side first.
     pub fn node_deltas(

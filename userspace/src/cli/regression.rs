@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::analysis::{Basis, Change, Comparison, Coverage, Scale};
+use crate::analysis::{Change, Comparison, Coverage, Scale};
 use crate::sys::stderr;
 use crate::ui::report::diff::{Diff, Recording};
 use crate::ui::report::numbers::duration;
@@ -70,9 +70,7 @@ pub fn check_shares(comparison: &Comparison, limit: f64) -> Result<()> {
             .into_iter()
             .find(|(_, delta)| delta.is_significant(limit) && delta.change() > limit)
     };
-    let mut comparison = comparison.clone();
-    comparison.sort(Basis::Share);
-    for change in &comparison.changes {
+    for change in &comparison.changes_by_share() {
         if let Some((what, delta)) = rise(change) {
             bail!(
                 "the {what} share of {} rose by {:.1} points, more than the {limit} allowed",

@@ -353,8 +353,7 @@ impl<'a> Diff<'a> {
 
     /// The functions are sorted by their change in share, whatever the basis.
     pub fn json(&self) -> Value {
-        let mut comparison = self.comparison.clone();
-        comparison.sort(Basis::Share);
+        let comparison = self.comparison;
         let side = |side: &[Recording]| {
             json!({
                 "file": side[0].name,
@@ -396,7 +395,7 @@ impl<'a> Diff<'a> {
             "after": side(self.sides[1]),
             "time": time,
             "waiting_for_cpu": comparison.cpu_wait.as_ref().map(|it| delta(&it.self_amount)),
-            "functions": comparison.changes.iter().map(function).collect::<Vec<_>>(),
+            "functions": comparison.changes_by_share().iter().map(function).collect::<Vec<_>>(),
         })
     }
 }
