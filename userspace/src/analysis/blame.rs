@@ -15,12 +15,9 @@ use std::ops::Range;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::waits::{Task, Wait, calls, merged_waits, task};
-use super::{Filter, Kind, Measure, Selection};
-use crate::profile::{FunctionId, Sample, StackId, ThreadId, Wakeup};
-
-/// Go's threads sleep there when they have no goroutine to run, whatever the goroutines wait for.
-pub const GO_SCHEDULER: &str = "runtime.futex";
+use super::waits::{Task, Wait, merged_waits, task};
+use super::{Filter, Measure, Selection, WaitCalls};
+use crate::profile::{FunctionId, Profile, Sample, StackId, ThreadId, Wakeup};
 
 /// The thread with the largest part of a wait's critical path.
 #[derive(Clone, Debug)]
@@ -91,9 +88,6 @@ impl<'a> WakerGraph<'a> {
 
     /// Returns `None` unless a thread ended the wait.
     pub fn held_by(&self, wait: &Wait) -> Option<Blame> {
-        if calls(self.selection.profile, wait.stack, &[GO_SCHEDULER]) {
-            return None;
-        }
         let task = |it: &Segment| task(self.selection.profile, it.thread);
         let by_thread = self.critical_path(wait).into_iter().into_group_map_by(task);
         let duration = |segments: &[Segment]| -> u64 {
@@ -130,27 +124,26 @@ impl<'a> WakerGraph<'a> {
         Some(Blame {
             thread: segments[0].thread,
             duration: duration(segments),
-            functions: majority_path(paths.collect()),
+            functions: majority_path(self.selection.profile, paths.collect()),
         })
     }
 
     /// Returns the segments latest first.
     fn critical_path(&self, wait: &Wait) -> Vec<Segment> {
         let profile = self.selection.profile;
-        let own_call = self.kernel_functions(wait.stack);
-        let mut is_passed_on = FxHashMap::default();
+        let mut calls = WaitCalls::new(profile);
+        let own_call = calls.of(wait.stack);
         let mut segments = Vec::new();
-        let mut next = wait.wake;
+        let mut next = wait.wake.filter(|_| !own_call.is_go_scheduler);
         while let Some(wake) = next.filter(|it| it.time > wait.start)
             && let Some(thread) = wake.waker
         {
             let mut only_passes_on = |earlier: &&Wait| {
                 let by_thread = |it: Wakeup| it.waker.is_some() && it.time < wake.time;
-                earlier.wake.is_some_and(by_thread)
-                    && *is_passed_on.entry(earlier.stack).or_insert_with(|| {
-                        calls(profile, earlier.stack, &["futex"])
-                            || self.kernel_functions(earlier.stack) == own_call
-                    })
+                earlier.wake.is_some_and(by_thread) && {
+                    let call = calls.of(earlier.stack);
+                    call.is_futex || call.kernel_path == own_call.kernel_path
+                }
             };
             let earlier = self.waits_in(task(profile, thread), &(wait.start..wake.time));
             next = (earlier.iter().rfind(&mut only_passes_on)).and_then(|it| it.wake);
@@ -170,24 +163,17 @@ impl<'a> WakerGraph<'a> {
         let count = waits[first..].partition_point(|it| it.start < time.end);
         &waits[first..first + count]
     }
-
-    fn kernel_functions(&self, stack: StackId) -> Vec<FunctionId> {
-        let profile = self.selection.profile;
-        let frames = (profile.walk(stack)).flat_map(|it| &profile.locations[it].frames);
-        let is_kernel =
-            |id: &FunctionId| Kind::of(profile, &profile.functions[*id]) == Kind::Kernel;
-        frames.map(|it| it.function).filter(is_kernel).collect()
-    }
 }
 
 /// Returns the longest call path that has at least half of the weight, or else the heaviest root.
-fn majority_path(mut paths: Vec<(Vec<FunctionId>, u64)>) -> Vec<FunctionId> {
+fn majority_path(profile: &Profile, mut paths: Vec<(Vec<FunctionId>, u64)>) -> Vec<FunctionId> {
     let total: u128 = paths.iter().map(|it| u128::from(it.1)).sum();
     let mut path = Vec::new();
     loop {
         let callees = (paths.iter()).filter_map(|it| Some((*it.0.get(path.len())?, it.1.into())));
         let callees = callees.into_grouping_map().sum().into_iter();
-        match callees.max_by_key(|&(id, weight): &(_, u128)| (weight, Reverse(id))) {
+        let name = |id: FunctionId| (&profile.functions[id].name, id);
+        match callees.max_by_key(|&(id, weight): &(_, u128)| (weight, Reverse(name(id)))) {
             Some((callee, weight)) if 2 * weight >= total || path.is_empty() => {
                 paths.retain(|it| it.0.get(path.len()) == Some(&callee));
                 path.push(callee);

@@ -272,7 +272,20 @@ impl Comparison {
                 Basis::Share => self.runs.share(&fractions, Z),
             }
         };
-        boxes.iter().map(|&node| (node, delta(node))).collect()
+        // A box that is a function's whole total, or the profile's, gets the same verdict as that.
+        let totals = (self.changes.iter()).map(|it| (key(&it.symbol), it.deltas(basis)[1]));
+        let totals = FxHashMap::from_iter(totals);
+        let mut whole = delta(ROOT);
+        if basis == Basis::Amount {
+            whole.noise = whole.noise.max(self.overall.noise);
+        }
+        let consistent = |node: NodeId| {
+            let (own, total) = (delta(node), totals.get(&key(drawn.symbol_at(node))));
+            let total = total.unwrap_or(&whole);
+            let is_same = (total.before, total.after) == (own.before, own.after);
+            (node, if is_same { *total } else { own })
+        };
+        boxes.iter().copied().map(consistent).collect()
     }
 
     /// Returns whether significant changes in self weight make up most of the overall change.

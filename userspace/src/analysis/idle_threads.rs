@@ -3,8 +3,8 @@
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::waits::{Task, Wait, calls, task};
-use super::{Selection, WakerGraph};
+use super::waits::{Task, Wait, task};
+use super::{Selection, WaitCalls, WakerGraph};
 use crate::profile::ThreadId;
 
 /// Besides its sleep, an idle thread may start up and exit: for up to this part of that sleep,
@@ -13,18 +13,6 @@ const MAX_ACTIVE_ONE_IN: u64 = 50;
 const MAX_ACTIVE_US: u64 = 50_000;
 /// If all other threads add up to less than this part of the time, the idle ones are all there is.
 const MIN_OTHERS_ONE_IN: u64 = 20;
-/// Parts of the names of the functions in which glibc, musl and Rust wait for a lock.
-const LOCKS: [&str; 7] = [
-    "mutex_lock",
-    "mutex_timedlock",
-    "pthread_rwlock",
-    "lock_contended",
-    "read_contended",
-    "write_contended",
-    "lock_slow",
-];
-/// The same for waiting on a condition with a timeout.
-const TIMED_WAITS: [&str; 3] = ["cond_timedwait", "cond_clockwait", "wait_timeout"];
 
 #[derive(Default)]
 struct Activity<'a> {
@@ -58,16 +46,10 @@ pub fn idle_threads<'a>(
         thread.last = thread.last.max(end);
         thread.total += weight;
     }
-    let mut is_timed = FxHashMap::default();
-    // If wakers were recorded, any futex wait without one has timed out.
-    let futex = (!profile.wakeups.is_empty()).then_some("futex");
-    let timed_waits: Vec<&str> = TIMED_WAITS.into_iter().chain(futex).collect();
+    let mut calls = WaitCalls::new(profile);
     for wait in waits {
         let thread = threads.entry(task(wait.thread)).or_default();
-        let is_timed = is_timed.entry(wait.stack);
-        if !wait.is_preempted
-            && *is_timed.or_insert_with(|| calls(profile, wait.stack, &timed_waits))
-        {
+        if !wait.is_preempted && calls.of(wait.stack).is_timed {
             thread.timed += wait.length;
             thread.n_woken += usize::from(wait.wake.is_some_and(|it| it.waker.is_some()));
         }
@@ -87,8 +69,7 @@ pub fn idle_threads<'a>(
             && busy(thread) - asleep <= (asleep / MAX_ACTIVE_ONE_IN).min(MAX_ACTIVE_US)
     };
     let sleeps = (threads.values()).filter_map(|it| it.longest.filter(|sleep| is_idle(it, sleep)));
-    let (for_locks, others): (Vec<_>, Vec<_>) =
-        sleeps.partition(|it| calls(profile, it.stack, &LOCKS));
+    let (for_locks, others): (Vec<_>, Vec<_>) = sleeps.partition(|it| calls.of(it.stack).is_lock);
     let mut idle: FxHashSet<Task> = others.iter().map(|it| task(it.thread)).collect();
     // A thread that waits for a lock has work to do, and so has the lock's holder. But in a
     // pool that shares its queue through a mutex, one thread waits for work and the rest for it.
@@ -98,9 +79,7 @@ pub fn idle_threads<'a>(
             .rev()
             .find(|it| selection.ownership().is_own[it.index()])
     };
-    let pools = others
-        .iter()
-        .filter(|it| calls(profile, it.stack, &["futex", "cond_wait"]));
+    let pools = others.iter().filter(|it| calls.of(it.stack).is_condition);
     let pools: FxHashSet<_> = pools.filter_map(|it| own_function(it)).collect();
     let (queued, stalled): (Vec<_>, Vec<_>) = (for_locks.into_iter())
         .partition(|it| own_function(it).is_some_and(|it| pools.contains(&it)));
@@ -108,7 +87,10 @@ pub fn idle_threads<'a>(
     let mut asleep = idle.clone();
     asleep.extend(stalled.iter().map(|it| task(it.thread)));
     // Following every waiter of a convoy takes quadratic time, and the first has the same holder.
-    let first = (stalled.into_iter().sorted_by_key(|it| it.end())).unique_by(|it| it.stack);
+    let first = (stalled
+        .into_iter()
+        .sorted_by_key(|it| (it.end(), it.thread)))
+    .unique_by(|it| it.stack);
     for holder in first.filter_map(|it| graph.held_by(it)) {
         idle.remove(&task(holder.thread));
         asleep.remove(&task(holder.thread));

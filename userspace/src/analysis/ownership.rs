@@ -117,7 +117,7 @@ impl Ownership {
 
 /// Returns each function's source path. A macro or an `#include` can put some of its lines in
 /// another file, so this takes the majority, by Boyer and Moore's vote.
-fn source_paths(profile: &Profile) -> Vec<Option<&str>> {
+pub fn source_paths(profile: &Profile) -> Vec<Option<&str>> {
     let mut votes: Vec<Option<(&Name, usize)>> = vec![None; profile.functions.len()];
     for frame in profile.locations.iter().flat_map(|it| &it.frames) {
         let Some((path, _)) = &frame.source else {

@@ -76,9 +76,12 @@ impl<'a> Selection<'a> {
             "this profile has no timestamps, so a time range cannot be selected"
         );
         let mut hidden = matching(profile, &filter.hide);
-        if filter.cpu_mode == Some(CpuMode::User) {
-            for (hidden, function) in hidden.iter_mut().zip(&profile.functions) {
-                *hidden |= Kind::of(profile, function) == Kind::Kernel;
+        for (hidden, function) in hidden.iter_mut().zip(&profile.functions) {
+            match Kind::of(profile, function) {
+                // Without its pseudo-frame, a wait would look like CPU time in the scheduler.
+                Kind::Sleeping | Kind::Preempted => *hidden = false,
+                Kind::Kernel => *hidden |= filter.cpu_mode == Some(CpuMode::User),
+                _ => {}
             }
         }
         if !filter.show_interpreter {
@@ -134,6 +137,12 @@ impl<'a> Selection<'a> {
             ..self.filter.clone()
         };
         Self::new(self.profile, &filter)
+    }
+
+    pub(super) fn without_time_range(&self) -> Self {
+        let mut all = self.clone();
+        all.filter.time = None;
+        all
     }
 
     pub fn without_preemption(&self) -> Self {
@@ -267,7 +276,8 @@ impl<'a> Selection<'a> {
         !(self.hidden[frame.function.index()] || frame.inlined && self.filter.no_inline)
     }
 
-    fn passes(&self, sample: &Sample) -> bool {
+    /// Returns whether a sample passes all filters other than the event and the time range.
+    pub fn passes(&self, sample: &Sample) -> bool {
         let Some(required) = self.threads[sample.thread.index()] else {
             return false;
         };

@@ -92,12 +92,7 @@ pub fn stretches(selection: &Selection, count: usize, clock: Option<u64>) -> Str
     let info = &selection.profile.info;
     let range = selection.time_range();
     let length = range.end - range.start;
-    let period = info.events.iter().find_map(|it| it.period_ns);
-    let finest = (period
-        .map_or(MS, |it| it / 1000)
-        .saturating_mul(MIN_BUCKET_PERIODS))
-    .max(length / MAX_BUCKETS)
-    .max(clock.map_or(0, |_| SECOND));
+    let finest = finest_step(selection, clock.is_some());
     let fine = Grid::new(finest, clock.unwrap_or(0));
     let coarse = Grid::new(finest.max(length / count.max(1) as u64), clock.unwrap_or(0));
 
@@ -154,6 +149,23 @@ pub fn stretches(selection: &Selection, count: usize, clock: Option<u64>) -> Str
         all,
         largest_spike: spikes.into_iter().next(),
     }
+}
+
+fn finest_step(selection: &Selection, has_clock: bool) -> u64 {
+    let range = selection.time_range();
+    let events = &selection.profile.info.events;
+    let period = events.iter().find_map(|it| it.period_ns);
+    (period.map_or(MS, |it| it / 1000))
+        .saturating_mul(MIN_BUCKET_PERIODS)
+        .max((range.end - range.start) / MAX_BUCKETS)
+        .max(if has_clock { SECOND } else { 0 })
+}
+
+/// Returns the spikes of recordings that were merged by wall-clock time, largest first.
+pub fn spikes_by_clock(selection: &Selection) -> Vec<Range<u64>> {
+    let info = &selection.profile.info;
+    let grid = Grid::new(finest_step(selection, true), info.start_time());
+    (info.gaps.as_ref()).map_or_else(Vec::new, |_| find_spikes(selection, grid))
 }
 
 fn longest(ranges: &[Range<u64>]) -> impl Iterator<Item = &Range<u64>> {

@@ -5,10 +5,11 @@
 
 use std::cmp::Reverse;
 
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use super::wait_call::calls;
 use super::{Kind, Selection};
 use crate::profile::{FunctionId, Profile, StackId, ThreadId, Wakeup};
 
@@ -118,8 +119,8 @@ pub fn wait_sites(
 }
 
 fn summarize(mut waits: Vec<Wait>, paths: &mut PathInterner) -> WaitSite {
-    waits.sort_unstable_by_key(|wait| (Reverse(wait.length), wait.start));
-    let mut wakers: FxHashMap<(bool, usize), Waker> = FxHashMap::default();
+    waits.sort_unstable_by_key(|wait| (Reverse(wait.length), wait.start, wait.thread));
+    let mut wakers: IndexMap<(bool, usize), Waker, FxBuildHasher> = IndexMap::default();
     let mut others = FxHashSet::default();
     for wait in &waits {
         let Some(wake) = wait.wake else { continue };
@@ -139,7 +140,7 @@ fn summarize(mut waits: Vec<Wait>, paths: &mut PathInterner) -> WaitSite {
         waker.total += wait.length;
     }
     let mut wakers: Vec<Waker> = wakers.into_values().collect();
-    wakers.sort_by(|a, b| (b.total, &a.functions).cmp(&(a.total, &b.functions)));
+    wakers.sort_by_key(|it| Reverse(it.total));
     WaitSite {
         preempted: waits[0].is_preempted,
         idle_threads: 0,
@@ -156,19 +157,27 @@ fn summarize(mut waits: Vec<Wait>, paths: &mut PathInterner) -> WaitSite {
 /// (fragments), which are merged here.
 pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
     let profile = selection.profile;
-    let mut fragments: Vec<_> = selection.samples().collect();
+    // The wake-up follows the last fragment, which may be outside the time range.
+    let unclipped = selection.without_time_range();
+    let range = selection.filter().time.clone().unwrap_or(0..u64::MAX);
+    let mut fragments: Vec<_> = unclipped.samples().collect();
     fragments.retain(|&(sample, weight)| weight > 0 && selection.is_wait(sample));
     fragments.sort_by_key(|(sample, _)| (sample.thread, sample.time));
-    // Also track each wait's unclipped end, which may be outside the time range.
+    // Each wait, with its unclipped end.
     let mut waits: Vec<(Wait, u64)> = Vec::new();
-    for (sample, length) in fragments {
+    for (sample, weight) in fragments {
         let end = sample.time.saturating_add(sample.weight);
+        let inside = profile.info.clip(sample, &range);
+        let length = inside.map_or(0, |it| it.weight.min(weight));
         match waits.last_mut() {
             Some((wait, last_end))
                 if sample.count == 0
                     && wait.thread == sample.thread
                     && wait.stack == sample.stack =>
             {
+                if wait.length == 0 {
+                    wait.start = selection.start(sample);
+                }
                 wait.length += length;
                 *last_end = end;
             }
@@ -185,6 +194,7 @@ pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
             }
         }
     }
+    waits.retain(|(wait, _)| wait.length > 0);
     let mut is_kill = FxHashMap::default();
     let mut wakes: Vec<&Wakeup> = profile.wakeups.iter().collect();
     wakes.retain(|it| {
@@ -212,14 +222,7 @@ pub fn merged_waits(selection: &Selection) -> Vec<Wait> {
     waits.into_iter().map(with_wake).collect()
 }
 
-/// Returns whether the name of any function on a stack, visible or not, has one of `parts`.
-pub(super) fn calls(profile: &Profile, stack: StackId, parts: &[&str]) -> bool {
-    let frames = (profile.walk(stack)).flat_map(|it| &profile.locations[it].frames);
-    let mut names = frames.map(|it| &profile.functions[it.function].name);
-    names.any(|name| parts.iter().any(|part| name.contains(part)))
-}
-
-fn is_preempted(profile: &Profile, stack: StackId) -> bool {
+pub fn is_preempted(profile: &Profile, stack: StackId) -> bool {
     let last = profile.walk(stack).next();
     let frame = last.and_then(|location| profile.locations[location].frames.last());
     frame.is_some_and(|it| Kind::of(profile, &profile.functions[it.function]) == Kind::Preempted)

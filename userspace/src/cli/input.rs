@@ -228,6 +228,11 @@ impl InputArgs {
         profile.info.is_trusted = !boot_id.is_empty()
             && *boot_id == symbols::boot_id()
             && paths.iter().all(|path| output::is_owned_by_user(path));
+        if let [path] = paths
+            && let Some(name) = path.file_name().filter(|&it| it != "-")
+        {
+            profile.info.file_name = Name::new(name.as_encoded_bytes());
+        }
         let symbolizer = Symbolizer::new(search.clone());
         with_downloads("Symbolizing", &search.downloads, || {
             symbolizer.resymbolize(&mut profile)

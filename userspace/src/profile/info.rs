@@ -52,6 +52,9 @@ pub struct Info {
     /// Name and start address of each kernel function in the profile.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub kernel_starts: BTreeSet<(Name, u64)>,
+    /// The base name of the file or directory that was loaded, if there was only one.
+    #[serde(skip)]
+    pub file_name: Name,
     /// Total size of the input files, from which export limits are derived.
     #[serde(skip)]
     pub file_bytes: Option<u64>,

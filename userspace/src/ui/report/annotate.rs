@@ -7,7 +7,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::numbers::{percent, percent_or_blank, pluralize, with_unit};
 use super::sources::Sources;
-use super::{NO_SOURCE_LINES, Report};
+use super::{Report, why_no_lines};
 use crate::analysis::{
     Annotation, Annotator, FunctionCost, InstructionCost, bare_name, elide_scope,
     physical_functions,
@@ -113,7 +113,8 @@ fn write_function(report: &Report, annotation: &Annotation, out: &mut dyn Write)
         write_gap(report, skipped, out)?;
     }
     if costs.iter().all(|cost| cost.instruction.source.is_none()) {
-        writeln!(out, "  {NO_SOURCE_LINES}")?;
+        let why = why_no_lines(report.selection.profile)(annotation.function);
+        writeln!(out, "{}", style.wrap(&format!("  {why}")))?;
     }
     sources.write_warnings(style, out)?;
     writeln!(out)

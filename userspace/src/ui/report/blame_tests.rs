@@ -171,6 +171,20 @@ fn a_range_inside_a_stall_keeps_its_waiters_and_its_holder() {
 }
 
 #[test]
+fn a_range_that_ends_in_a_waits_first_fragment_keeps_its_waker() {
+    let mut it = Recording::new();
+    let [stuck, holder] = [1, 2].map(|tid| it.thread(tid, &format!("t{tid}")));
+    it.add(stuck, OFF_CPU, 0, SECOND, &lock("serve"));
+    it.add(stuck, OFF_CPU, SECOND, SECOND, &lock("serve")).count = 0;
+    it.wake(2 * SECOND - 1, 1, Some(holder), WAKE);
+    let filter = Filter {
+        time: Some(100 * MS..200 * MS),
+        ..Filter::default()
+    };
+    assert_eq!(held_by(&it, filter)["thread"]["name"], "t2");
+}
+
+#[test]
 fn a_deadlock_is_not_idleness() {
     let mut it = slow_server();
     let stuck = it.thread(40, "teller");
@@ -209,6 +223,18 @@ fn gos_scheduler_blames_no_thread() {
         text.contains("Go's threads") && !text.contains("Held by"),
         "{text}"
     );
+}
+
+#[test]
+fn hiding_does_not_turn_a_sleep_into_cpu_time() {
+    let filter = Filter {
+        hide: Some(Regex::new("sleep").unwrap()),
+        ..Filter::default()
+    };
+    let report = waits(&slow_server(), filter);
+    let hottest = &report["functions"][0];
+    assert_eq!(hottest["name"], "pthread_cond_wait");
+    assert_eq!(hottest["sleeping"], hottest["self"]);
 }
 
 #[test]

@@ -149,13 +149,26 @@ fn first_word(line: &str) -> &str {
     line.split(' ').next().unwrap_or(line)
 }
 
-fn names(groups: &[Group], by: GroupBy, max_width: usize) -> Vec<String> {
+fn word_counts<'a>(lines: impl Iterator<Item = &'a str>) -> WordCounts<'a> {
     let mut counts = WordCounts::default();
-    for group in groups.iter().filter(|_| by == GroupBy::Process) {
-        for word in group.name.split(' ').unique() {
-            *counts.entry((first_word(&group.name), word)).or_default() += 1;
+    for line in lines {
+        for word in line.split(' ').unique() {
+            *counts.entry((first_word(line), word)).or_default() += 1;
         }
     }
+    counts
+}
+
+/// Abbreviates each of `lines` to what sets it apart from the others.
+pub fn fit_command_lines(lines: &[&str], max_width: usize) -> Vec<String> {
+    let counts = word_counts(lines.iter().copied());
+    let fit = |line: &&str| fit_command_line(line, &counts, max_width);
+    lines.iter().map(fit).collect()
+}
+
+fn names(groups: &[Group], by: GroupBy, max_width: usize) -> Vec<String> {
+    let processes = groups.iter().filter(|_| by == GroupBy::Process);
+    let counts = word_counts(processes.map(|it| &*it.name));
     let name = |group: &Group| match by {
         GroupBy::Process if group.process.is_some() => {
             fit_command_line(&group.name, &counts, max_width)

@@ -3,12 +3,14 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
+use rustc_hash::FxHashSet;
+
 use super::numbers::{percent, percent_or_blank};
 use super::sources::Sources;
 use super::summary::function_heading;
 use super::{NO_SOURCE_LINES, Report};
 use crate::analysis::{FunctionCost, Kind, Position, PositionCost, elide_scope, hot_lines};
-use crate::profile::{FunctionId, Name};
+use crate::profile::{FunctionId, Name, Profile, SymbolStatus};
 
 /// The number of lines listed unless `--min-percent` is given.
 const MAX_LINES: usize = 20;
@@ -22,12 +24,8 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
     let is_line = |cost: &PositionCost| matches!(cost.position, Position::Line(..));
     let has_lines = positions.iter().any(is_line);
     // Without lines, a runtime's function has only the addresses of its perf trampoline.
-    if !has_lines && let Kind::Runtime(language) = call_tree.symbol(id.0).kind {
-        let name = language.name();
-        return writeln!(
-            out,
-            "  The profile holds only this {name} function's name.\n"
-        );
+    if !has_lines && matches!(call_tree.symbol(id.0).kind, Kind::Runtime(_)) {
+        return writeln!(out, "  {}\n", why_no_lines(profile)(id));
     }
     if positions.iter().all(is_unknown) {
         return writeln!(out, "  The profile holds no lines or addresses for it.\n");
@@ -71,8 +69,46 @@ pub fn write(report: &Report, function: &FunctionCost, out: &mut dyn Write) -> i
         )?;
     }
     if !has_lines {
-        writeln!(out, "  {NO_SOURCE_LINES}")?;
+        let why = why_no_lines(profile)(id);
+        writeln!(out, "{}", style.wrap(&format!("  {why}")))?;
     }
     sources.write_warnings(style, out)?;
     writeln!(out)
+}
+
+/// Returns a function that explains why a function, or a pseudo-frame, has no source lines.
+pub fn why_no_lines(profile: &Profile) -> impl Fn(FunctionId) -> String {
+    const NO_CODE: &str = "This is a pseudo-frame, which has no code.";
+    let frames = profile.locations.iter().flat_map(|it| &it.frames);
+    let with_lines = frames.filter(|it| it.source.is_some());
+    let files_with_lines =
+        FxHashSet::from_iter(with_lines.map(|it| profile.functions[it.function].file));
+    let has_read_binaries = matches!(&*profile.info.backend, "module" | "perf" | "perf.data");
+    move |id| {
+        let Some(function) = profile.functions.get(id.index()) else {
+            return NO_CODE.into();
+        };
+        let file = &profile.files[function.file];
+        let name = file.short_name();
+        let cause = match (Kind::of(profile, function), file.symbol_status) {
+            (Kind::Runtime(language), _) => {
+                return format!(
+                    "The profile holds only this {} function's name.",
+                    language.name()
+                );
+            }
+            (kind, _) if !kind.is_user_space() && kind != Kind::Kernel => return NO_CODE.into(),
+            _ if !has_read_binaries => "the imported file holds none for it".into(),
+            (Kind::Jit, _) => "the runtime recorded none for this JIT code".into(),
+            _ if files_with_lines.contains(&function.file) => {
+                format!("the debug info of {name} does not cover it")
+            }
+            (Kind::Kernel, _) => "the kernel's need a vmlinux with debug info (--vmlinux)".into(),
+            (_, SymbolStatus::Missing) => format!("{name} is missing"),
+            (_, SymbolStatus::Changed) => format!("{name} has changed since it ran"),
+            (_, SymbolStatus::Damaged) => format!("{name} is damaged"),
+            _ => return NO_SOURCE_LINES.into(),
+        };
+        format!("No source lines: {cause}.")
+    }
 }

@@ -31,7 +31,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
-mod timeline_tests;
+pub(super) mod timeline_tests;
 mod tree;
 mod waits;
 
@@ -40,7 +40,9 @@ use std::io::{self, Write};
 pub use annotate::{HOTTEST_MARK, why_no_code};
 use anyhow::{Context, Result, ensure};
 use chrono::{DateTime, FixedOffset, Local, Utc};
-pub use quality::quality_lines;
+pub use groups::fit_command_lines;
+pub use lines::why_no_lines;
+pub use quality::{is_sound, quality_lines};
 use regex_lite::Regex;
 pub use sources::{SourceReader, Sources, read_source};
 pub use style::{Style, padded, truncated};

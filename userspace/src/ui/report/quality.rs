@@ -45,6 +45,12 @@ pub fn quality_lines(profile: &Profile, quality: &Quality) -> Vec<String> {
         .collect()
 }
 
+/// Returns whether the Quality section reports no defect. Some have no remedy, and so no advice.
+pub fn is_sound(profile: &Profile, quality: &Quality) -> bool {
+    let shares = [quality.complete_stacks(), quality.symbolized_leaves()];
+    shares.iter().flatten().all(|&it| it > 1.0 - MIN_SHARE) && advice(profile, quality).is_empty()
+}
+
 fn losses(losses: &Losses) -> String {
     let causes: Vec<_> = [
         (losses.overrun, "to a full ring"),
