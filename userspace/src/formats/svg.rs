@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
-use inferno::flamegraph::{self, Options, TextTruncateDirection};
+use inferno::flamegraph::{self, Direction, Options, TextTruncateDirection};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{folded, iso_date};
@@ -263,6 +263,8 @@ fn options<'a>(call_tree: &CallTree, boxes: &FxHashSet<NodeId>) -> Options<'a> {
         TextTruncateDirection::Right
     };
     options.min_width = 0.0;
+    // A browser opens on the top of a tall graph, so put the widest boxes there.
+    options.direction = Direction::Inverted;
     // Disable inferno's sort, which puts `f.cold` between `f` and `f;g` and so splits `f`.
     options.flame_chart = true;
     options

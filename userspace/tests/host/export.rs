@@ -108,6 +108,7 @@ fn chromium_zooms_and_searches_the_flame_graph() {
         "box=render (600 samples, 60.00%)",
         "box=&lt;script&gt;alert(1)&lt;/script&gt; (30 samples, 3.00%)",
         "box=café &amp; \"x\" (40 samples, 4.00%)",
+        "rootIsOnTop=true",
         "scripts=0\nwhole=20\nzoomed=50\nunzoomed=20\nsearch=Matched: 15.0%",
     ] {
         assert!(page.contains(line), "{line} is not in {page}");
