@@ -1,4 +1,4 @@
-//! Tests the HTML report. `browser/checks.mjs` drives it in Chromium and compares it with `report`.
+//! Tests the HTML report. The scripts in `browser/` drive it, and compare it with `report`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,22 +9,8 @@ use crate::support::{self, BINARY, stderr, words};
 
 const DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/host/browser");
 
-/// Generates random, highly recursive folded stacks, some ending in an off-CPU wait.
-fn recursive_stacks() -> String {
-    const ENDS: [&str; 4] = ["", "", ";schedule_[k];[sleeping]", ";[unknown];[unknown]"];
-    let mut random = fastrand::Rng::with_seed(1);
-    let line = |_| {
-        let frames = (0..random.usize(1..9)).map(|_| format!("f{}", random.u8(..4)));
-        let stack = frames.collect::<Vec<_>>().join(";");
-        // With a total of 400, many percentages are rounding ties at one decimal.
-        format!("{stack}{} 1\n", ENDS[random.usize(..ENDS.len())])
-    };
-    (0..400).map(line).collect()
-}
-
-#[test]
-#[ignore = "it needs root"]
-fn every_view_matches_report() {
+/// Runs the tests of all scripts in one browser.
+fn drive(browser: &str) {
     let scratch = fixtures::scratch();
     let source = format!("{DIR}/indexer.cc");
     let flags = ["-O1", "-g", "-pthread", "-o", "indexer", &source];
@@ -32,10 +18,9 @@ fn every_view_matches_report() {
     let after = STACKS.replace("paint 300", "paint 900");
     scratch.write("after.folded", after);
     scratch.write("one.folded", "main 1\n");
-    scratch.write("recursive.folded", recursive_stacks());
 
     let run = |line| stderr(&mut scratch.sysprof(&words(line)));
-    run("record -b perf -e wall -o wall.sysprof -- ./indexer 300");
+    run("record -b perf -e wall -o wall.sysprof -- ./indexer 300 pool");
     assert!(run("record -b perf -o recorded.html -- ./indexer 50").contains("in a browser"));
     assert!(run("export wall.sysprof --command-lines -o wall.html").contains("--no-source"));
     let part = "export wall.sysprof --time 0.1..0.4 --hide ^std:: --user --no-source -o part.html";
@@ -43,12 +28,12 @@ fn every_view_matches_report() {
     run("export in.folded -o names.html");
     run("export in.folded --focus nothing -o empty.html");
     run("export one.folded -f html -o one.html");
-    run("export recursive.folded -o recursive.html");
     run("diff in.folded after.folded -o change.html");
 
     let mut node = scratch.command("node");
-    node.arg(format!("{DIR}/checks.mjs"));
-    // The script runs this binary to get the expected numbers.
+    node.arg(format!("{DIR}/all.mjs"));
+    node.env("SYSPROF_BROWSER", browser);
+    // The scripts run this binary to get the expected numbers.
     node.env("SYSPROF_READER", BINARY);
     node.env("SYSPROF_TOOLS", tools_dir());
     let output = node.output().expect("`make setup` installs Node");
@@ -58,6 +43,18 @@ fn every_view_matches_report() {
         "{}",
         String::from_utf8_lossy(&text)
     );
+}
+
+#[test]
+#[ignore = "it needs root"]
+fn the_page_works_in_chromium() {
+    drive("chromium");
+}
+
+#[test]
+#[ignore = "it needs root"]
+fn the_page_works_in_firefox() {
+    drive("firefox-esr");
 }
 
 #[test]

@@ -9,7 +9,8 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::tables::{Interner, Tables, intern};
+use super::columns::{Interner, intern};
+use super::tables::Tables;
 use crate::analysis::{
     Annotator, CallTree, InstructionCost, Selection, bare_name, physical_functions,
 };
@@ -17,7 +18,8 @@ use crate::code::symbols::SearchOptions;
 use crate::profile::{FunctionId, LocationId, Name};
 use crate::ui::report::{self, Report, Sources, why_no_code};
 
-/// Source is embedded for this many top functions by self weight, and as many by total weight.
+/// Source is embedded for this many top functions by self weight, by total weight, and by self
+/// weight with `--mine`.
 const MAX_SOURCES: usize = 100;
 /// Disassembly is embedded for this many top functions of each event.
 const MAX_LISTINGS: usize = 30;
@@ -85,7 +87,7 @@ pub fn encode(
             continue;
         };
         let mut code = FunctionCode {
-            symbol: intern(&mut tables.symbols, function.0),
+            symbol: tables.symbols.number(function.0),
             ..FunctionCode::default()
         };
         // An untrusted profile could name any local file and so leak it through the report.
@@ -126,7 +128,9 @@ fn hottest(calls: &CallTree) -> BTreeSet<FunctionId> {
     by_total.sort_by_key(|cost| Reverse(cost.total));
     let top_lists = [by_self, by_total].map(|costs| costs.into_iter().take(MAX_SOURCES));
     let costs = top_lists.into_iter().flatten();
-    costs.map(|cost| FunctionId(cost.symbol)).collect()
+    let own = calls.own_weights().into_iter().take(MAX_SOURCES);
+    let symbols = costs.map(|cost| cost.symbol).chain(own.map(|it| it.0));
+    symbols.map(FunctionId).collect()
 }
 
 fn find_occurrences(

@@ -1,10 +1,13 @@
 //! Encodes a `diff` for the HTML report: per-function changes and two differential flame graphs.
 
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use super::tables::{Interner, encode_symbol};
+use super::columns::Interner;
+use super::symbols::{Numbered, Numbering, encode_symbol};
 use crate::analysis::{
     Basis, CallTree, Delta, Grouping, Kind, NodeId, Omitted, Run, Selection, Symbol,
 };
@@ -26,35 +29,64 @@ fn to_raw_json(value: Value) -> Box<RawValue> {
     to_raw_value(&value).expect("a `Value` can always be serialised")
 }
 
-/// The symbols of both profiles. As in the comparison, the key is (name, is kernel, is process).
-#[derive(Default)]
-struct Symbols {
-    keys: Interner<(Name, bool, bool)>,
+/// A comparison tells symbols apart by (name, is kernel, is process), but not by file.
+type Key = (Name, bool, bool);
+
+fn key(symbol: &Symbol) -> Key {
+    let is = |kind| symbol.kind == kind;
+    (symbol.name.clone(), is(Kind::Kernel), is(Kind::Process))
+}
+
+/// The comparison's symbols. One that stands for several has the number of the heaviest.
+pub struct Symbols {
+    numbering: Numbering,
+    numbers: FxHashMap<Key, u64>,
+    /// Pairs of another of those numbers, and the heaviest's.
+    merged: Vec<[u64; 2]>,
+    seen: FxHashSet<u64>,
     encoded: Vec<Box<RawValue>>,
 }
 
 impl Symbols {
-    fn symbol_id(&mut self, symbol: &Symbol) -> u64 {
-        let is_kernel = symbol.kind == Kind::Kernel;
-        let is_process = symbol.kind == Kind::Process;
-        let key = (symbol.name.clone(), is_kernel, is_process);
-        let (symbol_id, is_new) = self.keys.insert_full(key);
-        if is_new {
-            self.encoded.push(to_raw_json(encode_symbol(symbol)));
+    pub fn new<'a>(numbering: Numbering, of_sides: impl Iterator<Item = &'a Numbered>) -> Self {
+        let mut numbers = FxHashMap::default();
+        let merged = (of_sides.sorted_by_key(|it| std::cmp::Reverse(it.total)))
+            .map(|it| {
+                [
+                    it.number,
+                    *numbers.entry(key(&it.symbol)).or_insert(it.number),
+                ]
+            })
+            .filter(|[number, heaviest]| number != heaviest)
+            .collect();
+        Self {
+            numbering,
+            numbers,
+            merged,
+            seen: FxHashSet::default(),
+            encoded: Vec::new(),
         }
-        symbol_id as u64
+    }
+
+    fn number(&mut self, symbol: &Symbol) -> u64 {
+        let number = self.numbers.entry(key(symbol));
+        let number = *number.or_insert_with(|| self.numbering.add(symbol));
+        if self.seen.insert(number) {
+            self.encoded
+                .push(to_raw_json(encode_symbol(symbol, number)));
+        }
+        number
     }
 }
 
-pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
+pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2], mut symbols: Symbols) -> Encoded {
     let (comparison, basis) = (diff.comparison, diff.basis);
     let min_change = comparison.threshold(basis, diff.min_change);
-    let mut symbols = Symbols::default();
     let mut changes = Vec::new();
     for change in comparison.changes.iter().chain(&comparison.cpu_wait) {
         let [self_delta, total_delta] = change.deltas(basis);
         changes.push(to_raw_json(json!({
-            "symbol": symbols.symbol_id(&change.symbol),
+            "symbol": symbols.number(&change.symbol),
             "self": encode_delta(self_delta, min_change),
             "total": encode_delta(total_delta, min_change),
         })));
@@ -76,6 +108,7 @@ pub fn encode(diff: &Diff, runs: &[Run], sides: [&Selection; 2]) -> Encoded {
         "notes": notes,
         "files": [names(0), names(1)],
         "unit": unit,
+        "merged": symbols.merged,
     });
     Encoded {
         changes,
@@ -108,7 +141,7 @@ fn encode_flame(
     let boxes = Interner::from_iter(boxes);
     let encode = |&id: &NodeId| {
         let node = &shape.tree[id];
-        let symbol = symbols.symbol_id(shape.symbol_at(id));
+        let symbol = symbols.number(shape.symbol_at(id));
         json!({
             "parent": boxes.get_index_of(&node.parent),
             "frameKey": symbol << 1 | u64::from(node.call.inlined()),

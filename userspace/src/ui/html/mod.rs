@@ -10,7 +10,11 @@ mod comparison;
 mod document;
 mod recording;
 mod rows;
+mod symbols;
 mod tables;
+mod tasks;
+#[cfg(test)]
+mod tests;
 
 use std::io::Write;
 
@@ -19,6 +23,7 @@ use columns::Columns;
 use recording::Encoded;
 use serde::Serialize;
 use serde_json::Value;
+use symbols::Numbering;
 
 use crate::analysis::{Run, Selection};
 use crate::code::symbols::SearchOptions;
@@ -45,7 +50,7 @@ pub fn write(
     out: &mut dyn Write,
 ) -> Result<Option<String>> {
     let mut columns = Columns::default();
-    let recording = recording::encode(selection, options, &mut columns)?;
+    let recording = recording::encode(selection, options, &mut Numbering::default(), &mut columns)?;
     let data = Data {
         recordings: &[&recording.data],
         comparison: None,
@@ -64,12 +69,14 @@ pub fn write_difference(
     out: &mut dyn Write,
 ) -> Result<Option<String>> {
     let mut columns = Columns::default();
-    let before = recording::encode(sides[0], options, &mut columns)?;
-    let after = recording::encode(sides[1], options, &mut columns)?;
+    let mut numbering = Numbering::of_sides(sides.map(|it| it.profile));
+    let before = recording::encode(sides[0], options, &mut numbering, &mut columns)?;
+    let after = recording::encode(sides[1], options, &mut numbering, &mut columns)?;
     let compared = sides.map(Selection::without_preemption);
+    let symbols = comparison::Symbols::new(numbering, before.symbols.iter().chain(&after.symbols));
     let data = Data {
         recordings: &[&before.data, &after.data],
-        comparison: Some(comparison::encode(diff, runs, compared.each_ref())),
+        comparison: Some(comparison::encode(diff, runs, compared.each_ref(), symbols)),
     };
     document::write(&data, &columns, out)?;
     Ok(warning(&[before, after]))

@@ -6,21 +6,28 @@ use serde_json::{Value, json};
 
 use super::columns::Columns;
 use super::rows::{self, LIMITS};
+use super::symbols::{Numbered, Numbering, SymbolTable};
 use super::tables::Tables;
-use super::{Options, code};
-use crate::analysis::{CallTree, Filter, Grouping, Measure, Quality, Selection};
+use super::{Options, code, tasks};
+use crate::analysis::{CallTree, Filter, Grouping, Measure, Quality, Selection, spikes_by_clock};
 use crate::profile::{EMPTY_STACK, Sample, ThreadId};
-use crate::ui::report::{quality_lines, recorded_line};
+use crate::ui::report::{is_sound, quality_lines, recorded_line};
 
 pub struct Encoded {
     pub data: Value,
+    pub symbols: Vec<Numbered>,
     pub has_code: bool,
     pub is_downsampled: bool,
 }
 
 /// Encodes the samples of all events that pass the filter of `selection`. The report initially
 /// shows that selection's event.
-pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -> Result<Encoded> {
+pub fn encode(
+    selection: &Selection,
+    options: &Options,
+    numbering: &mut Numbering,
+    columns: &mut Columns,
+) -> Result<Encoded> {
     let profile = selection.profile;
     let info = &profile.info;
     let measures = per_measure(selection)?;
@@ -31,11 +38,12 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
     let downsampling = rows::downsample_to_fit(profile, &mut rows, LIMITS);
 
     let call_tree = CallTree::for_display(selection, Grouping::Function);
-    let mut tables = Tables::new(&call_tree);
+    let mut tables = Tables::new(SymbolTable::new(&call_tree, numbering), &rows);
     let stacks = tables.encode_stacks(profile, &rows, columns);
+    let wait_calls = tables.encode_wait_calls(profile, &rows);
     let rows = tables.encode_rows(&rows, columns);
     let frames = tables.encode_frames(selection, columns);
-    let tasks = tables.encode_threads(profile, &call_tree);
+    let tasks = tasks::encode(selection, &tables.threads, &call_tree, &mut tables.symbols);
     let code = if options.no_source {
         Vec::new()
     } else {
@@ -45,11 +53,14 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
     let has_code = code.iter().any(code::FunctionCode::has_content);
     let data = json!({
         "target": info.target,
+        "fileName": info.file_name,
         "recorded": recorded_line(info),
         "backend": info.backend,
         "kernel": info.kernel,
         "cpus": info.cpus,
         "duration": info.duration,
+        "clock": info.gaps.as_ref().map(|_| info.start_time()),
+        "gaps": Vec::from_iter(info.gaps.iter().flatten().map(|it| [it.start, it.end])),
         "from": time.start,
         "to": (time.end < u64::MAX).then_some(time.end),
         "events": info.events,
@@ -58,16 +69,20 @@ pub fn encode(selection: &Selection, options: &Options, columns: &mut Columns) -
         "downsampling": downsampling,
         "noSource": options.no_source,
         "hasCode": has_code,
+        "hasAddresses": profile.locations.iter().any(|it| it.offset != 0),
+        "hasWakeups": !profile.wakeups.is_empty(),
+        "waitCalls": wait_calls,
         "tasks": tasks,
         "stacks": stacks,
         "frames": frames,
         "rows": rows,
         "code": code,
         "paths": Vec::from_iter(&tables.paths),
-        "symbols": tables.encode_symbols(&call_tree),
+        "symbols": tables.symbols.encode(profile),
     });
     Ok(Encoded {
         data,
+        symbols: tables.symbols.into_numbered(),
         has_code,
         is_downsampled: downsampling > 1,
     })
@@ -102,11 +117,15 @@ fn factors(selection: &Selection) -> Vec<u64> {
 }
 
 fn encode_measure(selection: &Selection) -> Value {
+    let quality = Quality::new(selection);
+    let spikes = spikes_by_clock(selection).into_iter();
     json!({
         "name": selection.measure.name,
         "unit": selection.measure.unit,
         "factors": factors(selection),
         "unfiltered": selection.unfiltered_weight(),
-        "quality": quality_lines(selection.profile, &Quality::new(selection)),
+        "quality": quality_lines(selection.profile, &quality),
+        "isSound": is_sound(selection.profile, &quality),
+        "spikes": Vec::from_iter(spikes.map(|it| [it.start, it.end])),
     })
 }

@@ -19,11 +19,13 @@ pub struct Limits {
 }
 
 /// One row of the report's sample table: a sample, or an entire wait (off-CPU interval). A profile
-/// stores a long wait as several samples (fragments), which are merged here.
+/// stores a long wait as several samples (fragments), and adjacent ones are merged here.
 #[derive(Clone, Copy)]
 pub struct Row {
     pub sample: Sample,
     pub wake: Option<Wakeup>,
+    /// Whether this is a later fragment of the thread's previous wait, after a gap.
+    pub continues: bool,
     /// The number of original rows that this row represents: 1 unless downsampled.
     pub multiplicity: u32,
 }
@@ -43,13 +45,19 @@ pub fn collect(events: &[&Selection]) -> Vec<Row> {
                 weight,
                 ..*sample
             };
-            let mut wake = None;
+            let (mut wake, mut continues) = (None, false);
             if selection.is_wait(&sample) {
-                if let Some(&last) = last_waits.get(&sample.thread)
-                    && continues(&rows[last].sample, &sample)
-                {
-                    rows[last].sample.weight += weight;
+                if weight == 0 && sample.bytes == 0 {
                     continue;
+                }
+                if let Some(&last) = last_waits.get(&sample.thread) {
+                    let last = &mut rows[last].sample;
+                    continues = sample.count == 0 && sample.stack == last.stack;
+                    if continues && sample.time == last.time.saturating_add(last.weight) {
+                        last.weight += weight;
+                        last.bytes = last.bytes.saturating_add(sample.bytes);
+                        continue;
+                    }
                 }
                 last_waits.insert(sample.thread, rows.len());
                 wake = wakes.get(&(sample.thread, sample.time)).copied();
@@ -57,18 +65,13 @@ pub fn collect(events: &[&Selection]) -> Vec<Row> {
             rows.push(Row {
                 sample,
                 wake,
+                continues,
                 multiplicity: 1,
             });
         }
     }
     rows.sort_by_key(|row| row.sample.time);
     rows
-}
-
-fn continues(wait: &Sample, fragment: &Sample) -> bool {
-    fragment.count == 0
-        && fragment.stack == wait.stack
-        && fragment.time == wait.time.saturating_add(wait.weight)
 }
 
 /// Returns, per stack, whether it is a row's stack or a prefix of one.
@@ -142,6 +145,8 @@ fn downsample(rows: &[Row], factor: usize) -> Vec<Row> {
             kept.push(*row);
         }
     }
+    // A fragment's predecessor may be gone.
+    kept.iter_mut().for_each(|row| row.continues = false);
     kept.sort_by_key(|row| row.sample.time);
     kept
 }

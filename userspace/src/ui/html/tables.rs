@@ -1,43 +1,36 @@
-//! Encodes the HTML report's stack, frame, thread and symbol tables. They contain only entries that
-//! the exported samples use, so a filtered report does not leak other processes' names.
+//! Encodes the HTML report's stack, frame and sample tables. They contain only entries that the
+//! exported samples use, so a filtered report does not leak other processes' names.
 
-use std::hash::Hash;
-
-use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::columns::Columns;
+use super::columns::{Columns, Interner, intern};
 use super::rows::{Row, used_stacks};
-use crate::analysis::{CallTree, Kind, Selection, Symbol, SymbolId};
+use super::symbols::SymbolTable;
+use crate::analysis::{Selection, WaitCalls, is_preempted};
 use crate::profile::{Frame, LocationId, Name, Profile, StackId, ThreadId};
 
-const MAX_NAME_WIDTH: usize = 100;
-
-/// Assigns consecutive ids from 0, in order of first appearance.
-pub type Interner<T> = IndexSet<T, FxBuildHasher>;
-
-/// Returns the id of `item`, adding it if it is new.
-pub fn intern<T: Eq + Hash>(interner: &mut Interner<T>, item: T) -> u64 {
-    interner.insert_full(item).0 as u64
-}
-
-#[derive(Default)]
-pub struct Tables {
-    pub symbols: Interner<SymbolId>,
+pub struct Tables<'a> {
+    pub symbols: SymbolTable<'a>,
     pub locations: Interner<LocationId>,
     pub paths: Interner<Name>,
-    threads: Interner<ThreadId>,
+    /// In the profile's order, which breaks ties among waits.
+    pub threads: Interner<ThreadId>,
     /// Maps a profile's `StackId` to the report's stack id, where 0 is the empty stack.
     stacks: Vec<u32>,
 }
 
-impl Tables {
-    /// Creates tables in which symbol 0 is the root of the call tree.
-    pub fn new(call_tree: &CallTree) -> Self {
-        let mut tables = Self::default();
-        intern(&mut tables.symbols, call_tree.root_symbol());
-        tables
+impl<'a> Tables<'a> {
+    pub fn new(symbols: SymbolTable<'a>, rows: &[Row]) -> Self {
+        let wakers = rows.iter().filter_map(|row| row.wake?.waker);
+        let threads = rows.iter().map(|row| row.sample.thread).chain(wakers);
+        Self {
+            symbols,
+            locations: Interner::default(),
+            paths: Interner::default(),
+            threads: threads.dedup().unique().sorted().collect(),
+            stacks: Vec::new(),
+        }
     }
 
     fn stack(&self, stack: StackId) -> u64 {
@@ -76,6 +69,7 @@ impl Tables {
             "weight": out.add(samples().map(|it| it.weight)),
             "bytes": out.add(samples().map(|it| it.bytes)),
             "multiplicity": out.add(rows.iter().map(|row| row.multiplicity.into())),
+            "continuations": out.add((0..).zip(rows).filter(|it| it.1.continues).map(|it| it.0)),
             "wakeRow": out.add(woken().map(|(row, _)| row as u64)),
             "wakeTimeOffset": out.add(woken().map(|(row, it)| it.time - rows[row].sample.time)),
             "wakeThread": wakers,
@@ -83,12 +77,21 @@ impl Tables {
         })
     }
 
+    /// Classifies the stacks of the waits, except those of preemptions.
+    pub fn encode_wait_calls(&self, profile: &Profile, rows: &[Row]) -> Value {
+        let waits = rows.iter().filter(|it| profile.info.is_wait(&it.sample));
+        let stacks = waits.map(|it| it.sample.stack).unique();
+        let mut calls = WaitCalls::new(profile);
+        let sleeps = stacks.filter(|&it| !is_preempted(profile, it));
+        (sleeps.map(|it| json!([self.stack(it), calls.of(it)]))).collect()
+    }
+
     /// Encodes the visible frames of the stacks' locations.
     pub fn encode_frames(&mut self, selection: &Selection, out: &mut Columns) -> Value {
         let locations = || self.locations.iter().map(|&id| selection.frames(id));
         let frames: Vec<&Frame> = locations().flatten().collect();
         let symbols = &mut self.symbols;
-        let frame_key = |it: &&Frame| intern(symbols, it.function.0) << 1 | u64::from(it.inlined);
+        let frame_key = |it: &&Frame| symbols.number(it.function.0) << 1 | u64::from(it.inlined);
         let sources = || frames.iter().map(|frame| frame.source.as_ref());
         let mut path_id = |path: &Name| intern(&mut self.paths, path.clone()) + 1;
         let paths = sources().map(|source| source.map_or(0, |(path, _)| path_id(path)));
@@ -99,73 +102,4 @@ impl Tables {
             "line": out.add(sources().map(|it| it.map_or(0, |it| it.1.into()))),
         })
     }
-
-    /// Encodes the threads and their processes. Call [`Self::encode_rows`] first.
-    pub fn encode_threads(&mut self, profile: &Profile, call_tree: &CallTree) -> Value {
-        let process_symbols: FxHashMap<&Name, SymbolId> = ((0..).zip(&call_tree.symbols))
-            .filter(|(_, symbol)| symbol.kind == Kind::Process)
-            .map(|(id, symbol)| (&symbol.name, id))
-            .collect();
-        let mut keys = Interner::default();
-        let mut processes = Vec::new();
-        let mut threads = Vec::new();
-        for &id in &self.threads {
-            let thread = &profile.threads[id];
-            // If the profile has no record of the process, only its comm distinguishes the program
-            // before an `exec` from the one after it.
-            let key = (thread.pid, thread.process_id.ok_or(&thread.process));
-            let (process_index, is_new) = keys.insert_full(key);
-            if is_new {
-                let entry = thread.process_id.map(|id| &profile.processes[id]);
-                processes.push(json!({
-                    "pid": thread.pid,
-                    "name": thread.process,
-                    "commandLine": entry.map_or("", |it| &it.command_line),
-                    "start": entry.and_then(|it| it.start),
-                    "end": entry.and_then(|it| it.end),
-                }));
-            }
-            let process_symbol = process_symbols.get(&thread.process);
-            threads.push(json!({
-                "tid": thread.tid,
-                "name": thread.name,
-                "process": process_index,
-                "processSymbol": process_symbol.map_or(0, |&id| intern(&mut self.symbols, id)),
-            }));
-        }
-        json!({"processes": processes, "threads": threads})
-    }
-
-    /// Call this last, since encoding the other tables adds symbols.
-    pub fn encode_symbols(&self, call_tree: &CallTree) -> Value {
-        let symbols = self.symbols.iter();
-        symbols
-            .map(|&id| encode_symbol(call_tree.symbol(id)))
-            .collect()
-    }
-}
-
-pub fn encode_symbol(symbol: &Symbol) -> Value {
-    let kind = match symbol.kind {
-        Kind::Everything => "everything",
-        Kind::Process => "process",
-        Kind::User => "user",
-        Kind::Kernel => "kernel",
-        Kind::Jit => "jit",
-        Kind::Runtime(_) => "python",
-        Kind::Placeholder => "placeholder",
-        Kind::Sleeping => "sleeping",
-        Kind::Preempted => "preempted",
-        Kind::Disk => "disk",
-    };
-    json!({
-        "name": symbol.full_name(),
-        "short": symbol.label(MAX_NAME_WIDTH),
-        "file": symbol.file,
-        "kind": kind,
-        "isWait": symbol.kind.is_wait(),
-        "isUserSpace": symbol.kind.is_user_space(),
-        "isRuntime": matches!(symbol.kind, Kind::Runtime(_)),
-        "isApplicationCode": symbol.is_own,
-    })
 }

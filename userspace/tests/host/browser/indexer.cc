@@ -1,5 +1,5 @@
-// Demo workload: a toy search engine whose threads parse and rank documents and share one index. The argument
-// is each worker's CPU time in milliseconds.
+// Demo workload: a toy search engine whose threads parse and rank documents and share one index. The first
+// argument is each worker's CPU time in milliseconds. A second one adds a pool of idle threads.
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -8,6 +8,7 @@
 #include <random>
 #include <string>
 #include <thread>
+#include <unistd.h>
 #include <vector>
 
 #define NOINLINE __attribute__((noipa))
@@ -78,12 +79,20 @@ NOINLINE void work(Index &index, const char *name, bool ranks, long milliseconds
         clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
     }
 }
+
+NOINLINE void await_queries()
+{
+    pthread_setname_np(pthread_self(), "pool");
+    pause();
+}
 } // namespace search
 
-int main(int, char **argv)
+int main(int argc, char **argv)
 {
     long milliseconds = std::stol(argv[1]);
     search::Index index;
+    for (int count = 0; argc == 3 && count < 2; count++)
+        std::thread(search::await_queries).detach();
     std::thread parser(search::work, std::ref(index), "parser", false, milliseconds);
     std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds / 3));
     std::thread ranker(search::work, std::ref(index), "ranker", true, milliseconds);

@@ -1,11 +1,13 @@
-// Table cells and columns shared by the views. Numbers keep their exact value in `data-value`.
+// Table cells, columns and chips shared by the views. Numbers keep their exact value in `data-value`.
 
 import { colorOf, swatch } from "./colors.js";
-import { el } from "./dom.js";
+import { button, el } from "./dom.js";
 import { formatWeight, percent } from "./numbers.js";
+import { navigate } from "./state.js";
 
-/** @import { Sym } from "./data.js" */
-/** @import { Selection } from "./selection.js" */
+/** @import { Sym } from "./analysis/data.js" */
+/** @import { Selection } from "./analysis/selection.js" */
+/** @import { State } from "./state.js" */
 /** @import { TableColumn } from "./table.js" */
 
 /**
@@ -19,7 +21,7 @@ export function numberCell(value, text, className = "") {
 /**
  * Creates a cell showing a percentage of the selection, with a proportional bar.
  * @param {number} weight
- * @param {Selection} selection
+ * @param {Pick<Selection, "weight" | "measure">} selection
  * @param {boolean} withWeight
  */
 export function shareCell(weight, { weight: whole, measure }, withWeight) {
@@ -42,7 +44,8 @@ export function shareCell(weight, { weight: whole, measure }, withWeight) {
 export function shareColumn(title, selection, withWeight) {
   const key = (/** @type {Row} */ row) => (title === "Self" ? row.self : row.total);
   const cell = (/** @type {Row} */ row) => shareCell(key(row), selection, withWeight);
-  return { title, width: withWeight ? "124px" : "66px", isNumeric: true, key, cell };
+  const width = selection.measure.unit === "microseconds" ? "134px" : "124px";
+  return { title, width: withWeight ? width : "66px", isNumeric: true, key, cell };
 }
 
 /**
@@ -84,4 +87,14 @@ export function expander(isOpen, depth) {
   const element = el("span", isOpen === undefined ? "indent" : `indent expander ${isOpen}`);
   element.style.marginLeft = `${depth * 12}px`;
   return element;
+}
+
+/**
+ * Creates a button that names a filter, and removes it.
+ * @param {string} id
+ * @param {string} text
+ * @param {Partial<State>} undo
+ */
+export function chip(id, text, undo) {
+  return button(text, () => navigate(undo), { id, class: "chip", title: `Undo: ${text}` });
 }

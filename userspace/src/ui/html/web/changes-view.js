@@ -1,18 +1,19 @@
 // Views for comparing two profiles: a differential flame graph and a table of per-function changes.
 
+import { isInlinedCall } from "./analysis/data.js";
+import { diffTree, followPath } from "./analysis/flame-tree.js";
+import { memo } from "./analysis/memo.js";
 import { nameCell, nameColumn, numberCell } from "./cells.js";
 import { colorOfDelta } from "./colors.js";
-import { isInlinedCall, symbolOf } from "./data.js";
 import { el } from "./dom.js";
 import { Flame } from "./flame.js";
-import { diffTree } from "./flame-tree.js";
-import { memo } from "./memo.js";
-import { formatWeight } from "./numbers.js";
-import { applyInput, state } from "./state.js";
+import { formatWeight, withCommas } from "./numbers.js";
+import { selectFunction, state } from "./state.js";
 import { Table } from "./table.js";
 import { matchesOf, selectedSymbol } from "./view-state.js";
 
-/** @import { Change, Comparison, Delta } from "./data.js" */
+/** @import { Change, Comparison, Delta } from "./analysis/data.js" */
+/** @import { FlameNode } from "./analysis/flame-tree.js" */
 /** @import { TableColumn } from "./table.js" */
 
 /**
@@ -64,37 +65,73 @@ export function describeDelta(comparison, delta) {
   return [`${sides.join(" → ")} `, changeCell(comparison, delta), el("span", "dim", ` (${noise})`)];
 }
 
+/**
+ * Returns the symbol under which the comparison counts the selected function, or -1.
+ * @param {Comparison} comparison
+ */
+export function comparedSymbol({ symbols, merged }) {
+  return merged.find(([symbol]) => symbol === state.symbol)?.[1] ?? selectedSymbol(symbols);
+}
+
+const diffRootOf = memo(diffTree);
+const diffZoomPathOf = memo((/** @type {FlameNode} */ root, /** @type {number[]} */ zoom) =>
+  followPath(root, zoom, () => false),
+);
+
+/**
+ * Returns the path from the root to the zoomed box.
+ * @param {Comparison} comparison
+ */
+export function diffZoomOf({ flames }) {
+  return diffZoomPathOf(diffRootOf(flames[state.shape === "before" ? 0 : 1]), state.zoom);
+}
+
 export class DiffFlameView {
-  #flame = new Flame();
-  #rootOf = memo(diffTree);
-  element = this.#flame.element;
+  list = new Flame();
+  element = this.list.element;
 
   /** @param {Comparison} comparison */
   show(comparison) {
-    const { symbols, flames } = comparison;
-    this.#flame.show({
-      root: this.#rootOf(flames[state.shape === "before" ? 0 : 1]),
+    const { symbols } = comparison;
+    const zoom = diffZoomOf(comparison);
+    this.list.show({
+      zoom,
+      picked: followPath(zoom[0], state.box, () => false).at(-1),
+      isInverted: false,
+      subject: [],
       symbols,
-      symbol: selectedSymbol(symbols),
+      symbol: comparedSymbol(comparison),
       matches: matchesOf(symbols, state.search),
+      label: ({ symbol }) => symbols[symbol].short,
       color: ({ delta }) => (delta ? colorOfDelta(delta) : "same"),
       suffix: ({ delta }) => relativeChange(delta),
-      tooltipContent: ({ frameKey, delta }) => [
-        nameCell(symbols[symbolOf(frameKey)], isInlinedCall(frameKey)),
+      tooltipContent: ({ symbol, frameKey, delta }) => [
+        nameCell(symbols[symbol], isInlinedCall(frameKey)),
         el("p", "delta", ...(delta ? describeDelta(comparison, delta) : [])),
       ],
     });
   }
 }
 
+/** Ranks significant changes in self weight first, then significant changes in total. */
+const ranksOf = memo((/** @type {Change[]} */ changes) => {
+  /** @param {Change} change */
+  const group = ({ self, total }) => (self.isSignificant ? 0 : total.isSignificant ? 1 : 2);
+  return new Map(
+    changes.toSorted((a, b) => group(a) - group(b)).map((it, index) => [it, index + 1]),
+  );
+});
+
 export class ChangesView {
   /** @type {Table<Change>} */
-  #table = new Table({
+  list = new Table({
     id: "changes",
     label: "Changes by function",
-    onSelect: ({ symbol }, event) => applyInput(event, { symbol }),
+    sortedBy: "Rank",
+    idOf: ({ symbol }) => symbol,
+    onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
   });
-  element = this.#table.element;
+  element = this.list.element;
 
   /** @param {Comparison} comparison */
   show(comparison) {
@@ -110,7 +147,7 @@ export class ChangesView {
       key,
       cell = (it) => numberCell(key(it), formatValue(comparison, key(it))),
     ) => {
-      return { title, width: "104px", isNumeric: true, key, cell };
+      return { title, width: "clamp(94px, 8vw, 104px)", isNumeric: true, key, cell };
     };
     /**
      * @param {string} title
@@ -128,21 +165,26 @@ export class ChangesView {
     /** @param {Change} change */
     const noise = ({ self }) =>
       numberCell(self.noise, formatDelta(comparison, "±", self.noise), "dim");
-    this.#table.setColumns([
+    const ranks = ranksOf(changes);
+    const rank = (/** @type {Change} */ change) => ranks.get(change) ?? 0;
+    this.list.setColumns([
+      {
+        title: "Rank",
+        width: "60px",
+        key: rank,
+        cell: (it) => el("span", "dim", withCommas(rank(it))),
+      },
       ...columnsOf("Self", "self"),
       { ...column("Noise", (it) => it.self.noise, noise), width: "84px" },
       ...columnsOf("Total", "total"),
       nameColumn("Function", symbols),
     ]);
     const matches = matchesOf(symbols, state.search);
-    /**
-     * Ranks significant changes in self weight first, then significant changes in total.
-     * @param {Change} change
-     */
-    const rank = ({ self, total }) => (self.isSignificant ? 0 : total.isSignificant ? 1 : 2);
-    const found = changes.filter(({ symbol }) => matches?.[symbol] ?? true);
-    const rows = this.#table.sorted(found.sort((a, b) => rank(a) - rank(b)));
-    const cursor = rows.findIndex(({ symbol }) => symbol === state.symbol);
-    this.#table.setRows(rows, cursor, "No function matches the search.");
+    this.list.show({
+      rows: this.list.sorted([...ranks.keys()].filter(({ symbol }) => matches?.[symbol] ?? true)),
+      subject: [state.search],
+      selected: comparedSymbol(comparison),
+      whyEmpty: "No function matches the search.",
+    });
   }
 }

@@ -1,9 +1,10 @@
 // Maps frame kinds and changes to colour names, and switches themes. theme.css defines the colours.
 
+import { getOrInsert } from "./analysis/memo.js";
 import { el } from "./dom.js";
-import { getOrInsert } from "./memo.js";
+import { navigate, state } from "./state.js";
 
-/** @import { Delta, Sym } from "./data.js" */
+/** @import { Delta, Sym } from "./analysis/data.js" */
 
 /** @type {Record<string, string>} Legend label for each colour name. */
 const COLOR_LABELS = {
@@ -51,10 +52,14 @@ export function legend(colors) {
   return shown.map((color) => el("span", "key", swatch(color), COLOR_LABELS[color]));
 }
 
-const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+export const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 /** @type {Map<string, string>} */
 const resolvedColors = new Map();
-let onThemeChange = () => {};
+
+function currentTheme() {
+  if (state.theme === "light" || state.theme === "dark") return state.theme;
+  return prefersDark.matches ? "dark" : "light";
+}
 
 /**
  * Resolves a colour name to the current theme's CSS colour, for use on a canvas.
@@ -69,18 +74,12 @@ export function resolveColor(color) {
   });
 }
 
-/** @param {() => void} redraw */
-export function watchTheme(redraw) {
-  onThemeChange = () => {
-    resolvedColors.clear();
-    redraw();
-  };
-  prefersDark.addEventListener("change", onThemeChange);
+export function applyTheme() {
+  const { style } = document.documentElement;
+  if (style.colorScheme !== currentTheme()) resolvedColors.clear();
+  style.colorScheme = currentTheme();
 }
 
 export function switchTheme() {
-  const { style } = document.documentElement;
-  const isDark = style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches;
-  style.colorScheme = isDark ? "light" : "dark";
-  onThemeChange();
+  navigate({ theme: currentTheme() === "dark" ? "light" : "dark" });
 }

@@ -1,37 +1,97 @@
-// The flame graph view of the selected samples, top-down or inverted.
+// The flame graph view of the selected samples, top-down or inverted. Each direction has its own
+// zoom, and shows only the stacks inside the other's.
 
+import { isLibraryCode } from "./analysis/call-tree.js";
+import { isInlinedCall, symbolOf } from "./analysis/data.js";
+import { bottomUp, followPath, topDown } from "./analysis/flame-tree.js";
+import { costsOf } from "./analysis/functions.js";
+import { memo } from "./analysis/memo.js";
 import { nameCell, numberCell } from "./cells.js";
 import { colorOf } from "./colors.js";
-import { isInlinedCall, symbolOf } from "./data.js";
 import { el } from "./dom.js";
 import { Flame } from "./flame.js";
-import { bottomUp, topDown } from "./flame-tree.js";
-import { costsOf } from "./functions.js";
-import { memo } from "./memo.js";
 import { percent, weightWithUnit } from "./numbers.js";
 import { state } from "./state.js";
 
-/** @import { FlameNode } from "./flame-tree.js" */
+/** @import { CallTree } from "./analysis/call-tree.js" */
+/** @import { FlameNode } from "./analysis/flame-tree.js" */
+/** @import { Selection } from "./analysis/selection.js" */
 /** @import { ViewState } from "./view-state.js" */
-/** @import { Selection } from "./selection.js" */
 
-const rootOf = memo((/** @type {Selection} */ selection, /** @type {boolean} */ isInverted) =>
-  isInverted ? bottomUp(selection) : topDown(selection),
+/**
+ * Follows a path that may have been taken while other frames were hidden.
+ * @param {CallTree} callTree
+ * @param {FlameNode} root
+ * @param {number[]} frameKeys
+ */
+function follow(callTree, root, frameKeys) {
+  const { symbols } = callTree.profile;
+  const visible = frameKeys.filter((it) => callTree.isVisibleKey(it));
+  return followPath(
+    root,
+    visible,
+    (it) => isInlinedCall(it) || isLibraryCode(symbols[symbolOf(it)]),
+  );
+}
+
+/** @param {string} path Comma-separated, so that `memo` can compare it by value. */
+function splitPath(path) {
+  return path === "" ? [] : path.split(",").map(Number);
+}
+
+const flameRootOf = memo(
+  /**
+   * @param {Selection} selection
+   * @param {boolean} isInverted
+   * @param {string} otherZoom
+   */
+  (selection, isInverted, otherZoom) => {
+    const [build, buildOther] = isInverted ? [bottomUp, topDown] : [topDown, bottomUp];
+    const path = otherZoom
+      ? follow(selection.callTree, buildOther(selection), splitPath(otherZoom))
+      : [];
+    const outer = path.slice(1).at(-1);
+    return { root: build(outer ? selection.only(outer.leaves()) : selection), outer };
+  },
 );
 
+const zoomPathOf = memo(
+  (/** @type {CallTree} */ callTree, /** @type {FlameNode} */ root, /** @type {string} */ zoom) =>
+    follow(callTree, root, splitPath(zoom)),
+);
+
+/**
+ * Returns the path from the root to the zoomed box, and the zoomed box of the other direction.
+ * @param {Selection} selection
+ */
+export function zoomOf(selection) {
+  const { inverted, zoom, invertedZoom } = state;
+  const [own, other] = inverted ? [invertedZoom, zoom] : [zoom, invertedZoom];
+  const { root, outer } = flameRootOf(selection, inverted, other.join());
+  return { path: zoomPathOf(selection.callTree, root, own.join()), outer };
+}
+
 export class FlameView {
-  #flame = new Flame();
-  element = this.#flame.element;
+  list = new Flame();
+  element = this.list.element;
 
   /** @param {ViewState} viewState */
-  show({ selection, symbol, matches }) {
+  show({ selection, overall, symbol, matches }) {
     const { symbols } = selection.profile;
-    this.#flame.show({
-      root: rootOf(selection, state.inverted),
+    const { path, outer } = zoomOf(selection);
+    const rootLabel =
+      outer &&
+      `[stacks ${state.inverted ? "through" : "ending in"} ${symbols[outer.symbol].short}]`;
+    this.list.show({
+      zoom: path,
+      picked: follow(selection.callTree, path[0], state.box).at(-1),
+      isInverted: state.inverted,
+      subject: [overall, outer?.frameKey],
       symbols,
       symbol,
       matches,
-      color: ({ frameKey }) => colorOf(symbols[symbolOf(frameKey)], isInlinedCall(frameKey)),
+      label: (node) => (node === path[0] && rootLabel) || symbols[node.symbol].short,
+      color: (node) => colorOf(symbols[node.symbol], isInlinedCall(node.frameKey)),
       suffix: ({ total }) => percent(total, selection.weight),
       tooltipContent: (node) => describeBox(selection, node),
     });

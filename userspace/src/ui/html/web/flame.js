@@ -1,182 +1,168 @@
-// Canvas flame graph widget, root at the top. Handles layout, drawing and hit testing; a
-// `FlameSource` supplies the tree, colours and labels.
+// Canvas flame graph widget. Handles drawing, scrolling and input; a `FlameSource` supplies the
+// tree, colours and labels.
 
+import { memo } from "./analysis/memo.js";
 import { resolveColor } from "./colors.js";
-import { symbolOf } from "./data.js";
-import { el, prepareCanvas, setChildren } from "./dom.js";
-import { applyInput, navigate, state } from "./state.js";
+import { button, el, prepareCanvas, setChildren } from "./dom.js";
+import { FlameLayout, pathTo } from "./flame-layout.js";
+import { pluralize } from "./numbers.js";
+import { gestureOf, navigate, selecting } from "./state.js";
 
-/** @import { FlameNode } from "./flame-tree.js" */
-/** @import { Sym } from "./data.js" */
+/** @import { Sym } from "./analysis/data.js" */
+/** @import { FlameNode } from "./analysis/flame-tree.js" */
 /** @import { Child } from "./dom.js" */
+/** @import { Box } from "./flame-layout.js" */
 
 /**
  * @typedef {object} FlameSource
- * @property {FlameNode} root
+ * @property {FlameNode[]} zoom From the root to the zoomed box.
+ * @property {FlameNode | undefined} picked The box at which the symbol was selected.
+ * @property {boolean} isInverted
+ * @property {unknown[]} subject What the tree is about, apart from the time range.
  * @property {Sym[]} symbols
  * @property {number} symbol The selected symbol, or -1.
  * @property {boolean[] | null} matches Search result per symbol; null without a search.
+ * @property {(node: FlameNode) => string} label
  * @property {(node: FlameNode) => string} color
- * @property {(node: FlameNode) => string} suffix Text after the name, if it fits.
+ * @property {(node: FlameNode) => string} suffix Text after the label, if it fits.
  * @property {(node: FlameNode) => Child[]} tooltipContent
  */
 
-/** @typedef {{node: FlameNode, parent: Box | null, depth: number, x: number, width: number}} Box */
-
-const BOX_HEIGHT = 20;
-const MIN_BOX_WIDTH = 1;
+const BOX_HEIGHT = 18;
 const PADDING_PIXELS = 5;
 
 export class Flame {
-  /** @type {FlameSource | undefined} */
-  #source;
-  /** @type {Box[][]} Indexed by depth, then left to right. */
-  #levels = [];
-  /** @type {number[]} Frame keys from the root to the keyboard cursor's box. */
-  #cursorPath = [];
-  #zoomDepth = 0;
+  /** @type {{source: FlameSource, layout: FlameLayout, cursor: Box | undefined} | undefined} */
+  #shown;
+  /** @type {unknown[]} */
+  #subject = [];
+  #layOut = memo(
+    (/** @type {FlameNode[]} */ zoom, /** @type {number} */ width) => new FlameLayout(zoom, width),
+  );
+  /** The scroll offset at which the graph opened, and its height at the last draw. */
+  #opening = { scrollTop: 0, height: 0 };
+  /** @type {MouseEvent | "cursor" | undefined} What the tooltip describes the box under. */
+  #tooltipAt;
+  /** @type {Box | undefined} The box under the first click of a double click. */
+  #clicked;
   #canvas = el("canvas");
-  #scrollArea = el("div", "extent", this.#canvas);
+  #outline = el("div", { class: "outline", role: "img" });
+  #extent = el("div", "extent", this.#canvas, this.#outline);
+  #scroller = el(
+    "div",
+    { id: "flame", tabindex: 0, role: "application", "aria-label": "Flame graph" },
+    this.#extent,
+  );
+  #toTop = button("", () => this.#scroller.scrollTo(0, 0), { class: "to-top", tabindex: "-1" });
   #tooltip = el("div", { class: "tooltip", role: "status", hidden: true });
-  element = el("div", {
-    id: "flame",
-    tabindex: 0,
-    role: "application",
-    "aria-label": "Flame graph",
-  });
+  element = el("div", "flame-pane", this.#scroller, this.#toTop, this.#tooltip);
 
   constructor() {
-    const { element } = this;
-    element.append(this.#scrollArea, this.#tooltip);
-    element.addEventListener("scroll", () => this.#draw());
-    element.addEventListener("keydown", (event) => this.#onKey(event));
-    element.addEventListener("blur", () => this.#setTooltip(undefined, 0, 0));
-    const canvas = this.#canvas;
-    canvas.addEventListener("mouseleave", () => this.#setTooltip(undefined, 0, 0));
-    canvas.addEventListener("mousemove", (event) => {
-      this.#setTooltip(this.#boxAt(event), event.clientX, event.clientY);
+    const [scroller, canvas] = [this.#scroller, this.#canvas];
+    scroller.addEventListener("scroll", () => this.#draw());
+    scroller.addEventListener("keydown", (event) => this.#onKey(event));
+    scroller.addEventListener("blur", () => this.#setTooltip(undefined));
+    canvas.addEventListener("mouseleave", () => this.#setTooltip(undefined));
+    canvas.addEventListener("mousemove", (event) => this.#setTooltip(event));
+    canvas.addEventListener("click", (event) => {
+      if (event.detail > 1) return this.#zoom(this.#clicked, event);
+      this.#clicked = this.#boxAt(event);
+      this.#select(this.#clicked, event);
     });
-    canvas.addEventListener("click", (event) => this.#select(this.#boxAt(event), event));
-    canvas.addEventListener("dblclick", (event) => this.#zoom(this.#boxAt(event)));
-    new ResizeObserver(() => this.#source && this.show(this.#source)).observe(element);
+    this.#toTop.addEventListener("click", () => scroller.focus());
+    new ResizeObserver(() => this.#shown && this.show(this.#shown.source)).observe(scroller);
   }
 
   /** @param {FlameSource} source */
   show(source) {
-    this.#source = source;
-    this.#tooltip.hidden = true;
-    this.#layOut(source.root, this.#scrollArea.clientWidth);
-    this.#scrollArea.style.height = `${this.#levels.length * BOX_HEIGHT}px`;
+    const [old, scroller] = [this.#shown, this.#scroller];
+    if (!scroller.isConnected) return;
+    const layout = this.#layOut(source.zoom, this.#extent.clientWidth);
+    const own = layout.boxesOf((symbol) => symbol === source.symbol);
+    const picked = own.find((box) => box.node === source.picked);
+    const cursor = picked ?? own[0];
+    const wasInView = old?.cursor && this.#isInView(old.cursor, this.#opening.height);
+    const isUntouched = Math.abs(scroller.scrollTop - this.#opening.scrollTop) < 1;
+    this.#shown = { source, layout, cursor };
+    this.#extent.style.height = `${layout.levels.length * BOX_HEIGHT}px`;
+
+    const zoom = source.zoom.map((it) => it.frameKey).join();
+    const subject = [...source.subject, source.isInverted, zoom, scroller.dataset.visit];
+    const isNew = subject.some((part, index) => part !== this.#subject[index]);
+    this.#subject = subject;
+    const opens = isNew || (isUntouched && layout !== old?.layout);
+    if (opens) {
+      const isAtRoot = layout.zoomDepth === 0 && !source.isInverted;
+      const depth = isAtRoot ? layout.openingDepth(source.symbols) : layout.zoomDepth - 1;
+      scroller.scrollTop = depth * BOX_HEIGHT;
+      this.#opening.scrollTop = scroller.scrollTop;
+    }
+    const { matches } = source;
+    if (matches && (opens || matches !== old?.source.matches)) {
+      this.#reveal(layout.boxesOf((symbol) => matches[symbol])[0]);
+    }
+    const isSearching = !opens && matches !== null && matches !== old?.source.matches;
+    // The callers of an inverted graph repeat all over it, so only a picked one is worth a scroll.
+    if (!isSearching && (opens || wasInView || cursor !== old?.cursor)) {
+      this.#reveal(source.isInverted ? picked : cursor);
+    }
     this.#draw();
   }
 
   /**
-   * @param {FlameNode} root
-   * @param {number} width
+   * @param {Box} box
+   * @param {number} height
    */
-  #layOut(root, width) {
-    /** @type {Box} */
-    let zoomed = { node: root, parent: null, depth: 0, x: 0, width };
-    this.#levels = [[zoomed]];
-    // After the time range changes, only a prefix of the zoom path may exist.
-    for (const frameKey of state.zoom) {
-      const node = zoomed.node.children.find((child) => child.frameKey === frameKey);
-      if (!node) break;
-      zoomed = { node, parent: zoomed, depth: zoomed.depth + 1, x: 0, width };
-      this.#levels.push([zoomed]);
-    }
-    this.#zoomDepth = zoomed.depth;
-    const pixelsPerWeight = width / zoomed.node.total;
-    for (let level = [zoomed]; level.length > 0; ) {
-      /** @type {Box[]} */
-      const next = [];
-      for (const parent of level) {
-        let { x } = parent;
-        for (const node of parent.node.children) {
-          const width = node.total * pixelsPerWeight;
-          if (width < MIN_BOX_WIDTH) break;
-          next.push({ node, parent, depth: parent.depth + 1, x, width });
-          x += width;
-        }
-      }
-      if (next.length > 0) this.#levels.push(next);
-      level = next;
-    }
+  #isInView({ depth }, height) {
+    const top = depth * BOX_HEIGHT - this.#scroller.scrollTop;
+    return top > -1 && top + BOX_HEIGHT < height + 1;
+  }
+
+  /**
+   * Scrolls a box into view: minimally if it is near, otherwise to the upper third.
+   * @param {Box | undefined} box
+   */
+  #reveal(box) {
+    if (!box) return;
+    const { scrollTop, clientHeight } = this.#scroller;
+    const top = box.depth * BOX_HEIGHT;
+    const nearest = Math.min(Math.max(scrollTop, top + BOX_HEIGHT - clientHeight), top);
+    const isNear = Math.abs(nearest - scrollTop) <= BOX_HEIGHT;
+    const context = Math.floor(clientHeight / BOX_HEIGHT / 3) * BOX_HEIGHT;
+    this.#scroller.scrollTop = isNear ? nearest : top - context;
   }
 
   #draw() {
-    const source = this.#source;
-    if (!source) return;
-    const { scrollTop, clientHeight } = this.element;
-    const height = Math.min(clientHeight, this.#levels.length * BOX_HEIGHT);
-    const context = prepareCanvas(this.#canvas, this.#scrollArea.clientWidth, height);
+    if (!this.#shown) return;
+    const { source, layout, cursor } = this.#shown;
+    const { scrollTop, clientHeight } = this.#scroller;
+    this.#opening.height = clientHeight;
+    const height = Math.min(clientHeight, layout.levels.length * BOX_HEIGHT);
+    const context = prepareCanvas(this.#canvas, layout.width, height);
     context.font = `12px ${getComputedStyle(this.element).fontFamily}`;
     context.textBaseline = "middle";
     context.translate(0, -scrollTop);
     const first = Math.floor(scrollTop / BOX_HEIGHT);
-    const cursor = this.#cursor();
-    for (const level of this.#levels.slice(first, first + Math.ceil(height / BOX_HEIGHT) + 1)) {
-      for (const box of level) this.#drawBox(context, source, box, box === cursor);
+    for (const level of layout.levels.slice(first, first + Math.ceil(height / BOX_HEIGHT) + 1)) {
+      for (const box of level) drawBox(context, source, box, box.depth < layout.zoomDepth);
     }
-  }
-
-  /**
-   * @param {CanvasRenderingContext2D} context
-   * @param {FlameSource} source
-   * @param {Box} box
-   * @param {boolean} isCursor
-   */
-  #drawBox(context, source, { node, depth, x, width }, isCursor) {
-    const symbol = symbolOf(node.frameKey);
-    const isSelected = symbol === source.symbol;
-    const isFaded = source.matches ? !source.matches[symbol] : depth < this.#zoomDepth;
-    const y = depth * BOX_HEIGHT;
-    const left = Math.round(x);
-    const drawnWidth = Math.max(Math.round(x + width) - left - 1, 0.6);
-    context.beginPath();
-    context.roundRect(left, y, drawnWidth, BOX_HEIGHT - 1, drawnWidth > 6 ? 3 : 0);
-    // Vary the shade per function to distinguish adjacent boxes.
-    const shade = node.delta ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
-    context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
-    context.fillStyle = resolveColor(isSelected ? "accent" : source.color(node));
-    context.fill();
-    if (isSelected && isCursor) {
-      context.lineWidth = 2;
-      context.strokeStyle = resolveColor("text");
-      context.strokeRect(left + 1, y + 1, Math.max(drawnWidth - 2, 0), BOX_HEIGHT - 3);
+    this.#toTop.hidden = first === 0;
+    this.#toTop.textContent = `↑ ${pluralize(first, "row")}`;
+    this.#outline.hidden = !cursor;
+    if (cursor) {
+      const { x, depth, width, node } = cursor;
+      this.#outline.ariaLabel = source.label(node);
+      const size = `width: ${Math.max(width - 1, 4)}px; height: ${BOX_HEIGHT - 1}px`;
+      this.#outline.style.cssText = `left: ${x}px; top: ${depth * BOX_HEIGHT}px; ${size}`;
     }
-
-    const maxWidth = drawnWidth - 2 * PADDING_PIXELS;
-    if (maxWidth < 16) return;
-    const name = fitName(context, source.symbols[symbol].short, maxWidth);
-    const middle = y + BOX_HEIGHT / 2;
-    context.globalAlpha = isFaded && !isSelected ? 0.55 : 1;
-    context.fillStyle = resolveColor(isSelected ? "on-accent" : "on-box");
-    context.fillText(name, left + PADDING_PIXELS, middle);
-    const suffix = source.suffix(node);
-    const suffixX = context.measureText(name).width + 8;
-    if (suffixX + context.measureText(suffix).width > maxWidth) return;
-    context.globalAlpha *= 0.7;
-    context.fillText(suffix, left + PADDING_PIXELS + suffixX, middle);
+    this.#setTooltip(this.#tooltipAt);
   }
 
   /** @param {MouseEvent} event */
   #boxAt({ clientX, clientY }) {
-    const { left, top } = this.#scrollArea.getBoundingClientRect();
-    const level = this.#levels[Math.floor((clientY - top) / BOX_HEIGHT)];
+    const { left, top } = this.#extent.getBoundingClientRect();
+    const level = this.#shown?.layout.levels[Math.floor((clientY - top) / BOX_HEIGHT)];
     return level?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width);
-  }
-
-  /** Returns the box last selected here, or the widest box of a symbol selected elsewhere. */
-  #cursor() {
-    const symbol = this.#source?.symbol;
-    /** @param {Box} box */
-    const isSelected = (box) => symbolOf(box.node.frameKey) === symbol;
-    const path = this.#cursorPath.join();
-    const level = this.#levels[this.#cursorPath.length] ?? [];
-    const picked = level.find((box) => isSelected(box) && pathTo(box).join() === path);
-    const all = () => this.#levels.flatMap((level) => level.filter(isSelected));
-    return picked ?? all().sort((a, b) => b.width - a.width)[0];
   }
 
   /**
@@ -184,73 +170,112 @@ export class Flame {
    * @param {Event} event
    */
   #select(box, event) {
-    this.#cursorPath = box ? pathTo(box) : [];
-    applyInput(event, { symbol: box ? symbolOf(box.node.frameKey) : -1 });
-  }
-
-  /** @param {Box | undefined} box */
-  #zoom(box) {
-    if (box) navigate({ zoom: pathTo(box) });
+    if (event instanceof KeyboardEvent) this.#tooltipAt = "cursor";
+    navigate(
+      { ...selecting(box?.node.symbol ?? -1), box: box ? pathTo(box) : [] },
+      gestureOf(event),
+    );
+    this.#reveal(box);
+    this.#setTooltip(this.#tooltipAt);
   }
 
   /**
-   * @param {Box | undefined} box
-   * @param {number} x
-   * @param {number} y
+   * @param {Box | null | undefined} box
+   * @param {Event} event
    */
-  #setTooltip(box, x, y) {
+  #zoom(box, event) {
+    const gesture = event instanceof MouseEvent ? gestureOf(event) : undefined;
+    const zoom = this.#shown?.source.isInverted ? "invertedZoom" : "zoom";
+    // At the root, only the zoom of the other direction is left to undo.
+    const isAtRoot = this.#shown?.layout.zoomDepth === 0 && box?.depth === 0;
+    if (box) navigate(isAtRoot ? { zoom: [], invertedZoom: [] } : { [zoom]: pathTo(box) }, gesture);
+  }
+
+  /**
+   * Selects the next or the previous box that matches the search, widest first.
+   * @param {number} step
+   * @param {KeyboardEvent} event
+   */
+  selectNext(step, event) {
+    if (!this.#shown) return;
+    const { source, layout, cursor } = this.#shown;
+    const boxes = layout.boxesOf((symbol) => source.matches?.[symbol] ?? symbol === source.symbol);
+    const index = cursor ? boxes.indexOf(cursor) : -1;
+    const box = boxes.at((index < 0 ? Math.min(step, 0) : index + step) % boxes.length);
+    if (box) this.#select(box, event);
+  }
+
+  /** @param {MouseEvent | "cursor" | undefined} at */
+  #setTooltip(at) {
     const tooltip = this.#tooltip;
-    tooltip.hidden = !box;
-    if (!box || !this.#source) return;
-    setChildren(tooltip, ...this.#source.tooltipContent(box.node));
+    const box = at === "cursor" ? this.#shown?.cursor : at && this.#boxAt(at);
+    this.#tooltipAt = at;
+    tooltip.hidden = !box || (at === "cursor" && !this.#isInView(box, this.#opening.height));
+    if (!at || !box || !this.#shown) return;
+    setChildren(tooltip, ...this.#shown.source.tooltipContent(box.node));
+    const { x, y } = at === "cursor" ? this.#outline.getBoundingClientRect() : at;
     const { offsetWidth, offsetHeight } = tooltip;
-    const fitsBelow = y + 18 + offsetHeight < innerHeight;
+    const fitsBelow = y + 22 + offsetHeight < innerHeight;
     tooltip.style.left = `${Math.min(x + 12, innerWidth - offsetWidth - 8)}px`;
-    tooltip.style.top = `${fitsBelow ? y + 18 : y - offsetHeight - 14}px`;
+    tooltip.style.top = `${fitsBelow ? y + 22 : y - offsetHeight - 14}px`;
   }
 
   /** @param {KeyboardEvent} event */
   #onKey(event) {
-    if (event.altKey) return;
-    const from = this.#cursor();
+    if (event.altKey || !this.#shown) return;
+    const { layout, cursor } = this.#shown;
+    const [zoomed] = layout.levels[layout.zoomDepth];
     if (event.key === "Enter") {
-      this.#zoom(from);
+      this.#zoom(cursor, event);
     } else if (event.key === "Backspace") {
-      navigate({ zoom: state.zoom.slice(0, Math.max(this.#zoomDepth - 1, 0)) });
+      this.#zoom(zoomed.parent ?? zoomed, event);
     } else if (event.key.startsWith("Arrow")) {
-      const to = from
-        ? (this.#neighbor(from, event.key) ?? from)
-        : this.#levels[this.#zoomDepth][0];
-      this.#select(to, event);
-      const { element } = this;
-      const y = to.depth * BOX_HEIGHT;
-      const minScroll = y + 2 * BOX_HEIGHT - element.clientHeight;
-      element.scrollTop = Math.min(Math.max(element.scrollTop, minScroll), y);
-      const { left, top } = this.#scrollArea.getBoundingClientRect();
-      this.#setTooltip(to, left + to.x, top + y + BOX_HEIGHT / 2);
+      const top = Math.max(Math.ceil(this.#scroller.scrollTop / BOX_HEIGHT), layout.zoomDepth);
+      this.#select(
+        cursor ? (layout.neighbor(cursor, event.key) ?? cursor) : layout.levels[top][0],
+        event,
+      );
     } else {
       return;
     }
     event.preventDefault();
   }
-
-  /**
-   * @param {Box} box
-   * @param {string} key
-   */
-  #neighbor(box, key) {
-    if (key === "ArrowUp") return box.parent;
-    if (key === "ArrowDown") return this.#levels[box.depth + 1]?.find((it) => it.parent === box);
-    const level = this.#levels[box.depth];
-    return level[level.indexOf(box) + (key === "ArrowLeft" ? -1 : 1)];
-  }
 }
 
-/** @param {Box} innermost */
-function pathTo(innermost) {
-  const path = [];
-  for (let box = innermost; box.parent; box = box.parent) path.push(box.node.frameKey);
-  return path.reverse();
+/**
+ * @param {CanvasRenderingContext2D} context
+ * @param {FlameSource} source
+ * @param {Box} box
+ * @param {boolean} isAboveZoom
+ */
+function drawBox(context, source, { node, depth, x, width }, isAboveZoom) {
+  const { symbol } = node;
+  const isSelected = symbol === source.symbol;
+  const isFaded = source.matches ? !source.matches[symbol] : isAboveZoom;
+  const y = depth * BOX_HEIGHT;
+  const left = Math.round(x);
+  const drawnWidth = Math.max(Math.round(x + width) - left - 1, 0.6);
+  // Vary the shade per function to distinguish adjacent boxes.
+  const shade = node.delta ? 1 : 0.8 + 0.05 * ((symbol * 7) % 5);
+  context.globalAlpha = isSelected ? 1 : isFaded ? 0.22 : shade;
+  context.fillStyle = resolveColor(isSelected ? "accent" : source.color(node));
+  if (drawnWidth <= 6) return context.fillRect(left, y, drawnWidth, BOX_HEIGHT - 1);
+  context.beginPath();
+  context.roundRect(left, y, drawnWidth, BOX_HEIGHT - 1, 3);
+  context.fill();
+
+  const maxWidth = drawnWidth - 2 * PADDING_PIXELS;
+  if (maxWidth < 16) return;
+  const name = fitName(context, source.label(node), maxWidth);
+  const middle = y + BOX_HEIGHT / 2;
+  context.globalAlpha = isFaded && !isSelected ? 0.55 : 1;
+  context.fillStyle = resolveColor(isSelected ? "on-accent" : "on-box");
+  context.fillText(name, left + PADDING_PIXELS, middle);
+  const suffix = source.suffix(node);
+  const suffixX = context.measureText(name).width + 8;
+  if (suffixX + context.measureText(suffix).width > maxWidth) return;
+  context.globalAlpha *= 0.7;
+  context.fillText(suffix, left + PADDING_PIXELS + suffixX, middle);
 }
 
 /**

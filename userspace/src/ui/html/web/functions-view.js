@@ -1,17 +1,20 @@
 // The three panes of sysprof 1.x: all functions, and the selected one's callers and descendants.
 
+import { isInlinedCall } from "./analysis/data.js";
+import { descendantsOf } from "./analysis/descendants.js";
+import { callersOf, functionsOf } from "./analysis/functions.js";
+import { memo } from "./analysis/memo.js";
 import { expander, nameCell, nameColumn, numberCell, shareCell, shareColumn } from "./cells.js";
 import { el } from "./dom.js";
-import { callersOf, descendantsOf, functionsOf } from "./functions.js";
-import { memo } from "./memo.js";
 import { size } from "./numbers.js";
-import { applyInput, navigate } from "./state.js";
+import { isOpen, navigate, selectFunction, selecting, setEntry, state } from "./state.js";
 import { Table } from "./table.js";
-import { ROOT } from "./tree.js";
+import { whyAbsent } from "./view-state.js";
 
-/** @import { Cost, FunctionCost, WeightedTree } from "./functions.js" */
-/** @import { ViewState } from "./view-state.js" */
+/** @import { Branch } from "./analysis/descendants.js" */
+/** @import { Cost, FunctionCost } from "./analysis/functions.js" */
 /** @import { TableColumn, TableSettings } from "./table.js" */
+/** @import { ViewState } from "./view-state.js" */
 
 /** A table of the functions that match the search. */
 export class FunctionList {
@@ -21,7 +24,8 @@ export class FunctionList {
     this.table = new Table({
       label: "Functions",
       sortedBy: "Self",
-      onSelect: ({ symbol }, event) => applyInput(event, { symbol }),
+      idOf: ({ symbol }) => symbol,
+      onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
       ...settings,
     });
   }
@@ -29,40 +33,41 @@ export class FunctionList {
   /**
    * @param {ViewState} viewState
    * @param {TableColumn<FunctionCost>[]} columns
-   * @param {number} symbol
    */
-  show({ selection, matches, profile }, columns, symbol) {
+  show(viewState, columns) {
+    const { selection, profile, symbol } = viewState;
     this.table.setColumns([...columns, nameColumn("Function", profile.symbols)]);
-    const rows = this.table.sorted(
-      functionsOf(selection).filter((it) => matches?.[it.symbol] ?? true),
-    );
-    const cursor = rows.findIndex((row) => row.symbol === symbol);
-    this.table.setRows(rows, cursor, "No function matches the search.");
+    this.table.show({
+      rows: this.table.sorted(matchingFunctions(viewState)),
+      subject: [selection, state.search],
+      selected: symbol,
+      whyEmpty: "No function matches the search.",
+    });
   }
 }
 
-/** @typedef {Cost & {node: number, depth: number}} TreeRow */
+/** @param {ViewState} viewState */
+export function matchingFunctions({ selection, matches }) {
+  return functionsOf(selection).filter((it) => matches?.[it.symbol] ?? true);
+}
 
-/** A node starts expanded if it has at least this share of the root's weight, up to this depth. */
+/** A branch starts open if it has at least this share of the root's weight, up to this depth. */
 const OPEN_SHARE = 0.1;
 const OPEN_DEPTH = 24;
 
 class Descendants {
-  /** @type {WeightedTree | undefined} */
-  #weighted;
-  /** @type {Set<number>} Nodes toggled from their default expansion state. */
-  #toggled = new Set();
+  #rootTotal = 0;
   #compute = memo(descendantsOf);
-  /** @type {Table<TreeRow>} */
+  /** @type {Table<Branch>} */
   table = new Table({
+    onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
     id: "descendants",
     label: "Descendants",
     sortedBy: "Total",
-    onSelect: (row, { target }) => {
-      if (target instanceof Element && target.matches(".expander")) this.#toggle(row);
-    },
-    onOpen: ({ symbol }) => navigate({ symbol }),
-    onKey: (row, { key }) => this.#onKey(row, key),
+    idOf: ({ id }) => id,
+    selectsOnEnter: true,
+    onExpand: (branch) => this.#toggle(branch),
+    onKey: (branch, key) => this.#onKey(branch, key),
     attributes: ({ depth }) => ({ "aria-level": depth + 1 }),
   });
 
@@ -70,16 +75,14 @@ class Descendants {
    * @param {ViewState} viewState
    * @param {number} symbol
    */
-  show({ selection, profile }, symbol) {
-    const weighted = this.#compute(selection, symbol);
-    const isNew = weighted !== this.#weighted;
-    if (isNew) this.#toggled.clear();
-    this.#weighted = weighted;
-    /** @param {TreeRow} row */
-    const cell = (row) => {
-      const name = nameCell(profile.symbols[row.symbol], weighted.tree.isInlined(row.node));
-      const isLeaf = weighted.tree.firstChild[row.node] === ROOT;
-      name.prepend(expander(isLeaf ? undefined : this.#isOpen(row), row.depth));
+  show(viewState, symbol) {
+    const { selection, profile } = viewState;
+    const root = this.#compute(selection, symbol);
+    this.#rootTotal = root.total;
+    /** @param {Branch} branch */
+    const cell = (branch) => {
+      const name = nameCell(profile.symbols[branch.symbol], isInlinedCall(branch.frameKey));
+      name.prepend(expander(branch.isLeaf ? undefined : this.#isOpen(branch), branch.depth));
       return name;
     };
     this.table.setColumns([
@@ -87,58 +90,37 @@ class Descendants {
       shareColumn("Self", selection, false),
       { ...nameColumn("Descendants", profile.symbols), cell },
     ]);
-    if (isNew) this.table.element.scrollTo(0, 0);
-    this.#showRows(isNew ? -1 : (this.table.rows[this.table.cursor]?.node ?? -1));
-  }
-
-  /** @param {number} cursorNode The node under the cursor. */
-  #showRows(cursorNode) {
-    if (!this.#weighted) return;
-    const { tree, selfWeight, total } = this.#weighted;
-    /**
-     * @param {number} node
-     * @param {number} depth
-     */
-    const rowOf = (node, depth) => {
-      return { node, depth, symbol: tree.symbol(node), self: selfWeight[node], total: total[node] };
-    };
     const rows = [];
-    const pending = total[ROOT] > 0 ? [rowOf(ROOT, 0)] : [];
-    for (let row = pending.pop(); row; row = pending.pop()) {
-      rows.push(row);
-      if (!this.#isOpen(row)) continue;
-      const depth = row.depth + 1;
-      const children = this.table.sorted(tree.children(row.node).map((it) => rowOf(it, depth)));
+    const pending = root.total > 0 ? [root] : [];
+    for (let branch = pending.pop(); branch; branch = pending.pop()) {
+      rows.push(branch);
+      const children = this.#isOpen(branch) ? this.table.sorted(branch.children()) : [];
       for (const child of children.reverse()) pending.push(child);
     }
     const deepest = rows.reduce((max, row) => Math.max(max, row.depth), 0);
     this.table.element.style.setProperty("--min-width", `${300 + 12 * deepest}px`);
-    const cursor = rows.findIndex((row) => row.node === cursorNode);
-    this.table.setRows(rows, cursor, "The function is on none of these stacks.");
+    const whyEmpty = rows.length > 0 ? "" : whyAbsent(viewState, symbol);
+    this.table.show({ rows, subject: [root], whyEmpty });
   }
 
-  /** @param {TreeRow} row */
-  #isOpen({ node, depth, total }) {
-    const isHot = total >= OPEN_SHARE * (this.#weighted?.total[ROOT] ?? 0) && depth < OPEN_DEPTH;
-    return isHot !== this.#toggled.has(node);
+  /** @param {Branch} branch */
+  #isOpen({ id, depth, total }) {
+    return isOpen(`d${id}`, total >= OPEN_SHARE * this.#rootTotal && depth < OPEN_DEPTH);
   }
 
-  /** @param {TreeRow} row */
-  #toggle({ node }) {
-    if (!this.#toggled.delete(node)) this.#toggled.add(node);
-    this.#showRows(node);
+  /** @param {Branch} branch */
+  #toggle(branch) {
+    setEntry("open", `d${branch.id}`, !this.#isOpen(branch));
   }
 
   /**
-   * @param {TreeRow} row
+   * @param {Branch} branch
    * @param {string} key
    */
-  #onKey(row, key) {
-    if (!this.#weighted || (key !== "ArrowLeft" && key !== "ArrowRight")) return false;
-    const { firstChild, parent } = this.#weighted.tree;
-    const canToggle = firstChild[row.node] !== ROOT && this.#isOpen(row) === (key === "ArrowLeft");
-    if (canToggle) this.#toggle(row);
-    else if (key === "ArrowLeft") this.#showRows(parent[row.node]);
+  #onKey(branch, key) {
+    if (key !== "ArrowLeft" && key !== "ArrowRight") return false;
+    if (!branch.isLeaf && this.#isOpen(branch) === (key === "ArrowLeft")) this.#toggle(branch);
+    else if (key === "ArrowLeft") this.table.moveCursor(branch.parent ?? branch);
     return true;
   }
 }
@@ -146,20 +128,25 @@ class Descendants {
 export class FunctionsView {
   #functions = new FunctionList({
     id: "functions",
-    onOpen: ({ symbol }) => navigate({ symbol, view: "source" }),
+    onOpen: ({ symbol }, gesture) =>
+      navigate({ ...(symbol !== state.symbol && selecting(symbol)), view: "source" }, gesture),
   });
   /** @type {Table<Cost>} */
   #callers = new Table({
     id: "callers",
     label: "Callers",
     sortedBy: "Total",
-    onOpen: ({ symbol }) => navigate({ symbol }),
+    selectsOnEnter: true,
+    idOf: ({ symbol }) => symbol,
+    onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
   });
+  #callersOf = memo(callersOf);
   #descendants = new Descendants();
+  list = this.#functions.table;
   element = el(
     "div",
     "panes three",
-    this.#functions.table.element,
+    this.list.element,
     this.#callers.element,
     this.#descendants.table.element,
   );
@@ -181,7 +168,7 @@ export class FunctionsView {
         numberCell(bytes, bytes ? size(bytes) : "");
       columns.push({ title: "Read", width: "84px", isNumeric: true, key, cell });
     }
-    this.#functions.show(viewState, columns, viewState.symbol);
+    this.#functions.show(viewState, columns);
 
     const symbol = Math.max(viewState.symbol, 0); // the root, if no function is selected
     this.#callers.setColumns([
@@ -189,8 +176,11 @@ export class FunctionsView {
       shareColumn("Total", selection, true),
       nameColumn("Callers", profile.symbols),
     ]);
-    const whyEmpty = symbol === 0 ? "Select a function to see who calls it." : "No callers.";
-    this.#callers.setRows(this.#callers.sorted(callersOf(selection, symbol)), -1, whyEmpty);
+    this.#callers.show({
+      rows: symbol === 0 ? [] : this.#callers.sorted(this.#callersOf(selection, symbol)),
+      subject: [selection, symbol],
+      whyEmpty: viewState.symbol < 0 ? "Select a function to see who calls it." : "No callers.",
+    });
     this.#descendants.show(viewState, symbol);
   }
 }

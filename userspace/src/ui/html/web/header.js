@@ -1,10 +1,11 @@
-// Renders the header: the recording's target, date, duration and quality warnings.
+// Renders the header: the recording's target, selected weight, date, duration and quality warnings.
 
+import { numberCell } from "./cells.js";
 import { byId, el, segmentedControl, setChildren } from "./dom.js";
-import { duration, percent, pluralize } from "./numbers.js";
+import { duration, percent, pluralize, weightWithUnit } from "./numbers.js";
 import { navigate } from "./state.js";
 
-/** @import { Comparison } from "./data.js" */
+/** @import { Comparison } from "./analysis/data.js" */
 /** @import { ViewState } from "./view-state.js" */
 
 /**
@@ -24,7 +25,7 @@ function fillHeader(title, details, advice) {
 }
 
 /** @param {ViewState} viewState */
-export function showHeader({ profile, overall }) {
+export function showHeader({ profile, selection, overall }) {
   const { recording } = profile;
   const { backend, downsampling, measures } = recording;
   const [quality, ...advice] = overall.measure.quality;
@@ -38,17 +39,24 @@ export function showHeader({ profile, overall }) {
   const { unfiltered } = overall.measure;
   const isFiltered = downsampling === 1 && overall.weight < unfiltered;
   const details = [
+    recording.target && recording.fileName,
     recording.recorded,
     profile.hasTimes && duration(recording.duration),
     isSysprof ? `${backend} backend` : backend,
     recording.kernel && `Linux ${recording.kernel}`,
     recording.cpus > 0 && pluralize(recording.cpus, "CPU"),
     isFiltered && `Filtered on export to ${percent(overall.weight, unfiltered)} of all`,
-    recording.hasCode && "Includes code of the hottest functions",
+    recording.hasCode && "Includes code",
   ];
-  fillHeader(recording.target || "Profile", details, advice);
+  fillHeader(recording.target || recording.fileName || "Profile", details, advice);
   byId("quality").textContent = quality;
-  byId("quality").className = advice.length > 0 ? "warned" : "sound";
+  byId("quality").className = overall.measure.isSound && downsampling === 1 ? "sound" : "warned";
+  const { weight, measure } = selection;
+  setChildren(
+    byId("picked"),
+    numberCell(weight, weightWithUnit(weight, measure.unit)),
+    selection !== overall && el("span", "dim", ` (${percent(weight, overall.weight)} of all)`),
+  );
   const options = measures.map(({ name }) => /** @type {[string, string]} */ ([name, name]));
   const pick = (/** @type {string} */ event) => navigate({ event });
   setChildren(
@@ -67,4 +75,5 @@ export function showComparisonHeader({ headline, files, notes }) {
   byId("quality").textContent = notes.join(" ");
   byId("quality").className = "";
   setChildren(byId("events"));
+  setChildren(byId("picked"));
 }

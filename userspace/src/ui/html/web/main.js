@@ -1,23 +1,22 @@
 // Entry point of the HTML report: renders the views for the current state and handles global keys.
 
+import { unpack } from "./analysis/data.js";
+import { getOrInsert } from "./analysis/memo.js";
+import { Profile } from "./analysis/profile.js";
 import { ChangesView, DiffFlameView } from "./changes-view.js";
-import { switchTheme, watchTheme } from "./colors.js";
-import { unpack } from "./data.js";
-import { button, byId, el, preserveFocus, segmentedControl, setChildren } from "./dom.js";
+import { applyTheme, prefersDark, switchTheme } from "./colors.js";
+import { button, byId, el, segmentedControl, setChildren } from "./dom.js";
 import { FlameView } from "./flame-view.js";
 import { FunctionsView } from "./functions-view.js";
 import { showComparisonHeader, showHeader } from "./header.js";
-import { getOrInsert } from "./memo.js";
-import { Profile } from "./profile.js";
 import { SourceView } from "./source-view.js";
-import { navigate, state, updateState, watchState } from "./state.js";
-import { toggleTimeZoom } from "./time-range.js";
+import { goToSide, navigate, selecting, state, watchState } from "./state.js";
 import { TimelineView } from "./timeline-view.js";
 import { showComparisonToolbar, showToolbar } from "./toolbar.js";
 import { viewStateOf } from "./view-state.js";
 import { WaitsView } from "./waits-view.js";
 
-/** @import { Comparison, Data } from "./data.js" */
+/** @import { Comparison, Data } from "./analysis/data.js" */
 /** @import { ViewState } from "./view-state.js" */
 
 const VIEW_TITLES = {
@@ -32,7 +31,10 @@ const searchField = /** @type {HTMLInputElement} */ (byId("search"));
 class App {
   /** @type {Map<number, Profile>} Decoded on first use. */
   #profiles = new Map();
-  #timeline = new TimelineView();
+  timeline = new TimelineView();
+  /** @type {{selectNext(step: number, event: KeyboardEvent): void} | undefined} Of the view. */
+  list;
+  #note = el("p", "note");
   #views = {
     flame: new FlameView(),
     functions: new FunctionsView(),
@@ -44,20 +46,23 @@ class App {
   /** @param {Data} data */
   constructor(data) {
     this.data = data;
-    byId("timeline").append(this.#timeline.element, this.#timeline.range.controls);
+    byId("timeline").append(...this.timeline.elements);
   }
 
   show() {
     const { comparison, recordings, bytes } = this.data;
     const side = comparison ? SIDES.indexOf(state.side) : 0;
+    const focused = document.activeElement;
+    applyTheme();
     if (searchField.value !== state.search) searchField.value = state.search;
-    if (comparison) this.#showSides(comparison);
+    if (comparison) showSides();
     if (comparison && side < 0) {
       this.#showComparison(comparison);
     } else {
       const decode = () => new Profile(recordings[side], bytes);
       this.#showProfile(viewStateOf(getOrInsert(this.#profiles, side, decode)));
     }
+    if (!focused?.checkVisibility()) focusView();
   }
 
   /** @param {ViewState} viewState */
@@ -66,17 +71,17 @@ class App {
     showHeader(viewState);
     const hasTracks = profile.rows.count > 0 && (profile.hasTimes || profile.threads.length > 1);
     byId("timeline").hidden = !hasTracks;
-    this.#timeline.range.controls.hidden = !profile.hasTimes;
-    if (hasTracks) this.#timeline.show(viewState);
+    if (hasTracks) this.timeline.show(viewState);
     const hasWaits = profile.hasTimes && profile.isWaitEvent.includes(true);
     const name = showTabs(
       hasWaits ? ["flame", "functions", "source", "waits"] : ["flame", "functions", "source"],
     );
     showToolbar(viewState, name);
     if (selection.weight === 0 && selection.bytes.size === 0) {
-      mount(el("p", "note", whyEmpty(viewState)));
+      this.#note.textContent = whyEmpty(viewState);
+      this.#mount({ element: this.#note });
     } else {
-      mount(this.#views[name].element);
+      this.#mount(this.#views[name]);
       this.#views[name].show(viewState);
     }
   }
@@ -87,31 +92,30 @@ class App {
     byId("timeline").hidden = true;
     const name = showTabs(["flame", "functions"]);
     showComparisonToolbar(comparison, name);
-    mount(this.#changeViews[name].element);
+    this.#mount(this.#changeViews[name]);
     this.#changeViews[name].show(comparison);
   }
 
-  /** @param {Comparison} comparison */
-  #showSides(comparison) {
-    /** @param {string} side */
-    const symbolsOf = (side) => (this.data.recordings[SIDES.indexOf(side)] ?? comparison).symbols;
-    /**
-     * Symbol indices differ per side, so the selected function is looked up again by name.
-     * @param {string} side
-     */
-    const pick = (side) => {
-      const name = symbolsOf(state.side)[state.symbol]?.name;
-      const symbol = symbolsOf(side).findIndex((it) => it.name === name);
-      navigate({ side, symbol, range: [], window: [], tracks: [], zoom: [], waitSite: -1 });
-    };
-    /** @type {[string, string][]} */
-    const options = [
-      ["", "Change"],
-      ["before", "Before"],
-      ["after", "After"],
-    ];
-    setChildren(byId("sides"), segmentedControl("Side", options, state.side, pick));
+  /** @param {{element: HTMLElement, list?: App["list"]}} view */
+  #mount({ element, list }) {
+    this.list = list;
+    if (element.isConnected) return;
+    byId("view").replaceChildren(element);
+    // Its panes lost their scroll offsets while they were detached. A new visit tells them so.
+    for (const pane of byId("view").querySelectorAll("[tabindex]")) {
+      pane.setAttribute("data-visit", String(Number(pane.getAttribute("data-visit")) + 1));
+    }
   }
+}
+
+function showSides() {
+  /** @type {[string, string][]} */
+  const options = [
+    ["", "Change"],
+    ["before", "Before"],
+    ["after", "After"],
+  ];
+  setChildren(byId("sides"), segmentedControl("Side", options, state.side, goToSide));
 }
 
 /** @param {ViewState} viewState */
@@ -128,19 +132,30 @@ function whyEmpty({ overall }) {
  */
 function showTabs(names) {
   const current = names.find((name) => name === state.view) ?? names[0];
+  /** @param {Name} view */
+  const open = (view) => {
+    if (view !== current) navigate({ view });
+    focusView();
+  };
   const tab = (/** @type {Name} */ view) =>
-    button(VIEW_TITLES[view], () => navigate({ view }), { "aria-pressed": view === current });
+    button(VIEW_TITLES[view], () => open(view), { "aria-pressed": view === current });
   setChildren(byId("tabs"), ...names.map(tab));
   return current;
 }
 
-/** @param {HTMLElement} view */
-function mount(view) {
-  if (!view.isConnected) setChildren(byId("view"), view);
+function focusView() {
+  const pane = byId("view").querySelector("[tabindex]") ?? byId("view");
+  /** @type {HTMLElement} */ (pane).focus({ preventScroll: true });
 }
 
-function focusView() {
-  /** @type {HTMLElement | null} */ (document.querySelector("#view [tabindex]"))?.focus();
+/**
+ * Presses a button, and returns whether it is there.
+ * @param {string} id
+ */
+function press(id) {
+  const element = document.getElementById(id);
+  element?.click();
+  return element !== null;
 }
 
 /**
@@ -153,44 +168,56 @@ function pressNext(id) {
   buttons[(pressed + 1) % buttons.length]?.click();
 }
 
-/** Clears one of the search, zoom, selected symbol, and range and tracks, in that order. */
+/** Clears the first there is of: the search, zoom, selection, range and tracks, hidden frames. */
 function clearOneFilter() {
   if (state.search) navigate({ search: "" });
-  else if (state.zoom.length > 0) navigate({ zoom: [] });
-  else if (state.symbol >= 0) navigate({ symbol: -1 });
-  else navigate({ range: [], window: [], tracks: [] });
+  else if (press("zoom-chip")) return;
+  else if (state.symbol >= 0 || state.wait >= 0) navigate(selecting(-1));
+  else if (state.range.length + state.window.length + state.tracks.length > 0) {
+    navigate({ range: [], window: [], tracks: [] });
+  } else press("hidden-chip");
 }
 
 const helpDialog = /** @type {HTMLDialogElement} */ (byId("help"));
 
-/** @type {Record<string, () => void>} Keep in sync with the help in page.html. */
+/** @type {Record<string, (app: App, event: KeyboardEvent) => void>} As in the help in page.html. */
 const KEYS = {
-  "/": () => searchField.select(),
+  "/": () => searchField.focus(),
   "?": () => helpDialog.showModal(),
   Escape: clearOneFilter,
   c: () => pressNext("sides"),
   d: switchTheme,
   e: () => pressNext("events"),
-  i: () => document.getElementById("inverted")?.click(),
+  h: () => press("hide"),
+  i: () => press("inverted"),
+  m: () => press("mine"),
+  n: (app, event) => app.list?.selectNext(1, event),
+  N: (app, event) => app.list?.selectNext(-1, event),
   r: () => byId("from").focus(),
   t: () => byId("tracks").focus(),
-  z: toggleTimeZoom,
+  z: (app) => app.timeline.range.toggleZoom(),
 };
 
-/** @param {KeyboardEvent} event */
-function onGlobalKey(event) {
+/**
+ * @param {App} app
+ * @param {KeyboardEvent} event
+ */
+function onGlobalKey(app, event) {
   if (event.ctrlKey || event.metaKey || event.altKey || helpDialog.open) return;
   const tab = byId("tabs").querySelectorAll("button")[Number(event.key) - 1];
   if (event.target instanceof HTMLInputElement) {
-    if (event.key === "Escape" || event.key === "Enter") focusView();
     if (event.key === "Escape" && event.target === searchField) navigate({ search: "" });
-    return;
-  }
-  if (tab) {
-    tab.click();
+    if (event.key !== "Escape" && event.key !== "Enter") return;
     focusView();
-  } else if (event.key in KEYS) {
-    KEYS[event.key]();
+  } else if (tab) {
+    tab.click();
+  } else if (event.key.startsWith("Arrow") && !document.activeElement?.closest("#tracks, #view")) {
+    // After a click on a button, arrows are still meant for the view.
+    focusView();
+    document.activeElement?.dispatchEvent(new KeyboardEvent("keydown", { key: event.key }));
+  } else if (Object.hasOwn(KEYS, event.key)) {
+    // These toggle, so holding one would only flicker and flood the history.
+    if (!event.repeat || event.key.toLowerCase() === "n") KEYS[event.key](app, event);
   } else {
     return;
   }
@@ -199,15 +226,18 @@ function onGlobalKey(event) {
 
 async function start() {
   const app = new App(await unpack(byId("data").textContent ?? ""));
-  const show = () => preserveFocus(() => app.show());
+  const show = () => app.show();
   watchState(show);
-  watchTheme(show);
+  prefersDark.addEventListener("change", show);
   addEventListener("resize", show);
-  addEventListener("keydown", onGlobalKey);
-  searchField.addEventListener("input", () => {
-    // Only the first character of a search adds a history entry.
-    (state.search ? updateState : navigate)({ search: searchField.value });
+  addEventListener("keydown", (event) => onGlobalKey(app, event));
+  /** Each visit to the search field is one step for the Back button. */
+  let typing = {};
+  searchField.addEventListener("focus", () => {
+    typing = {};
+    searchField.select();
   });
+  searchField.addEventListener("input", () => navigate({ search: searchField.value }, typing));
   byId("theme").addEventListener("click", switchTheme);
   byId("keys").addEventListener("click", () => helpDialog.showModal());
   show();
@@ -217,6 +247,6 @@ async function start() {
 
 start().catch((error) => {
   const cause = "The file may be truncated, or the browser older than 2024.";
-  setChildren(byId("view"), el("p", "note", `The profile cannot be shown (${error}). ${cause}`));
+  byId("view").replaceChildren(el("p", "note", `The profile cannot be shown (${error}). ${cause}`));
   throw error;
 });

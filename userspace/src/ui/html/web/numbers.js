@@ -1,6 +1,6 @@
 // Formats numbers, durations and sizes the same way as `report`.
 
-/** @import { Unit } from "./data.js" */
+/** @import { Unit } from "./analysis/data.js" */
 
 /** @param {number} number */
 export function withCommas(number) {

@@ -1,19 +1,21 @@
 // The timeline: a table of tracks for selecting processes, threads and a time range.
 
-import { expander, shareCell } from "./cells.js";
-import { el } from "./dom.js";
-import { memo } from "./memo.js";
-import { navigate } from "./state.js";
+import { memo } from "./analysis/memo.js";
+import { toggleTrack, tracksOf } from "./analysis/tracks.js";
+import { chip, expander, numberCell, shareCell } from "./cells.js";
+import { el, setChildren } from "./dom.js";
+import { duration, pluralize } from "./numbers.js";
+import { isOpen, navigate, setEntry, state } from "./state.js";
 import { Table } from "./table.js";
-import { TimeRange, ticks } from "./time-range.js";
+import { shortTime } from "./time-format.js";
+import { TimeRange, timeAxis } from "./time-range.js";
 import { TrackGraphs } from "./track-graph.js";
-import { tracksOf } from "./tracks.js";
 
-/** @import { ViewState } from "./view-state.js" */
+/** @import { Track } from "./analysis/tracks.js" */
 /** @import { TableColumn } from "./table.js" */
-/** @import { Track } from "./tracks.js" */
+/** @import { ViewState } from "./view-state.js" */
 
-const TRACK_PIXELS = 28;
+const TRACK_PIXELS = 26;
 /** With more processes than this, all start collapsed. */
 const MAX_OPEN_PROCESSES = 3;
 
@@ -24,37 +26,58 @@ const graphsOf = memo(
 export class TimelineView {
   /** @type {ViewState | undefined} */
   #viewState;
-  /** @type {Set<Track>} Processes toggled from their default expansion state. */
-  #toggled = new Set();
-  #axis = el("div", "graph axis");
+  #graphWidth = 0;
   /** @type {Table<Track>} */
   #table = new Table({
     id: "tracks",
     label: "Processes and threads",
     sortedBy: "Share",
     rowHeight: TRACK_PIXELS,
-    onSelect: (track, event) => event instanceof MouseEvent && this.#onClick(track, event),
-    onKey: (track, event) => this.#onKey(track, event),
+    idOf: (track) => track.id,
+    selectsOnEnter: true,
+    onSelect: (track, _, { target, ctrlKey, metaKey }) => {
+      const isOnCheckbox = target instanceof Element && target.matches(".check");
+      this.#pick(track, isOnCheckbox || ctrlKey || metaKey);
+    },
+    onExpand: (track) => this.#toggleOpen(track),
+    onKey: (track, key) => this.#onKey(track, key),
     attributes: (track) => ({ class: this.#classOf(track) }),
   });
-  element = this.#table.element;
-  range = new TimeRange(this.element);
+  range = new TimeRange(this.#table.element);
+  #chips = el("div", "chips");
+  elements = [this.#table.element, el("div", "filters", this.range.controls, this.#chips)];
 
   /** @param {ViewState} viewState */
   show(viewState) {
     this.#viewState = viewState;
-    const { processes, everything } = tracksOf(viewState.profile);
+    const { profile, range, tracks } = viewState;
+    const { processes, everything } = tracksOf(profile);
     const table = this.#table;
-    const current = table.rows[table.cursor];
     table.setColumns(this.#columns(viewState));
     const rows = table
       .sorted(processes)
       .flatMap((track) => [track, ...(this.#isOpen(track) ? table.sorted(track.children) : [])]);
     if (processes.length > 1) rows.unshift(everything);
-    table.setRows(rows, rows.indexOf(current));
+    const last = tracks.at(-1);
+    const anchor = last && rows.findLast((it) => it === last || it.children.includes(last));
+    table.show({ rows, subject: [], anchor: anchor?.id });
     // The width is known only after the rows are set, since they may add a scroll bar.
-    this.#axis.replaceChildren(...ticks(viewState.window, this.#axis.clientWidth));
+    const width = table.element.querySelector(".axis")?.clientWidth ?? 0;
+    if (width !== this.#graphWidth) {
+      this.#graphWidth = width;
+      table.show({ rows, subject: [], anchor: anchor?.id });
+    }
+
+    this.range.controls.hidden = !profile.hasTimes;
     this.range.show(viewState);
+    const names =
+      tracks.length > 1 ? pluralize(tracks.length, "track") : `${last?.name} ${last?.arguments}`;
+    setChildren(
+      this.#chips,
+      range !== null &&
+        chip("range-chip", `Range: ${duration(range[1] - range[0])}`, { range: [], window: [] }),
+      tracks.length > 0 && chip("tracks-chip", names.trim(), { tracks: [] }),
+    );
   }
 
   /**
@@ -62,57 +85,97 @@ export class TimelineView {
    * @returns {TableColumn<Track>[]}
    */
   #columns(viewState) {
-    const { selection, overall } = viewState;
+    const { profile, selection, overall } = viewState;
+    const { processes, everything } = tracksOf(profile);
     /**
      * @param {Track} track
      * @param {Float64Array} weights
      */
     const sum = (track, weights) => track.threads.reduce((all, it) => all + weights[it], 0);
-    const inRange = sum(tracksOf(viewState.profile).everything, selection.threadWeight);
-    const allTracks = { ...selection, weight: inRange };
+    const allTracks = {
+      weight: sum(everything, selection.threadWeight),
+      measure: selection.measure,
+    };
     /** @type {TableColumn<Track>[]} */
     const columns = [
       {
         title: "Process or thread",
-        width: viewState.profile.hasTimes ? "var(--track-label)" : undefined,
-        key: (track) => track.name.toLowerCase(),
+        width: profile.hasTimes ? "var(--track-label)" : undefined,
+        key: (track) => `${track.name} ${track.arguments}`.toLowerCase(),
         cell: (track) => this.#label(track),
       },
       {
         title: "Share",
-        width: "72px",
+        width: "66px",
         isNumeric: true,
         // Sort by the whole recording, so that the order is stable when the range changes.
         key: (track) => sum(track, overall.threadWeight),
         cell: (track) => shareCell(sum(track, selection.threadWeight), allTracks, false),
       },
     ];
-    if (!viewState.profile.hasTimes) return columns;
-    const cell = (/** @type {Track} */ track) => this.#graph(viewState, track);
-    return [
-      ...columns,
-      { title: "Start", width: "54px", key: (track) => track.start, cell: startCell },
-      { title: "", heading: this.#axis, cell },
-    ];
+    // All threads have about the same share of wall time, so put the busy ones first.
+    if (selection.measure.name === "wall") {
+      columns.push({
+        title: "On CPU",
+        width: "78px",
+        isNumeric: true,
+        isSortedBy: true,
+        key: (track) => sum(track, overall.threadRunning),
+        cell: (track) => {
+          const running = sum(track, selection.threadRunning);
+          return numberCell(running, running > 0 ? duration(running) : "");
+        },
+      });
+    }
+    if (!profile.hasTimes) return columns;
+    columns.push({
+      title: "Start",
+      width: profile.recording.clock === null ? "54px" : "72px",
+      key: (track) => track.start,
+      cell: (track) => el("span", "figure dim", shortTime(profile.recording, track.start)),
+    });
+    if (processes.filter((it) => it.duration >= 0).length > 1) {
+      columns.push({
+        title: "Duration",
+        width: "78px",
+        isNumeric: true,
+        key: (track) => track.duration,
+        cell: (track) =>
+          track.duration >= 0 && numberCell(track.duration, duration(track.duration)),
+      });
+    }
+    const heading = () => timeAxis(viewState, this.#graphWidth);
+    return [...columns, { title: "", heading, cell: (track) => this.#graph(viewState, track) }];
+  }
+
+  /**
+   * Returns the state of a track's checkbox.
+   * @param {Track} track
+   */
+  #checkOf(track) {
+    const picked = this.#viewState?.tracks ?? [];
+    if (picked.some((it) => it === track || it.children.includes(track))) return "true";
+    const count = track.children.filter((it) => picked.includes(it)).length;
+    return count === 0 ? "false" : count < track.children.length ? "mixed" : "true";
   }
 
   /** @param {Track} track */
   #label(track) {
     const { name, number, commandLine } = track;
-    const isPicked = this.#viewState?.tracks.includes(track) ?? false;
+    const check = {
+      class: "check",
+      role: "checkbox",
+      "aria-checked": this.#checkOf(track),
+      "aria-label": name,
+    };
     return el(
       "span",
       { class: "name", title: `${name} ${number}\n${commandLine}`.trim() },
-      el("span", {
-        class: "check",
-        role: "checkbox",
-        "aria-checked": isPicked,
-        "aria-label": name,
-      }),
+      el("span", check),
       expander(track.children.length > 0 ? this.#isOpen(track) : undefined, track.isThread ? 1 : 0),
       el("span", "text", name),
-      el("span", "number", number),
-      commandLine.includes(" ") && argumentsOf(commandLine),
+      el("span", "arguments", track.arguments),
+      el("span", "aside", number),
     );
   }
 
@@ -120,86 +183,57 @@ export class TimelineView {
    * @param {ViewState} viewState
    * @param {Track} track
    */
-  #graph({ selection, window, symbol }, track) {
+  #graph({ selection: { callTree, measure }, window, symbol }, track) {
     const canvas = el("canvas");
-    const width = this.#axis.clientWidth;
-    if (width > 0) {
-      const { callTree, measure } = selection;
-      const graphs = graphsOf(callTree, measure, window[0], window[1], width, symbol);
-      graphs.draw(canvas, track, TRACK_PIXELS - 4);
+    if (this.#graphWidth > 0) {
+      const graphs = graphsOf(callTree, measure, window[0], window[1], this.#graphWidth);
+      graphs.draw(canvas, track, TRACK_PIXELS - 4, symbol);
     }
     return el("div", "graph", canvas);
   }
 
   /** @param {Track} track */
   #classOf(track) {
-    const picked = this.#viewState?.tracks ?? [];
-    const isRelated = (/** @type {Track} */ it) =>
-      it === track || it.children.includes(track) || track.children.includes(it);
-    const isLeftOut = picked.length > 0 && !picked.some(isRelated);
+    const isLeftOut = this.#viewState?.tracks.length && this.#checkOf(track) === "false";
     return `${track.isThread ? "thread" : "process"} ${isLeftOut ? "left-out" : ""}`;
   }
 
   /** @param {Track} track */
   #isOpen(track) {
     const count = this.#viewState ? tracksOf(this.#viewState.profile).processes.length : 0;
-    return count <= MAX_OPEN_PROCESSES !== this.#toggled.has(track);
+    const byDefault = count <= MAX_OPEN_PROCESSES || this.#checkOf(track) === "mixed";
+    return track.children.length > 0 && isOpen(`${state.side}t${track.id}`, byDefault);
   }
 
   /** @param {Track} track */
   #toggleOpen(track) {
-    if (!this.#toggled.delete(track)) this.#toggled.add(track);
-    if (this.#viewState) this.show(this.#viewState);
+    if (track.children.length > 0)
+      setEntry("open", `${state.side}t${track.id}`, !this.#isOpen(track));
   }
 
   /**
+   * Selects only `track` or, if it is the only one already, all. `isMultiSelect` toggles it instead.
    * @param {Track} track
    * @param {boolean} isMultiSelect
    */
   #pick(track, isMultiSelect) {
-    const picked = this.#viewState?.tracks ?? [];
-    const others = picked.filter((it) => it !== track);
-    const wasPicked = picked.includes(track) && (isMultiSelect || others.length === 0);
-    const tracks = [...(isMultiSelect ? others : []), ...(wasPicked ? [] : [track])];
+    if (!this.#viewState) return;
+    const { profile, tracks: picked } = this.#viewState;
+    const isOnlyOne = picked.length === 1 && picked[0] === track;
+    const tracks = isMultiSelect || isOnlyOne ? toggleTrack(profile, picked, track) : [track];
     navigate({ tracks: track.id < 0 ? [] : tracks.map((it) => it.id) });
+    // Deselecting a track must not scroll to another.
+    this.#table.moveCursor(track);
   }
 
   /**
    * @param {Track} track
-   * @param {MouseEvent} event
+   * @param {string} key
    */
-  #onClick(track, event) {
-    const target = /** @type {Element} */ (event.target);
-    if (target.matches(".expander")) this.#toggleOpen(track);
-    else this.#pick(track, target.matches(".check") || event.ctrlKey || event.metaKey);
-  }
-
-  /**
-   * @param {Track} track
-   * @param {KeyboardEvent} event
-   */
-  #onKey(track, { key }) {
-    if (key === " " || key === "Enter") this.#pick(track, key === " ");
+  #onKey(track, key) {
+    if (key === " ") this.#pick(track, true);
     else if (key === (this.#isOpen(track) ? "ArrowLeft" : "ArrowRight")) this.#toggleOpen(track);
     else return false;
     return true;
   }
-}
-
-/** @param {Track} track */
-function startCell({ start }) {
-  return el("span", "figure dim", (start / 1e6).toFixed(2));
-}
-
-/**
- * Shows a command line's arguments, starting at the first source file if there is one: that usually
- * distinguishes compiler invocations, and comes late in the line.
- * @param {string} commandLine
- */
-function argumentsOf(commandLine) {
-  const words = commandLine.split(" ").slice(1);
-  const source = words.findIndex((word) =>
-    /^[^-].*\.(c|cc|cpp|cxx|rs|go|s|java|py|js)$/i.test(word),
-  );
-  return el("span", "aside", source > 0 ? `… ${words.slice(source).join(" ")}` : words.join(" "));
 }

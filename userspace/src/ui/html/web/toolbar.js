@@ -1,49 +1,89 @@
-// Renders the toolbar (active filters and options) and the footer (selected function and legend).
+// Renders the toolbar (frame filters and options) and the footer (selected function and legend).
 
-import { numberCell } from "./cells.js";
-import { describeDelta } from "./changes-view.js";
+import { canHide, isLibraryCode } from "./analysis/call-tree.js";
+import { isInlinedCall, symbolOf } from "./analysis/data.js";
+import { costsOf } from "./analysis/functions.js";
+import { memo } from "./analysis/memo.js";
+import { ROOT } from "./analysis/tree.js";
+import { chip, numberCell } from "./cells.js";
+import { comparedSymbol, describeDelta, diffZoomOf } from "./changes-view.js";
 import { colorOf, legend, swatch } from "./colors.js";
-import { isInlinedCall, symbolOf } from "./data.js";
 import { button, byId, el, segmentedControl, setChildren } from "./dom.js";
-import { costsOf, markStacks } from "./functions.js";
-import { memo } from "./memo.js";
-import { percent, pluralize, weightWithUnit } from "./numbers.js";
-import { navigate, state } from "./state.js";
+import { zoomOf } from "./flame-view.js";
+import { percent, weightWithUnit } from "./numbers.js";
+import { navigate, selecting, state } from "./state.js";
+import { whyAbsent } from "./view-state.js";
 
-/** @import { Comparison, Sym } from "./data.js" */
+/** @import { Comparison, Sym } from "./analysis/data.js" */
+/** @import { FlameNode } from "./analysis/flame-tree.js" */
+/** @import { Profile } from "./analysis/profile.js" */
+/** @import { Selection } from "./analysis/selection.js" */
 /** @import { Child } from "./dom.js" */
-/** @import { Profile } from "./profile.js" */
 /** @import { ViewState } from "./view-state.js" */
-/** @import { Selection } from "./selection.js" */
-/** @import { State } from "./state.js" */
+
+/**
+ * @param {Sym[]} symbols
+ * @param {FlameNode | undefined} zoomed
+ */
+function zoomChip(symbols, zoomed) {
+  if (!zoomed) return null;
+  return chip("zoom-chip", `Zoom: ${symbols[zoomed.symbol].short}`, { zoom: [], invertedZoom: [] });
+}
+
+/** @param {Sym[]} symbols */
+function hiddenChip(symbols) {
+  const names = [...state.hide.map((it) => symbols[it]?.short), state.hideMatches].filter(Boolean);
+  return (
+    names.length > 0 &&
+    chip("hidden-chip", `Hidden: ${names.join(", ")}`, { hide: [], hideMatches: "" })
+  );
+}
 
 /**
  * @param {string} text
- * @param {Partial<State>} undo
+ * @param {"inverted" | "inlined" | "mine"} flag
+ * @param {string} title
  */
-function chip(text, undo) {
-  return button(text, () => navigate(undo), { class: "chip", title: "Undo this" });
+function toggle(text, flag, title) {
+  // A box's path has no meaning in the other direction.
+  const flip = () => navigate({ [flag]: !state[flag], box: flag === "inverted" ? [] : state.box });
+  return button(text, flip, { id: flag, class: "toggle", title, "aria-pressed": state[flag] });
 }
 
-function zoomChip() {
-  return state.zoom.length > 0 && chip("Zoomed", { zoom: [] });
+/** @param {ViewState} viewState */
+function hideButton({ profile, symbol, matches }) {
+  const hide = () => {
+    if (matches) {
+      navigate({
+        hideMatches: [state.hideMatches, state.search].filter(Boolean).join("|"),
+        search: "",
+      });
+    } else if (symbol >= 0 && canHide(profile.symbols[symbol])) {
+      navigate({ ...selecting(-1), hide: [...new Set([...state.hide, symbol])] });
+    }
+  };
+  return button("Hide", hide, {
+    id: "hide",
+    title: "Hide the search's matches, or else the selected function: callers get their time (h)",
+    "aria-disabled": !matches && (symbol < 0 || !canHide(profile.symbols[symbol])),
+  });
 }
 
-/**
- * @param {string} text
- * @param {"inverted" | "inlined"} flag
- */
-function toggle(text, flag) {
-  // The zoom path and the wait site ID are not valid in the other tree.
-  const flip = () => navigate({ [flag]: !state[flag], zoom: [], waitSite: -1 });
-  return button(text, flip, { id: flag, class: "toggle", "aria-pressed": state[flag] });
-}
-
-/** Returns the weight of the stacks that contain a search match. */
+/** Returns the weight of the stacks that contain a search match, within the zoomed box if any. */
 const matchedWeight = memo(
-  (/** @type {Selection} */ selection, /** @type {boolean[]} */ matches) => {
-    const marks = markStacks(selection.callTree, (symbol) => matches[symbol]);
-    return selection.selfWeight.reduce((sum, weight, node) => sum + weight * marks[node], 0);
+  /**
+   * @param {Selection} selection
+   * @param {boolean[]} matches
+   * @param {FlameNode | undefined} zoomed
+   */
+  (selection, matches, zoomed) => {
+    const { callTree, leafWeight } = selection;
+    const { tree } = callTree;
+    const nodes = [];
+    for (let node = 0; node < tree.size; node++) if (matches[tree.symbol(node)]) nodes.push(node);
+    const marks = callTree.markLeaves(nodes);
+    const leaves = zoomed?.leaves() ?? selection.leavesOf(ROOT);
+    return leaves.reduce((sum, leaf) => sum + leafWeight[leaf] * marks[leaf], 0);
   },
 );
 
@@ -58,31 +98,40 @@ const colorsOf = memo((/** @type {Profile} */ { frames, symbols }) => {
  * @param {ViewState} viewState
  * @param {string} view
  */
-export function showToolbar({ profile, selection, overall, range, tracks, matches, symbol }, view) {
+export function showToolbar(viewState, view) {
+  const { profile, selection, matches, symbol } = viewState;
+  const { symbols } = profile;
   const { weight, measure } = selection;
-  const names = tracks.length > 1 ? pluralize(tracks.length, "track") : tracks[0]?.name;
-  setChildren(
-    byId("picked"),
-    numberCell(weight, weightWithUnit(weight, measure.unit)),
-    selection !== overall && el("span", "dim", `${percent(weight, overall.weight)} of all`),
-    range !== null && chip("Range", { range: [], window: [] }),
-    tracks.length > 0 && chip(names, { tracks: [] }),
-    view === "flame" && zoomChip(),
-  );
+  const zoom = view === "flame" ? zoomOf(selection) : undefined;
+  const named = zoom?.path.slice(1).at(-1) ?? zoom?.outer;
+  setChildren(byId("chips"), zoomChip(symbols, named), hiddenChip(symbols));
+  const hasMine = state.mine || (symbols.some((it) => it.isOwn) && symbols.some(isLibraryCode));
   setChildren(
     byId("options"),
-    view === "flame" && toggle("Inverted", "inverted"),
-    profile.hasInlined && toggle("Inlined", "inlined"),
+    view === "flame" && toggle("Inverted", "inverted", "Start from the leaf functions (i)"),
+    profile.hasInlined && toggle("Inlined", "inlined", "Show inlined functions"),
+    hasMine &&
+      toggle("Mine", "mine", "Show only your own functions, with their libraries' time (m)"),
+    hideButton(viewState),
   );
-  const matched = matches ? matchedWeight(selection, matches) : 0;
-  setChildren(byId("matched"), matches && numberCell(matched, percent(matched, weight)));
-  setChildren(byId("legend"), ...legend(colorsOf(profile)));
+  if (matches) {
+    const zoomed = named && zoom?.path.at(-1);
+    const matched = matchedWeight(selection, matches, zoomed);
+    const share = numberCell(matched, percent(matched, zoomed?.total ?? weight));
+    const text = ` of the ${zoomed ? "zoom" : "selection"} matches${matched > 0 ? "; n goes to the next" : ""}`;
+    setChildren(byId("legend"), el("span", { id: "matched" }, share, text));
+  } else {
+    setChildren(byId("legend"), ...legend(colorsOf(profile)));
+  }
 
-  const cost = costsOf(selection)[symbol];
+  const cost = symbol >= 0 ? costsOf(selection)[symbol] : undefined;
   /** @param {number} part */
-  const share = (part) => `${percent(part, weight)} (${weightWithUnit(part, measure.unit)})`;
-  const summary = cost ? [`Self ${share(cost.self)}, total ${share(cost.total)}`] : [];
-  showSelected(profile.symbols[symbol], summary, view);
+  const share = (part) =>
+    numberCell(part, `${percent(part, weight)} (${weightWithUnit(part, measure.unit)})`);
+  const summary = cost?.total
+    ? ["Self ", share(cost.self), ", total ", share(cost.total)]
+    : [cost ? whyAbsent(viewState, symbol) : null];
+  showSelected(symbols[symbol], summary, view);
 }
 
 /**
@@ -90,6 +139,7 @@ export function showToolbar({ profile, selection, overall, range, tracks, matche
  * @param {string} view
  */
 export function showComparisonToolbar(comparison, view) {
+  const { symbols, changes } = comparison;
   const isFlame = view === "flame";
   /** @type {[string, string][]} */
   const shapes = [
@@ -97,22 +147,25 @@ export function showComparisonToolbar(comparison, view) {
     ["after", "Widths after"],
   ];
   const pick = (/** @type {string} */ shape) => navigate({ shape });
-  setChildren(byId("picked"), isFlame && zoomChip());
+  setChildren(byId("chips"), isFlame && zoomChip(symbols, diffZoomOf(comparison).slice(1).at(-1)));
   setChildren(byId("options"), isFlame && segmentedControl("Widths", shapes, state.shape, pick));
-  setChildren(byId("matched"));
   const colors = isFlame ? ["much-less", "less", "same", "more", "much-more"] : [];
   setChildren(byId("legend"), ...legend(new Set(colors)));
-  const change = comparison.changes.find(({ symbol }) => symbol === state.symbol);
-  const summary = change ? ["Total ", ...describeDelta(comparison, change.total)] : [];
-  showSelected(comparison.symbols[state.symbol], summary, view);
+  const symbol = comparedSymbol(comparison);
+  const change = changes.find((it) => it.symbol === symbol);
+  showSelected(
+    symbols[symbol],
+    change ? ["Total ", ...describeDelta(comparison, change.total)] : [],
+    view,
+  );
 }
 
 /** @type {Record<string, string>} Footer hint for each view. */
 const HINTS = {
   flame: "Click a box to select its function, and double-click to zoom.",
   functions: "Click a function to select it, and a heading to sort.",
-  source: "Click a line to find its instructions.",
-  waits: "Click a wait site to see its longest wait.",
+  source: "No function is selected, so this is the hottest. Click a line to find its instructions.",
+  waits: "No wait site is selected, so the details are the first one's. Click one.",
 };
 
 /**
@@ -125,14 +178,15 @@ function showSelected(symbol, summary, view) {
     setChildren(byId("selected"), el("span", "dim", HINTS[view]));
     return;
   }
+  const file = el("span", "dim", ` ${symbol.file}`);
   setChildren(
     byId("selected"),
     el(
       "div",
-      "full-name",
+      { class: "full-name", title: symbol.name },
       swatch(colorOf(symbol)),
       symbol.name,
-      el("span", "dim", ` ${symbol.file}`),
+      file,
     ),
     el("div", "figures", ...summary),
   );

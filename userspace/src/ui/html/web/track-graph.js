@@ -1,38 +1,53 @@
 // Draws the graph of one process or thread in the timeline. CPU time is stacked by frame kind, with
 // runqueue wait on top, and sleep is a line underneath. A *row* is a sample or an off-CPU interval.
 
+import { getOrInsert, memo } from "./analysis/memo.js";
+import { tracksOf } from "./analysis/tracks.js";
 import { resolveColor } from "./colors.js";
 import { prepareCanvas } from "./dom.js";
-import { markStacks } from "./functions.js";
-import { getOrInsert, memo } from "./memo.js";
-import { tracksOf } from "./tracks.js";
 
-/** @import { Measure } from "./data.js" */
-/** @import { CallTree } from "./profile.js" */
-/** @import { Track } from "./tracks.js" */
+/** @import { CallTree } from "./analysis/call-tree.js" */
+/** @import { Measure } from "./analysis/data.js" */
+/** @import { Track } from "./analysis/tracks.js" */
 
 /** The stacked layers' colours, bottom first. */
 const STACKED = ["user", "python", "jit", "kernel", "disk", "preempted"];
 const ASLEEP = STACKED.length;
-/** Two more layers highlight the selected function: its stacked time, and its time asleep. */
-const SELECTED = ASLEEP + 1;
-const SELECTED_ASLEEP = ASLEEP + 2;
 
 const BIN_PIXELS = 2;
 const SLEEP_PIXELS = 4;
+/** A bin that is much longer than this also shows its peak over this many microseconds. */
+const PEAK_TIME = 5e6;
+const MAX_PEAK_BINS = 1e6;
+/** A track with up to this many subtracks sums their bins, so that each row is read once. */
+const MAX_SUMMED_TRACKS = 64;
 
-/** Returns the layer of each leaf node. */
-const layersOf = memo((/** @type {CallTree} */ callTree) => {
-  const bySymbol = callTree.profile.symbols.map(({ kind }) =>
+/** Returns the layer of each row. */
+const layersOf = memo((/** @type {CallTree} */ { profile, tree, leafNode, leafOfRow }) => {
+  const bySymbol = profile.symbols.map(({ kind }) =>
     kind === "sleeping" ? ASLEEP : Math.max(STACKED.indexOf(kind), 0),
   );
-  return new Uint8Array(callTree.tree.size).map((_, node) => bySymbol[callTree.tree.symbol(node)]);
+  return new Uint8Array(leafOfRow.length).map(
+    (_, row) => bySymbol[tree.symbol(leafNode[leafOfRow[row]])],
+  );
 });
+
+/** Returns 0 for each row that is stacked, and 1 if it is asleep. */
+const statesOf = memo((/** @type {CallTree} */ callTree) =>
+  layersOf(callTree).map((layer) => Number(layer === ASLEEP)),
+);
+
+const leavesWithSymbol = memo((/** @type {CallTree} */ callTree, /** @type {number} */ symbol) =>
+  callTree.markLeaves(callTree.nodesOf(symbol)),
+);
 
 /** The track graphs for one time range, each computed on first draw. */
 export class TrackGraphs {
-  /** @type {Map<Track, Float32Array[]>} Average thread count, per layer and time bin. */
+  /** @type {Map<Track, {layers: Float32Array[], peaks: Float32Array}>} */
   #bins = new Map();
+  #selectedBins = memo(
+    (/** @type {number} */ _symbol) => /** @type {Map<Track, Float32Array[]>} */ (new Map()),
+  );
 
   /**
    * @param {CallTree} callTree
@@ -40,18 +55,16 @@ export class TrackGraphs {
    * @param {number} from
    * @param {number} to
    * @param {number} width
-   * @param {number} symbol The selected symbol, or -1.
    */
-  constructor(callTree, measure, from, to, width, symbol) {
+  constructor(callTree, measure, from, to, width) {
     this.callTree = callTree;
     this.measure = measure;
     this.from = from;
     this.width = width;
     this.binCount = Math.ceil(width / BIN_PIXELS);
     this.binTime = ((to - from) / width) * BIN_PIXELS;
-    this.hasSymbol = symbol > 0 ? markStacks(callTree, (other) => other === symbol) : null;
     const { events } = callTree.profile.recording;
-    this.periods = events.map((event) => (event.period_ns ?? 0) / 1000);
+    this.periods = Float64Array.from(events, (event) => (event.period_ns ?? 0) / 1000);
     this.isTimeBased = events.every(
       (event, index) => !measure.factors[index] || event.period_ns || event.unit === "microseconds",
     );
@@ -60,48 +73,85 @@ export class TrackGraphs {
   /** @param {Track} track */
   #binsOf(track) {
     return getOrInsert(this.#bins, track, () => {
-      const bins = Array.from(
-        { length: SELECTED_ASLEEP + 1 },
-        () => new Float32Array(this.binCount),
+      const layers = this.#sumRows(track, layersOf(this.callTree), ASLEEP + 1, 1);
+      const peaks = layers[0].map((_, bin) =>
+        STACKED.reduce((sum, _, at) => sum + layers[at][bin], 0),
       );
-      for (const thread of track.threads)
-        this.#addRows(this.callTree.profile.threadRows[thread], bins);
-      return bins;
+      const parts = Math.floor(Math.min(this.binTime / PEAK_TIME, MAX_PEAK_BINS / this.binCount));
+      if (parts > 1) {
+        const [fine] = this.#sumRows(track, statesOf(this.callTree), 1, parts);
+        for (let index = 0; index < fine.length; index++) {
+          const bin = Math.floor(index / parts);
+          peaks[bin] = Math.max(peaks[bin], fine[index]);
+        }
+      }
+      return { layers, peaks };
     });
   }
 
   /**
-   * @param {Int32Array} rowIndices
-   * @param {Float32Array[]} bins
+   * Returns the symbol's part of a track: stacked, and asleep.
+   * @param {Track} track
+   * @param {number} symbol
+   * @returns {Float32Array[]}
    */
-  #addRows(rowIndices, bins) {
-    const { rows, isWaitEvent } = this.callTree.profile;
-    const { binTime, hasSymbol, periods } = this;
-    const layers = layersOf(this.callTree);
-    for (const row of rowIndices) {
-      const event = rows.event[row];
-      if (!this.measure.factors[event]) continue;
-      let start = (rows.time[row] - this.from) / binTime;
-      let end = start;
-      let height = 1;
-      if (isWaitEvent[event]) {
-        end += rows.weight[row] / binTime;
-        // After downsampling, a row represents `multiplicity` samples.
-        height = rows.multiplicity[row];
-      } else if (periods[event] > 0) {
-        // Spread a sample over the preceding period, so that a busy thread's graph is flat.
-        start -= (rows.weight[row] * rows.multiplicity[row] * periods[event]) / binTime;
-      } else {
-        start = Math.floor(start);
-        end = start + 1;
-        height = rows.weight[row] * rows.multiplicity[row];
+  #selectedBinsOf(track, symbol) {
+    return getOrInsert(this.#selectedBins(symbol), track, () => {
+      const parts = track.id < 0 ? tracksOf(this.callTree.profile).processes : track.children;
+      if (parts.length === 0 || parts.length > MAX_SUMMED_TRACKS) {
+        const marks = leavesWithSymbol(this.callTree, symbol);
+        return this.#sumRows(track, statesOf(this.callTree), 2, 1, marks);
       }
-      const leaf = this.callTree.leaf[row];
-      addToBins(bins[layers[leaf]], start, end, height);
-      if (hasSymbol?.[leaf]) {
-        addToBins(bins[layers[leaf] === ASLEEP ? SELECTED_ASLEEP : SELECTED], start, end, height);
+      const add = (/** @type {Float32Array[]} */ sum, /** @type {Float32Array[]} */ part) =>
+        sum.map((layer, at) => layer.map((value, bin) => value + part[at][bin]));
+      return parts.map((it) => this.#selectedBinsOf(it, symbol)).reduce(add);
+    });
+  }
+
+  /**
+   * Returns the average thread count, per layer and time bin.
+   * @param {Track} track
+   * @param {Uint8Array} layerOfRow Rows of layers from `layerCount` are skipped.
+   * @param {number} layerCount
+   * @param {number} parts Into how many bins to divide each.
+   * @param {Uint8Array} [isWanted] Per leaf. By default, all are.
+   */
+  #sumRows(track, layerOfRow, layerCount, parts, isWanted) {
+    const { leafOfRow } = this.callTree;
+    const { rows, isWaitEvent, threadRows } = this.callTree.profile;
+    const { event: events, time, weight, multiplicity } = rows;
+    const { from, periods, measure } = this;
+    const binsPerTime = parts / this.binTime;
+    const layers = Array.from(
+      { length: layerCount },
+      () => new Float32Array(parts * this.binCount),
+    );
+    for (const thread of track.threads) {
+      const list = threadRows[thread];
+      for (let index = 0; index < list.length; index++) {
+        const row = list[index];
+        if (isWanted !== undefined && isWanted[leafOfRow[row]] === 0) continue;
+        if (layerOfRow[row] >= layerCount || measure.factors[events[row]] === 0) continue;
+        const layer = layers[layerOfRow[row]];
+        const period = periods[events[row]];
+        const at = (time[row] - from) * binsPerTime;
+        // After downsampling, a row represents `multiplicity` samples.
+        if (period > 0) {
+          // Spread a sample over the preceding period, so that a busy thread's graph is flat.
+          addToBins(layer, at - weight[row] * multiplicity[row] * period * binsPerTime, at, 1);
+        } else if (isWaitEvent[events[row]]) {
+          addToBins(layer, at, at + weight[row] * binsPerTime, multiplicity[row]);
+        } else {
+          addToBins(
+            layer,
+            Math.floor(at),
+            Math.floor(at) + 1,
+            weight[row] * multiplicity[row] * parts,
+          );
+        }
       }
     }
+    return layers;
   }
 
   /**
@@ -110,11 +160,8 @@ export class TrackGraphs {
    * @param {Track} track
    */
   #fullScale(track) {
-    const bins = this.#binsOf(
-      this.isTimeBased ? track : tracksOf(this.callTree.profile).everything,
-    );
-    const heights = bins[0].map((_, bin) => STACKED.reduce((sum, _, at) => sum + bins[at][bin], 0));
-    const peak = Math.max(...heights);
+    const { everything } = tracksOf(this.callTree.profile);
+    const peak = Math.max(...this.#binsOf(this.isTimeBased ? track : everything).peaks);
     return Math.max(this.isTimeBased ? Math.min(Math.round(peak), track.threads.length) : peak, 1);
   }
 
@@ -122,16 +169,20 @@ export class TrackGraphs {
    * @param {HTMLCanvasElement} canvas
    * @param {Track} track
    * @param {number} height
+   * @param {number} symbol The symbol to highlight, if positive.
    */
-  draw(canvas, track, height) {
+  draw(canvas, track, height, symbol) {
     const context = prepareCanvas(canvas, this.width, height);
-    const bins = this.#binsOf(track);
+    const { layers: bins, peaks } = this.#binsOf(track);
     const hasWaits = this.measure.unit === "microseconds";
     const baseline = hasWaits ? height - SLEEP_PIXELS - 1 : height;
     const fullScale = this.#fullScale(track);
     const x = (/** @type {number} */ time) => ((time - this.from) / this.binTime) * BIN_PIXELS;
     context.fillStyle = resolveColor("lifetime");
     context.fillRect(x(track.start), 0, Math.max(x(track.end) - x(track.start), 1), baseline);
+    for (const [start, end] of this.callTree.profile.recording.gaps) {
+      context.clearRect(x(start), 0, x(end) - x(start), height);
+    }
 
     /**
      * @param {Float32Array} layer
@@ -164,15 +215,19 @@ export class TrackGraphs {
       context.globalAlpha = 1;
     };
 
-    const opacity = this.hasSymbol ? 0.45 : 1;
+    const opacity = symbol > 0 ? 0.45 : 1;
     const below = new Float32Array(this.binCount);
+    context.globalAlpha = 0.5 * opacity;
+    if (this.binTime >= 2 * PEAK_TIME) drawLayer(peaks, "heat-color", below.slice());
     context.globalAlpha = opacity;
     STACKED.forEach((color, layer) => {
       drawLayer(bins[layer], color, below);
     });
     drawSleepLine(bins[ASLEEP], "sleeping", opacity);
-    drawLayer(bins[SELECTED], "accent", below.fill(0));
-    drawSleepLine(bins[SELECTED_ASLEEP], "accent", 1);
+    if (symbol <= 0) return;
+    const [stacked, asleep] = this.#selectedBinsOf(track, symbol);
+    drawLayer(stacked, "accent", below.fill(0));
+    drawSleepLine(asleep, "accent", 1);
   }
 }
 
@@ -184,8 +239,13 @@ export class TrackGraphs {
  * @param {number} height
  */
 function addToBins(layer, start, end, height) {
+  const first = Math.floor(start);
+  if (end <= first + 1) {
+    if (first >= 0 && first < layer.length) layer[first] += height * (end - start);
+    return;
+  }
   const last = Math.min(end, layer.length);
-  for (let bin = Math.max(Math.floor(start), 0); bin < last; bin++) {
+  for (let bin = Math.max(first, 0); bin < last; bin++) {
     layer[bin] += height * (Math.min(end, bin + 1) - Math.max(start, bin));
   }
 }

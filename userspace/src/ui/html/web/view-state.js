@@ -1,14 +1,17 @@
 // Validates the URL state against the profile and resolves it into the `ViewState` that the views
 // render.
 
-import { memo } from "./memo.js";
-import { Selection } from "./selection.js";
+import { CallTree, canHide, isLibraryCode } from "./analysis/call-tree.js";
+import { frameKeyOf } from "./analysis/data.js";
+import { memo } from "./analysis/memo.js";
+import { findMatches } from "./analysis/search.js";
+import { Selection } from "./analysis/selection.js";
+import { pickThreads, tracksOf } from "./analysis/tracks.js";
 import { state } from "./state.js";
-import { pickThreads, tracksOf } from "./tracks.js";
 
-/** @import { Measure, Sym } from "./data.js" */
-/** @import { CallTree, Profile } from "./profile.js" */
-/** @import { Track } from "./tracks.js" */
+/** @import { Measure, Sym } from "./analysis/data.js" */
+/** @import { Profile } from "./analysis/profile.js" */
+/** @import { Track } from "./analysis/tracks.js" */
 
 /**
  * @typedef {object} ViewState
@@ -22,6 +25,28 @@ import { pickThreads, tracksOf } from "./tracks.js";
  * @property {boolean[] | null} matches Search result per symbol; null without a search.
  */
 
+// Lists are passed to `memo` as comma-separated text, so that it compares them by value.
+
+const callTreeOf = memo(
+  /**
+   * @param {Profile} profile
+   * @param {boolean} withInlined
+   * @param {boolean} isMine
+   * @param {string} hide
+   * @param {string} hideMatches
+   */
+  (profile, withInlined, isMine, hide, hideMatches) => {
+    const hidden = new Set(hide.split(","));
+    const matches = findMatches(profile.symbols, hideMatches);
+    const isHidden = profile.symbols.map(
+      (it, symbol) =>
+        canHide(it) &&
+        ((isMine && isLibraryCode(it)) || matches?.[symbol] || hidden.has(String(symbol))),
+    );
+    return new CallTree(profile, withInlined, isHidden);
+  },
+);
+
 const selectAll = memo((/** @type {CallTree} */ callTree, /** @type {Measure} */ measure) => {
   return new Selection(callTree, measure, 0, Infinity, pickThreads(callTree.profile, []));
 });
@@ -31,7 +56,7 @@ const selectPart = memo(
    * @param {Selection} overall
    * @param {number} from
    * @param {number} to
-   * @param {string} trackIds Comma-separated, so that `memo` can compare them by value.
+   * @param {string} trackIds
    */
   ({ callTree, measure, profile }, from, to, trackIds) => {
     const ids = new Set(trackIds.split(","));
@@ -49,12 +74,10 @@ export function viewStateOf(profile) {
   /** @param {string} name */
   const named = (name) => measures.find((measure) => measure.name === name);
   const overall = selectAll(
-    profile.callTree(state.inlined),
+    callTreeOf(profile, state.inlined, state.mine, state.hide.join(), state.hideMatches),
     named(state.event) ?? named(fallback) ?? measures[0],
   );
-  /** @param {number[]} times */
-  const checked = ([from, to]) => (profile.hasTimes && from < to ? [from, to] : null);
-  const range = checked(state.range);
+  const range = clampRange(profile, state.range);
   const tracks = state.tracks.flatMap((id) => tracksOf(profile).all[id] ?? []);
   const [from, to] = range ?? [0, Infinity];
   const trackIds = tracks.map((track) => track.id).join();
@@ -63,11 +86,21 @@ export function viewStateOf(profile) {
     selection: range || trackIds ? selectPart(overall, from, to, trackIds) : overall,
     overall,
     range,
-    window: checked(state.window) ?? profile.span,
+    window: clampRange(profile, state.window) ?? profile.span,
     tracks,
     symbol: selectedSymbol(profile.symbols),
     matches: matchesOf(profile.symbols, state.search),
   };
+}
+
+/**
+ * Returns the part of a time range that is inside the profile, or null if there is none.
+ * @param {Profile} profile
+ * @param {number[]} range
+ */
+export function clampRange({ hasTimes, span }, range) {
+  const [from, to] = [Math.max(range[0], span[0]), Math.min(range[1], span[1])];
+  return hasTimes && from < to ? [from, to] : null;
 }
 
 /** @param {Sym[]} symbols */
@@ -75,13 +108,27 @@ export function selectedSymbol(symbols) {
   return state.symbol < symbols.length ? state.symbol : -1;
 }
 
-export const matchesOf = memo((/** @type {Sym[]} */ symbols, /** @type {string} */ search) => {
-  // Symbols are full of regex metacharacters, so only `|` is special.
-  const words = search.split("|").map((word) => word.trim().toLowerCase());
-  const wanted = words.filter((word) => word !== "");
-  if (wanted.length === 0) return null;
-  return symbols.map(({ name, short, file }) => {
-    const text = `${name}\n${short}\n${file}`.toLowerCase();
-    return wanted.some((word) => text.includes(word));
-  });
-});
+export const matchesOf = memo(findMatches);
+
+/**
+ * Explains why a symbol is on none of the selected stacks.
+ * @param {ViewState} viewState
+ * @param {number} symbol
+ */
+export function whyAbsent({ profile, selection, overall }, symbol) {
+  const { callTree, measure } = selection;
+  if (callTree.isHidden[symbol]) {
+    const isByMine = state.mine && isLibraryCode(profile.symbols[symbol]);
+    return isByMine ? "It is not one of your functions, so Mine hides it." : "It is hidden.";
+  }
+  const nodes = callTree.nodesOf(symbol);
+  if (nodes.some((node) => overall.total(node) > 0)) {
+    return "It has no samples in the selected range and tracks.";
+  }
+  if (!callTree.withInlined && profile.frames.frameKey.includes(frameKeyOf(symbol, true))) {
+    return "It is inlined, and Inlined is off.";
+  }
+  return nodes.length > 0
+    ? `It has no samples of ${measure.name}.`
+    : "This side has no samples of it.";
+}

@@ -1,177 +1,129 @@
-// The waits view: a table of wait sites, and the selected site's longest wait and wakers. A *wait*
-// is an off-CPU interval, and a *wait site* is the call stack at which threads blocked.
+// The waits view: a table of wait sites, and the details of one. A *wait* is an off-CPU interval,
+// and a *wait site* is the call stack at which threads blocked.
 
-import { nameCell, numberCell } from "./cells.js";
+import { memo } from "./analysis/memo.js";
+import { siteOfRow, waitSitesOf } from "./analysis/wait-sites.js";
+import { numberCell } from "./cells.js";
 import { swatch } from "./colors.js";
-import { button, el, setChildren } from "./dom.js";
-import { duration, percent, pluralize, withCommas } from "./numbers.js";
-import { applyInput, navigate, state } from "./state.js";
+import { el, setChildren } from "./dom.js";
+import { duration, pluralize, withCommas } from "./numbers.js";
+import { navigate, selecting, state } from "./state.js";
 import { Table } from "./table.js";
-import { waitSitesOf, wakersOf } from "./waits.js";
+import { describeWaits, titleFrame } from "./wait-details.js";
 
-/** @import { Profile } from "./profile.js" */
-/** @import { ViewState } from "./view-state.js" */
+/** @import { Profile } from "./analysis/profile.js" */
+/** @import { WaitSite } from "./analysis/wait-sites.js" */
 /** @import { TableColumn } from "./table.js" */
-/** @import { WaitSite } from "./waits.js" */
+/** @import { ViewState } from "./view-state.js" */
 
-const MAX_WAKERS = 5;
+/** Names each site after its title frame and its caller, and any frame that sets it apart. */
+const siteTitlesOf = memo((/** @type {Profile} */ profile, /** @type {WaitSite[]} */ sites) => {
+  const { symbols } = profile;
+  /** @param {WaitSite} site */
+  const title = ({ isPreemption, symbols: stack }) => {
+    if (isPreemption) return "Waiting for a CPU";
+    const frame = titleFrame(profile, stack);
+    const caller = stack.slice(0, frame).findLast((symbol) => symbols[symbol].isOwn);
+    return (
+      [caller, stack[frame]].flatMap((it) => symbols[it ?? -1]?.short ?? []).join(" → ") ||
+      "[unknown]"
+    );
+  };
+  /** @type {Map<WaitSite, string>} */
+  const titles = new Map();
+  for (const [text, alike] of Map.groupBy(sites, title)) {
+    const stacks = new Map(alike.map((site) => [site.path, new Set(site.symbols)]));
+    const occurrences = Map.groupBy(
+      [...stacks.values()].flatMap((it) => [...it]),
+      (it) => it,
+    );
+    const count = (/** @type {number} */ symbol) => occurrences.get(symbol)?.length ?? 0;
+    for (const site of alike) {
+      // Prefer a rare frame, then a callee, then one near the title frame.
+      const frame = titleFrame(profile, site.symbols);
+      const nearest = [...site.symbols.slice(frame + 1), ...site.symbols.slice(0, frame).reverse()];
+      const [rarest] = nearest
+        .filter((it) => count(it) < stacks.size)
+        .sort((a, b) => count(a) - count(b));
+      titles.set(
+        site,
+        rarest === undefined || site.isPreemption ? text : `${text}, via ${symbols[rarest].short}`,
+      );
+    }
+  }
+  return titles;
+});
 
-/**
- * Returns the index of the frame that a wait site is named after: the innermost application frame,
- * else the innermost user-space frame, else 0. A runtime's frames come before native ones.
- * @param {Profile} profile
- * @param {number[]} stack
- */
-function titleFrame({ symbols }, stack) {
-  const found = [
-    stack.findLastIndex((it) => symbols[it].isRuntime && symbols[it].isApplicationCode),
-    stack.findLastIndex((symbol) => symbols[symbol].isRuntime),
-    stack.findLastIndex((symbol) => symbols[symbol].isApplicationCode),
-    stack.findLastIndex((symbol) => symbols[symbol].isUserSpace),
-  ];
-  return found.find((frame) => frame >= 0) ?? 0;
-}
-
-/**
- * @param {Profile} profile
- * @param {WaitSite} site
- */
-function siteTitle(profile, { isPreemption, symbols: stack }) {
-  if (isPreemption) return "Waiting for a CPU";
-  const frame = titleFrame(profile, stack);
-  const caller = stack
-    .slice(0, frame)
-    .findLast((symbol) => profile.symbols[symbol].isApplicationCode);
-  const names = [caller, stack[frame]].flatMap((it) => profile.symbols[it ?? -1]?.short ?? []);
-  return names.join(" → ") || "[unknown]";
-}
-
-/**
- * @param {Profile} profile
- * @param {number} thread -1 for an interrupt.
- */
-function threadName({ threads }, thread) {
-  return thread < 0 ? "an interrupt" : `${threads[thread].name} (${threads[thread].tid})`;
-}
-
-/**
- * Renders a stack, innermost frame first. The title frame and its callee (usually a library
- * function) stay visible, and deeper frames are collapsed.
- * @param {ViewState} viewState
- * @param {number[]} stack
- */
-function stackList({ profile, symbol: selected }, stack) {
-  const frames = stack.filter((symbol) => !profile.symbols[symbol].isWait);
-  const items = frames.map((symbol) => {
-    const attributes = { "data-focus": `frame ${symbol}`, "aria-pressed": symbol === selected };
-    const item = button("", () => navigate({ symbol }), attributes);
-    item.append(nameCell(profile.symbols[symbol]));
-    return item;
-  });
-  const hasUserSpace = frames.some((symbol) => profile.symbols[symbol].isUserSpace);
-  const inner = hasUserSpace ? items.splice(titleFrame(profile, frames) + 2).reverse() : [];
-  const summary = el("summary", "dim", pluralize(inner.length, "inner frame"));
-  const folded = inner.length > 0 && el("details", {}, summary, ...inner);
-  return el("div", "stack", folded, ...items.reverse());
-}
-
-/**
- * @param {ViewState} viewState
- * @param {WaitSite} site
- */
-function describeWaits(viewState, site) {
-  const { profile, selection } = viewState;
-  const { row, start, length, wake } = site.waits[0];
-  const thread = threadName(profile, profile.rows.thread[row]);
-  const window = [Math.max(start - 2 * length, 0), start + 3 * length];
-  const selectRange = () => navigate({ range: [start, start + length], window });
-  const wakers = wakersOf(selection.callTree, site);
-  const ratio = `, ${withCommas(Math.floor(length / Math.max(site.median, 1)))} × the median`;
-  const isOneWaker = wakers.length === 1 && wakers[0].count === site.count;
-  const wakerItems = wakers.slice(0, isOneWaker ? 0 : MAX_WAKERS).map((waker) => {
-    const share = `${percent(waker.total, site.total)} of the time, ${pluralize(waker.count, "wait")}`;
-    const summary = el("summary", {}, `${share}: ${threadName(profile, waker.thread)}`);
-    return el("details", "waker", summary, stackList(viewState, waker.symbols));
-  });
-  const noWakers =
-    "No wakers were recorded. The module backend records them, and so does the perf backend " +
-    "if it is permitted to use the scheduler's tracepoints.";
-  return [
-    el(
-      "p",
-      "longest",
-      el("strong", {}, `Longest: ${duration(length)}`),
-      ` at ${(start / 1e6).toFixed(3)} s in ${thread}${site.hasStall ? ratio : ""} `,
-      button("Select time range", selectRange),
-    ),
-    el(
-      "div",
-      "stacks",
-      el("section", {}, el("h2", {}, "Waited in"), stackList(viewState, site.symbols)),
-      !site.isPreemption &&
-        el(
-          "section",
-          { id: "wakers" },
-          el("h2", {}, wake ? `Woken by ${threadName(profile, wake.thread)}` : "Woken by"),
-          wake
-            ? stackList(viewState, selection.callTree.symbolsOf(wake.stack))
-            : el(
-                "p",
-                "dim",
-                profile.wakes.size > 0 ? "No waker was recorded for this wait." : noWakers,
-              ),
-          wakerItems.length > 0 && el("h2", {}, "Wakers of all its waits"),
-          ...wakerItems,
-        ),
-    ),
-  ];
+/** @param {WaitSite} site */
+function siteId({ path, idleThreads }) {
+  return 2 * path + Math.sign(idleThreads);
 }
 
 export class WaitsView {
   /** @type {Profile | undefined} */
   #profile;
+  /** @type {WaitSite | undefined} The site that the details describe. */
+  #site;
   /** @type {Table<WaitSite>} */
-  #table = new Table({
+  list = new Table({
     id: "waits",
     label: "Wait sites",
     sortedBy: "Total",
-    onSelect: ({ id, symbols, isPreemption }, event) => {
+    idOf: siteId,
+    onSelect: ({ longest, symbols, isPreemption }, gesture) => {
       const frame = isPreemption || !this.#profile ? -1 : titleFrame(this.#profile, symbols);
-      applyInput(event, { waitSite: id, symbol: symbols.at(frame) ?? -1 });
+      navigate({ ...selecting(symbols.at(frame) ?? -1), wait: longest.row }, gesture);
     },
+    attributes: (site) => ({ class: site.idleThreads > 0 ? "dim" : "" }),
   });
   #details = el("div", { id: "wait-details", tabindex: 0 });
-  element = el("div", "panes two", this.#table.element, this.#details);
+  element = el("div", "panes two", this.list.element, this.#details);
 
   /** @param {ViewState} viewState */
   show(viewState) {
     const { profile, selection, matches, symbol } = viewState;
+    const { sites, idleTasks } = waitSitesOf(selection);
+    const titles = siteTitlesOf(profile, sites);
     this.#profile = profile;
-    this.#table.setColumns(waitColumns(profile));
-    const isMatch = (/** @type {WaitSite} */ site) =>
-      site.symbols.some((it) => matches?.[it] ?? true);
-    const rows = this.#table.sorted(waitSitesOf(selection).filter((it) => !matches || isMatch(it)));
-    const hasSymbol = (/** @type {WaitSite} */ site) => site.symbols.includes(symbol);
-    const picked = rows.find((site) => site.id === state.waitSite);
-    const wakerHasSymbol =
-      picked && wakersOf(selection.callTree, picked).some((it) => it.symbols.includes(symbol));
-    // If another view selected a function, switch to a wait site that contains it.
-    const isStillPicked = picked && (wakerHasSymbol || hasSymbol(picked));
-    const site = isStillPicked ? picked : (rows.find(hasSymbol) ?? picked ?? rows[0]);
-    const whyEmpty =
-      selection.measure.unit === "microseconds"
-        ? "No waits pass the filters."
-        : `${selection.measure.name} has no waits: pick wall or off-cpu above.`;
-    this.#table.setRows(rows, rows.indexOf(site), whyEmpty);
-    setChildren(this.#details, ...(site ? describeWaits(viewState, site) : []));
+    this.list.setColumns(waitColumns(titles));
+    const found = sites.filter((site) => !matches || site.symbols.some((it) => matches[it]));
+    const rows = this.list
+      .sorted(found)
+      .sort((a, b) => Math.sign(a.idleThreads) - Math.sign(b.idleThreads));
+    // If another view selected the function, select a site that has it.
+    const picked = siteOfRow(selection, state.wait);
+    const selected =
+      rows.find((it) => it === picked) ?? rows.find((it) => it.symbols.includes(symbol));
+    this.list.show({
+      rows,
+      subject: [selection, state.search],
+      selected: selected && siteId(selected),
+      whyEmpty:
+        selection.measure.unit === "microseconds"
+          ? "No waits pass the filters."
+          : `${selection.measure.name} has no waits: pick wall or off-cpu above.`,
+    });
+
+    const site = selected ?? (symbol < 0 ? rows[0] : undefined);
+    const whyNone = () =>
+      `${profile.symbols[symbol].short} is on the stack of none of these wait sites.`;
+    const idle = `${pluralize(idleTasks.size, "thread")} idle for the whole time, listed last.`;
+    setChildren(
+      this.#details,
+      site ? el("h1", {}, titles.get(site) ?? "") : rows.length > 0 && el("p", "note", whyNone()),
+      ...(site ? describeWaits(viewState, site) : []),
+      idleTasks.size > 0 && el("p", { id: "idle", class: "dim" }, idle),
+    );
+    if (site !== this.#site) this.#details.scrollTo(0, 0);
+    this.#site = site;
   }
 }
 
 /**
- * @param {Profile} profile
+ * @param {Map<WaitSite, string>} titles
  * @returns {TableColumn<WaitSite>[]}
  */
-function waitColumns(profile) {
+function waitColumns(titles) {
   /**
    * @param {string} title
    * @param {(site: WaitSite) => number} key
@@ -180,24 +132,30 @@ function waitColumns(profile) {
    */
   const column = (title, key, format) => {
     const cell = (/** @type {WaitSite} */ site) => numberCell(key(site), format(key(site)));
-    return { title, width: "78px", isNumeric: true, key, cell };
+    return { title, width: title === "Waits" ? "62px" : "74px", isNumeric: true, key, cell };
   };
-  const stall = { class: "badge", title: "One wait was far longer than the median at this site" };
+  const titleOf = (/** @type {WaitSite} */ site) => titles.get(site) ?? "";
+  const stall = {
+    class: "badge stall",
+    title: "One wait was far longer than the median at this site",
+  };
+  const idle = { class: "badge idle", title: "These threads did nothing for the whole time" };
   return [
     column("Total", (site) => site.total, duration),
     column("Waits", (site) => site.count, withCommas),
     column("Median", (site) => site.median, duration),
-    column("Longest", (site) => site.waits[0].length, duration),
+    column("Longest", (site) => site.longest.length, duration),
     {
       title: "Wait site",
-      key: (site) => siteTitle(profile, site),
+      key: titleOf,
       cell: (site) =>
         el(
           "span",
-          { class: "name", title: siteTitle(profile, site) },
+          { class: "name", title: titleOf(site) },
           swatch(site.isPreemption ? "preempted" : "sleeping"),
-          site.hasStall && el("span", stall, "stall"),
-          el("span", "text", siteTitle(profile, site)),
+          site.idleThreads > 0 && el("span", idle, `${withCommas(site.idleThreads)} idle`),
+          site.idleThreads === 0 && site.hasStall && el("span", stall, "stall"),
+          el("span", "text", titleOf(site)),
         ),
     },
   ];

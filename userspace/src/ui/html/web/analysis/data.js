@@ -8,8 +8,9 @@
 /** @typedef {"samples" | "events" | "microseconds"} Unit */
 
 /**
- * A function or pseudo-frame. Symbol 0 of a recording is the root of its trees.
+ * A function or pseudo-frame. Symbol 0 is the root of all trees.
  * @typedef {object} Sym
+ * @property {number} number Its index, which is the same on all sides of a comparison.
  * @property {string} name
  * @property {string} short The name without template arguments or parameters.
  * @property {string} file
@@ -17,7 +18,9 @@
  * @property {boolean} isWait A pseudo-frame for the reason of a wait, such as `[sleeping]`.
  * @property {boolean} isUserSpace Any user-space code, including libraries and JIT code.
  * @property {boolean} isRuntime A function that a runtime executes, such as Python's.
- * @property {boolean} isApplicationCode User-space code other than libc and a runtime's libraries.
+ * @property {boolean} isOwn One of the user's own functions, which `--mine` keeps.
+ * @property {string} [source] The path of its source file.
+ * @property {string} [whyNoLines] Set if it has none.
  */
 
 /**
@@ -28,6 +31,8 @@
  * @property {number[]} factors Weight multiplier for each event; 0 excludes the event.
  * @property {number} unfiltered Total weight before the command-line filters.
  * @property {string[]} quality The lines of the report's Quality section.
+ * @property {boolean} isSound Whether they report no defect.
+ * @property {number[][]} spikes The [start, end] of each, if the recording has a `clock`.
  */
 
 /**
@@ -35,6 +40,7 @@
  * @property {number} pid
  * @property {string} name
  * @property {string} commandLine
+ * @property {string} arguments Those that set it apart from the other processes.
  * @property {number | null} start
  * @property {number | null} end
  */
@@ -43,8 +49,16 @@
  * @typedef {object} Thread
  * @property {number} tid
  * @property {string} name
+ * @property {number} task The same for all comms of one thread.
+ * @property {boolean} isFiltered Whether a filter on export dropped any of the task's rows.
  * @property {number} process Index into `tasks.processes`.
  * @property {number} processSymbol Root of its stacks: the process's pseudo-frame, or symbol 0.
+ */
+
+/**
+ * The call in which a thread blocked: see analysis/wait_call.rs.
+ * @typedef {Record<"isGoScheduler" | "isFutex" | "isLock" | "isCondition" | "isTimed", boolean>
+ *   & {kernelPath: number}} WaitCall
  */
 
 /**
@@ -72,11 +86,14 @@
 /**
  * @typedef {object} Recording
  * @property {string} target The profiled command or processes.
+ * @property {string} fileName
  * @property {string | null} recorded Description of the recording: its date, host and labels.
  * @property {string} backend
  * @property {string} kernel
  * @property {number} cpus
  * @property {number} duration 0 if the samples have no timestamps.
+ * @property {number | null} clock For a directory of recordings, its start in µs since 1970.
+ * @property {number[][]} gaps The [start, end] of each time that none of them covers.
  * @property {number} from Start of the exported time range.
  * @property {number | null} to
  * @property {{name: string, unit: Unit, period_ns: number | null}[]} events
@@ -85,11 +102,15 @@
  * @property {number} downsampling Downsampling factor: the maximum number of samples per row.
  * @property {boolean} noSource
  * @property {boolean} hasCode
+ * @property {boolean} hasAddresses
+ * @property {boolean} hasWakeups
+ * @property {[stack: number, call: WaitCall][]} waitCalls For all waits but preemptions.
  * @property {{processes: Process[], threads: Thread[]}} tasks
  * @property {Record<"parentDistance" | "location", Column>} stacks A prefix tree; 0 is empty.
  *   `parentDistance` is a node's index minus its parent's.
  * @property {Record<FrameColumn, Column>} frames
- * @property {Record<RowColumn | WakeColumn, Column>} rows
+ * @property {Record<RowColumn | WakeColumn | "continuations", Column>} rows `continuations` lists
+ *   the rows that continue their thread's previous wait.
  * @property {Code[]} code
  * @property {string[]} paths
  * @property {Sym[]} symbols
@@ -122,16 +143,17 @@
  * @property {Change[]} changes
  * @property {DiffBox[][]} flames Flame graphs sized by [before, after].
  * @property {Sym[]} symbols
+ * @property {[symbol: number, into: number][]} merged Namesakes, which count as one function.
  */
 
 /** @typedef {{recordings: Recording[], comparison: Comparison | null, bytes: Uint8Array}} Data */
 
 /**
- * Returns the frame key of a call that was not inlined.
  * @param {number} symbol
+ * @param {boolean} isInlined
  */
-export function frameKeyOf(symbol) {
-  return symbol << 1;
+export function frameKeyOf(symbol, isInlined = false) {
+  return (symbol << 1) | Number(isInlined);
 }
 
 /** @param {number} frameKey */
@@ -159,7 +181,29 @@ export async function unpack(base64) {
   const all = new Uint8Array(await new Response(stream).arrayBuffer());
   const lineEnd = all.indexOf(0x0a);
   const json = JSON.parse(new TextDecoder().decode(all.subarray(0, lineEnd)));
+  indexSymbols(json);
   return { ...json, bytes: all.subarray(lineEnd + 1) };
+}
+
+/**
+ * Indexes each side's symbols by number, and fills in those that only the other sides have.
+ * @param {Omit<Data, "bytes">} data
+ */
+function indexSymbols({ recordings, comparison }) {
+  /** @type {Sym[]} */
+  const all = [];
+  for (const side of recordings) for (const symbol of side.symbols) all[symbol.number] = symbol;
+  if (comparison) {
+    for (const symbol of comparison.symbols) {
+      all[symbol.number] = { ...symbol, ...all[symbol.number], short: symbol.short };
+    }
+    comparison.symbols = all;
+  }
+  for (const side of recordings) {
+    const own = side.symbols;
+    side.symbols = [...all];
+    for (const symbol of own) side.symbols[symbol.number] = symbol;
+  }
 }
 
 /**
