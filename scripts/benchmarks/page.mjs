@@ -5,20 +5,12 @@ import { Browser } from "../../userspace/tests/host/browser/browser.mjs";
 
 const browser = await Browser.launch();
 const { page } = browser;
-const devtools = await page.context().newCDPSession(page);
+const devtools = await page.createCDPSession();
 await devtools.send("Performance.enable");
 
 async function cpuTime() {
   const { metrics } = await devtools.send("Performance.getMetrics");
   return 1000 * metrics.find(({ name }) => name === "ThreadTime").value;
-}
-
-/** Returns performance.now() after the next frame has been drawn. */
-function drawn() {
-  return page.evaluate(async () => {
-    await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
-    return performance.now();
-  });
 }
 
 async function medians(measure) {
@@ -31,10 +23,14 @@ async function medians(measure) {
 async function timeAction(act) {
   const before = await cpuTime();
   await page.evaluate(() => {
-    addEventListener("pointerup", (event) => (self.released = event.timeStamp), { once: true });
+    self.latency = new Promise((resolve) => {
+      const measure = ({ timeStamp }) =>
+        requestAnimationFrame(() => setTimeout(() => resolve(performance.now() - timeStamp)));
+      addEventListener("pointerup", measure, { once: true });
+    });
   });
   await act();
-  const wall = (await drawn()) - (await page.evaluate(() => self.released));
+  const wall = await page.evaluate(() => self.latency);
   return [wall, (await cpuTime()) - before];
 }
 
@@ -46,9 +42,9 @@ const opening = await medians(async () => {
   await page.goto("about:blank");
   const before = await cpuTime();
   await browser.open(process.argv[2]);
-  return [await drawn(), (await cpuTime()) - before];
+  return [await page.evaluate(() => performance.now()), (await cpuTime()) - before];
 });
-print(2000, opening, "first paint");
+print(2000, opening, "First paint");
 
 const ranges = [];
 const selections = [];
@@ -57,13 +53,13 @@ for (const view of ["view=flame", "inverted=true", "view=functions", "view=sourc
   // Worst cases: selecting nearly the whole time range, and functions near the root.
   const drag = (run) => browser.drag(0.02 + run / 100, 0.98 - run / 100);
   ranges.push(await medians((run) => timeAction(() => drag(run))));
-  if (view === "view=functions") await browser.click('#functions button:text-is("Total")');
-  const { x, y } = await page.locator("#view canvas, #view .body").first().boundingBox();
-  const select = (run) => page.mouse.click(x + 2, y + 34 + 22 * run);
+  if (view === "view=functions") await browser.click("#functions-Total button");
+  const { x, y } = await browser.rectangle("#view canvas, #view .body");
+  const select = (run) => browser.clickAt(x + 2, y + 30 + 24 * run);
   selections.push(await medians((run) => timeAction(() => select(run))));
 }
 const slowest = (all) => [0, 1].map((column) => Math.max(...all.map((it) => it[column])));
-print(200, slowest(ranges), "selecting a time range");
-print(200, slowest(selections), "selecting a function");
-await browser.chromium.close();
+print(100, slowest(ranges), "Selecting a time range");
+print(100, slowest(selections), "Selecting a function");
+await browser.process.close();
 if (browser.errors.length > 0) throw new Error(browser.errors.join("\n"));
