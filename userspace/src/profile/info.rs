@@ -103,6 +103,11 @@ impl Info {
         end.saturating_sub(start) - missing
     }
 
+    /// Returns whether the profile was symbolized from its binaries, and so has any lines they have.
+    pub fn has_read_binaries(&self) -> bool {
+        matches!(&*self.backend, "module" | "perf" | "perf.data")
+    }
+
     pub fn is_system_wide(&self) -> bool {
         &*self.target == ALL_PROCESSES
     }

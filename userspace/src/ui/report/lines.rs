@@ -83,7 +83,6 @@ pub fn why_no_lines(profile: &Profile) -> impl Fn(FunctionId) -> String {
     let with_lines = frames.filter(|it| it.source.is_some());
     let files_with_lines =
         FxHashSet::from_iter(with_lines.map(|it| profile.functions[it.function].file));
-    let has_read_binaries = matches!(&*profile.info.backend, "module" | "perf" | "perf.data");
     move |id| {
         let Some(function) = profile.functions.get(id.index()) else {
             return NO_CODE.into();
@@ -98,7 +97,7 @@ pub fn why_no_lines(profile: &Profile) -> impl Fn(FunctionId) -> String {
                 );
             }
             (kind, _) if !kind.is_user_space() && kind != Kind::Kernel => return NO_CODE.into(),
-            _ if !has_read_binaries => "the imported file holds none for it".into(),
+            _ if !profile.info.has_read_binaries() => "the imported file holds none for it".into(),
             (Kind::Jit, _) => "the runtime recorded none for this JIT code".into(),
             _ if files_with_lines.contains(&function.file) => {
                 format!("the debug info of {name} does not cover it")

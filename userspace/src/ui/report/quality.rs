@@ -173,7 +173,7 @@ fn why_unsymbolized(file: &File) -> String {
 fn why_not_inlined(info: &Info, file: &File, toolchain: Toolchain) -> Option<String> {
     let name = file.short_name();
     // Other formats may have lost the lines, and the agent notes debug info that it skips.
-    let has_read_binary = matches!(&*info.backend, "module" | "perf" | "perf.data")
+    let has_read_binary = info.has_read_binaries()
         && file.symbol_status == SymbolStatus::Found
         && !(info.notes.iter()).any(|it| it.starts_with(&format!("{name} has no lines")));
     let is_packaged = ["/usr/bin", "/usr/sbin", "/usr/lib", "/usr/libexec"]

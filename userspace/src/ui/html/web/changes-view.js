@@ -127,7 +127,7 @@ export class ChangesView {
   list = new Table({
     id: "changes",
     label: "Changes by function",
-    sortedBy: "Rank",
+    sortedBy: ["Rank"],
     idOf: ({ symbol }) => symbol,
     onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
   });

@@ -34,31 +34,22 @@ function follow(callTree, root, frameKeys) {
   );
 }
 
-/** @param {string} path Comma-separated, so that `memo` can compare it by value. */
-function splitPath(path) {
-  return path === "" ? [] : path.split(",").map(Number);
-}
-
 const flameRootOf = memo(
   /**
    * @param {Selection} selection
    * @param {boolean} isInverted
-   * @param {string} otherZoom
+   * @param {number[]} otherZoom
    */
   (selection, isInverted, otherZoom) => {
     const [build, buildOther] = isInverted ? [bottomUp, topDown] : [topDown, bottomUp];
-    const path = otherZoom
-      ? follow(selection.callTree, buildOther(selection), splitPath(otherZoom))
-      : [];
+    const path =
+      otherZoom.length > 0 ? follow(selection.callTree, buildOther(selection), otherZoom) : [];
     const outer = path.slice(1).at(-1);
     return { root: build(outer ? selection.only(outer.leaves()) : selection), outer };
   },
 );
 
-const zoomPathOf = memo(
-  (/** @type {CallTree} */ callTree, /** @type {FlameNode} */ root, /** @type {string} */ zoom) =>
-    follow(callTree, root, splitPath(zoom)),
-);
+const zoomPathOf = memo(follow);
 
 /**
  * Returns the path from the root to the zoomed box, and the zoomed box of the other direction.
@@ -67,8 +58,8 @@ const zoomPathOf = memo(
 export function zoomOf(selection) {
   const { inverted, zoom, invertedZoom } = state;
   const [own, other] = inverted ? [invertedZoom, zoom] : [zoom, invertedZoom];
-  const { root, outer } = flameRootOf(selection, inverted, other.join());
-  return { path: zoomPathOf(selection.callTree, root, own.join()), outer };
+  const { root, outer } = flameRootOf(selection, inverted, other);
+  return { path: zoomPathOf(selection.callTree, root, own), outer };
 }
 
 export class FlameView {

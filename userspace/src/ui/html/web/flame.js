@@ -1,7 +1,7 @@
 // Canvas flame graph widget. Handles drawing, scrolling and input; a `FlameSource` supplies the
 // tree, colours and labels.
 
-import { memo } from "./analysis/memo.js";
+import { isSame, memo } from "./analysis/memo.js";
 import { resolveColor } from "./colors.js";
 import { button, el, prepareCanvas, setChildren } from "./dom.js";
 import { FlameLayout, pathTo } from "./flame-layout.js";
@@ -86,9 +86,9 @@ export class Flame {
     this.#shown = { source, layout, cursor };
     this.#extent.style.height = `${layout.levels.length * BOX_HEIGHT}px`;
 
-    const zoom = source.zoom.map((it) => it.frameKey).join();
+    const zoom = source.zoom.map((it) => it.frameKey);
     const subject = [...source.subject, source.isInverted, zoom, scroller.dataset.visit];
-    const isNew = subject.some((part, index) => part !== this.#subject[index]);
+    const isNew = !isSame(subject, this.#subject);
     this.#subject = subject;
     const opens = isNew || (isUntouched && layout !== old?.layout);
     if (opens) {

@@ -23,7 +23,7 @@ export class FunctionList {
     /** @type {Table<FunctionCost>} */
     this.table = new Table({
       label: "Functions",
-      sortedBy: "Self",
+      sortedBy: ["Self"],
       idOf: ({ symbol }) => symbol,
       onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
       ...settings,
@@ -63,7 +63,7 @@ class Descendants {
     onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),
     id: "descendants",
     label: "Descendants",
-    sortedBy: "Total",
+    sortedBy: ["Total"],
     idOf: ({ id }) => id,
     selectsOnEnter: true,
     onExpand: (branch) => this.#toggle(branch),
@@ -135,7 +135,7 @@ export class FunctionsView {
   #callers = new Table({
     id: "callers",
     label: "Callers",
-    sortedBy: "Total",
+    sortedBy: ["Total"],
     selectsOnEnter: true,
     idOf: ({ symbol }) => symbol,
     onSelect: ({ symbol }, gesture) => selectFunction(symbol, gesture),

@@ -3,6 +3,7 @@
 // The *selected* row comes from the state. The *cursor* is the row that keys act on.
 
 import { compare } from "./analysis/functions.js";
+import { isSame } from "./analysis/memo.js";
 import { button, el, setChildren } from "./dom.js";
 import { entryOf, gestureOf, setEntry, state } from "./state.js";
 
@@ -15,7 +16,6 @@ import { entryOf, gestureOf, setEntry, state } from "./state.js";
  * @property {(row: Row) => Child} cell
  * @property {(row: Row) => number | string} [key] Sort key, if the column is sortable.
  * @property {boolean} [isNumeric] Right-aligned, and sorted descending by default.
- * @property {boolean} [isSortedBy] Overrides the table's `sortedBy`.
  * @property {string} [width] Defaults to the remaining width.
  * @property {() => Node} [heading] Appended to the title.
  */
@@ -27,7 +27,7 @@ import { entryOf, gestureOf, setEntry, state } from "./state.js";
  * @property {string} label
  * @property {(row: Row) => number} idOf Identifies a row wherever it moves.
  * @property {(row: Row) => boolean} [isSelectable] The cursor skips the other rows.
- * @property {string} [sortedBy] Title of the initial sort column.
+ * @property {string[]} [sortedBy] Column titles. The first that exists is the initial sort column.
  * @property {number} [rowHeight]
  * @property {(row: Row, gesture: unknown, event: MouseEvent | KeyboardEvent) => void} onSelect
  * @property {boolean} [selectsOnEnter] Whether moving the cursor does not select, but Enter does.
@@ -85,10 +85,10 @@ export class Table {
   #order() {
     const [title, direction] = entryOf("sort", this.settings.id)?.split(":") ?? [];
     const picked = this.#columns.find((it) => it.key && it.title === title);
-    const column =
-      picked ??
-      this.#columns.find((it) => it.isSortedBy) ??
-      this.#columns.find((it) => it.title === this.settings.sortedBy);
+    const defaults = (this.settings.sortedBy ?? []).flatMap((title) =>
+      this.#columns.filter((it) => it.title === title),
+    );
+    const column = picked ?? defaults.at(0);
     const isDown = picked ? direction === "down" : column?.isNumeric;
     return { column, sign: isDown ? -1 : 1 };
   }
@@ -138,7 +138,7 @@ export class Table {
     this.#note.textContent = rows.length === 0 ? whyEmpty : "";
     this.#drawHead();
 
-    const isNew = subject.some((part, index) => part !== old.subject[index]);
+    const isNew = !isSame(subject, old.subject);
     const anchorIndex = this.#indexOf(anchor);
     if (isNew) this.element.scrollTo(0, 0);
     if (isNew || anchor !== old.anchor) this.#cursorId = anchor;

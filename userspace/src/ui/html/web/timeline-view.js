@@ -31,7 +31,7 @@ export class TimelineView {
   #table = new Table({
     id: "tracks",
     label: "Processes and threads",
-    sortedBy: "Share",
+    sortedBy: ["On CPU", "Share"],
     rowHeight: TRACK_PIXELS,
     idOf: (track) => track.id,
     selectsOnEnter: true,
@@ -119,7 +119,6 @@ export class TimelineView {
         title: "On CPU",
         width: "78px",
         isNumeric: true,
-        isSortedBy: true,
         key: (track) => sum(track, overall.threadRunning),
         cell: (track) => {
           const running = sum(track, selection.threadRunning);

@@ -25,23 +25,20 @@ import { state } from "./state.js";
  * @property {boolean[] | null} matches Search result per symbol; null without a search.
  */
 
-// Lists are passed to `memo` as comma-separated text, so that it compares them by value.
-
 const callTreeOf = memo(
   /**
    * @param {Profile} profile
    * @param {boolean} withInlined
    * @param {boolean} isMine
-   * @param {string} hide
+   * @param {number[]} hide
    * @param {string} hideMatches
    */
   (profile, withInlined, isMine, hide, hideMatches) => {
-    const hidden = new Set(hide.split(","));
+    const hidden = new Set(hide);
     const matches = findMatches(profile.symbols, hideMatches);
     const isHidden = profile.symbols.map(
       (it, symbol) =>
-        canHide(it) &&
-        ((isMine && isLibraryCode(it)) || matches?.[symbol] || hidden.has(String(symbol))),
+        canHide(it) && ((isMine && isLibraryCode(it)) || matches?.[symbol] || hidden.has(symbol)),
     );
     return new CallTree(profile, withInlined, isHidden);
   },
@@ -56,11 +53,9 @@ const selectPart = memo(
    * @param {Selection} overall
    * @param {number} from
    * @param {number} to
-   * @param {string} trackIds
+   * @param {Track[]} tracks
    */
-  ({ callTree, measure, profile }, from, to, trackIds) => {
-    const ids = new Set(trackIds.split(","));
-    const tracks = tracksOf(profile).all.filter((track) => ids.has(String(track.id)));
+  ({ callTree, measure, profile }, from, to, tracks) => {
     return new Selection(callTree, measure, from, to, pickThreads(profile, tracks));
   },
 );
@@ -74,16 +69,15 @@ export function viewStateOf(profile) {
   /** @param {string} name */
   const named = (name) => measures.find((measure) => measure.name === name);
   const overall = selectAll(
-    callTreeOf(profile, state.inlined, state.mine, state.hide.join(), state.hideMatches),
+    callTreeOf(profile, state.inlined, state.mine, state.hide, state.hideMatches),
     named(state.event) ?? named(fallback) ?? measures[0],
   );
   const range = clampRange(profile, state.range);
   const tracks = state.tracks.flatMap((id) => tracksOf(profile).all[id] ?? []);
   const [from, to] = range ?? [0, Infinity];
-  const trackIds = tracks.map((track) => track.id).join();
   return {
     profile,
-    selection: range || trackIds ? selectPart(overall, from, to, trackIds) : overall,
+    selection: range || tracks.length > 0 ? selectPart(overall, from, to, tracks) : overall,
     overall,
     range,
     window: clampRange(profile, state.window) ?? profile.span,

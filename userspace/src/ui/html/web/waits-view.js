@@ -68,7 +68,7 @@ export class WaitsView {
   list = new Table({
     id: "waits",
     label: "Wait sites",
-    sortedBy: "Total",
+    sortedBy: ["Total"],
     idOf: siteId,
     onSelect: ({ longest, symbols, isPreemption }, gesture) => {
       const frame = isPreemption || !this.#profile ? -1 : titleFrame(this.#profile, symbols);
